@@ -1,0 +1,94 @@
+"""Describes each call to the native library. The structures that it fills are in native/abi.h."""
+
+import functools
+import os
+import struct
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from qsdk.backend import Backend, Format, GroupedFormat, QuantizedWeight
+from qsdk_backends.cpu.library import INSTALLED, Library, why_missing
+
+_DEQUANTIZE, _PRODUCT, _BACKWARD = range(3)
+_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.uint8: 3}
+_POINTERS = ("codes", "scales", "zeros", "offsets", "super_scales", "super_offsets", "table", "permutation")
+_FAILURES = {
+    1: (MemoryError, "the cpu backend could not allocate its working memory"),
+    2: (ValueError, "the weight's permutation names a column outside the weight"),
+    3: (ValueError, "a tensor of this call has no memory behind it; its storage may have been freed"),
+}
+
+
+def _library_path() -> Path:
+    return Path(os.environ.get("QSDK_CPU_LIBRARY") or INSTALLED)
+
+
+def probe() -> str | None:
+    return why_missing(_library_path())
+
+
+class CpuBackend(Backend):
+    bits = range(2, 9)
+    features = ("table", "zeros", "offsets", "permutation", "super_scales", "e8m0")
+
+    def __init__(self) -> None:
+        self._library = Library(_library_path())
+        self._packers: dict[str, Callable[..., bytes]] = {}
+        isas = self._library.isas
+        self.isa = os.environ.get("QSDK_CPU_ISA", "").strip().lower() or isas[0]
+        if self.isa not in isas:
+            raise ValueError(f"QSDK_CPU_ISA={self.isa} cannot run here; choose from {', '.join(isas)}")
+
+    def describe(self) -> str:
+        threads = torch.get_num_threads() if self._library.threaded else 1
+        return f"{self.isa}, {threads} thread{'s' * (threads != 1)}"
+
+    def dequantize(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+        out = torch.empty(weight.shape, dtype=dtype, device=weight.device)
+        return self._run(_DEQUANTIZE, weight, 0, out, None, out)
+
+    def matmul(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+        rows = x.shape[0]
+        return self._run(_PRODUCT, weight, rows, x, bias, x.new_empty(rows, weight.format.shape[0]))
+
+    gemv = matmul  # the library knows best at how many rows its own kernels cross over
+
+    def matmul_backward(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
+        rows = grad.shape[0]
+        return self._run(_BACKWARD, weight, rows, grad, None, grad.new_empty(rows, weight.format.shape[1]))
+
+    def _run(
+        self, operation: int, weight: QuantizedWeight, rows: int, x: Tensor, bias: Tensor | None, out: Tensor
+    ) -> Tensor:
+        pack = self._packers.get(weight.format.text) or self._packer(weight.format)
+        call = pack(
+            operation,
+            torch.get_num_threads(),
+            _TYPES[out.dtype],
+            rows,
+            x.data_ptr(),
+            0 if bias is None else bias.data_ptr(),
+            out.data_ptr(),
+            *map(Tensor.data_ptr, weight.tensors.values()),
+        )
+        if status := self._library.run(call):
+            error, message = _FAILURES[status]
+            raise error(message)
+        return out
+
+    def _packer(self, format: Format) -> Callable[..., bytes]:
+        """A function from what varies between calls to the bytes of a `Call`."""
+        assert isinstance(format, GroupedFormat)
+        real = format.parts["super_scales" if format.super_size else "scales"].dtype
+        sizes = (*format.shape, format.bits, format.group_size, format.super_size, format.zero_point)
+        present = sum(1 << _POINTERS.index(name) for name in format.parts)
+        fixed = (self._library.isas.index(self.isa), *sizes, _TYPES[real], present)
+        pointers = "".join("Q" if name in format.parts else "8x" for name in _POINTERS)
+        if len(self._packers) > 4096:
+            self._packers.clear()
+        pack = functools.partial(struct.Struct(f"={len(fixed) + 4}q3Q{pointers}").pack, *fixed)
+        self._packers[format.text] = pack
+        return pack

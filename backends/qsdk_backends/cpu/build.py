@@ -1,0 +1,77 @@
+"""Compiles the native library. It runs at install time, so it uses only the standard library."""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+LIBRARY_NAME = "libqsdk_cpu.so"
+FAILURE_NAME = "build-failure.txt"
+SOURCES = Path(__file__).parent / "native"
+
+# Contraction is off so that dequantize gives the same bits on every processor.
+_FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti"]
+_FLAGS += ["-ffp-contract=off", "-Wall", "-Wextra", "-Wno-psabi"]
+_AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mtune=skylake"]  # generic tuning splits unaligned loads
+_AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mprefer-vector-width=512"]
+X86_FLAGS = {"avx2": _AVX2, "avx512": _AVX512, "avx512_bf16": [*_AVX512, "-mavx512bf16"]}
+
+
+class BuildError(Exception):
+    pass
+
+
+def find_compiler() -> list[str]:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
+        if shutil.which(command[0]):
+            return command
+    raise BuildError(f"CXX={chosen[0]} was not found" if chosen else "no C++ compiler was found")
+
+
+def build(
+    library: Path, flags: Sequence[str] = (), isa_flags: Mapping[str, Sequence[str]] | None = None
+) -> Path:
+    """Compiles kernels.cpp once for each instruction set, and links them behind one C interface."""
+    compiler = [*find_compiler(), *_FLAGS, *flags]
+    if isa_flags is None:
+        isa_flags = X86_FLAGS if platform.machine().lower() in ("x86_64", "amd64") else {}
+
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
+
+        def compile_kernels(isa: str) -> str | None:
+            output = f"{scratch}/{isa}.o"
+            defines = [f"-DQSDK_{isa.upper()}", f"-DQSDK_KERNELS={isa}_kernels"]
+            try:
+                _run([*compiler, *isa_flags.get(isa, ()), *defines, "-c", SOURCES / "kernels.cpp", "-o", output])
+            except BuildError:
+                # An old compiler loses the instruction sets that it does not know, and nothing else.
+                if isa == "portable" or _accepts([*compiler, *isa_flags[isa]]):
+                    raise
+                return None
+            return output
+
+        isas = [*reversed(list(isa_flags)), "portable"]
+        objects = {isa: path for isa, path in zip(isas, pool.map(compile_kernels, isas), strict=True) if path}
+        defines = [f"-DQSDK_HAS_{isa.upper()}" for isa in objects]
+        _run([*compiler, *defines, "-shared", SOURCES / "library.cpp", *objects.values(), "-o", library])
+    return library
+
+
+def _accepts(command: list[str]) -> bool:
+    check = [*command, "-fsyntax-only", "-x", "c++", os.devnull]
+    return subprocess.run(check, capture_output=True).returncode == 0
+
+
+def _run(command: Sequence[str | Path]) -> None:
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise BuildError(f"{command[0]} could not be run: {error}") from error
+    if result.returncode:
+        raise BuildError(f"{command[0]} exited with status {result.returncode}: {result.stderr[:2000].strip()}")

@@ -1,0 +1,41 @@
+// What Python passes in (backend.py fills it), and what each instruction set's kernels provide.
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+
+namespace qsdk {
+
+static_assert(sizeof(void*) == 8, "the call structure assumes 64-bit pointers");
+
+constexpr int ABI_VERSION = 1;
+constexpr int TILE = 64;
+
+enum Type : int64_t { FLOAT32, BFLOAT16, FLOAT16, E8M0 };
+enum Operation : int64_t { DEQUANTIZE, PRODUCT, BACKWARD };
+enum Status : int { OK, OUT_OF_MEMORY, BAD_PERMUTATION, NULL_TENSOR };
+
+struct Call {
+  // Fixed for a format.
+  int64_t isa, n, k, bits, group_size, super_size, zero_point;
+  Type scale_type;
+  int64_t present;  // bit i: tensors[i] belongs to the format
+
+  Operation operation;
+  int64_t threads;
+  Type type;  // of x, bias and out
+  int64_t rows;
+  const void* x;
+  const void* bias;
+  void* out;
+  const void* tensors[8];
+};
+
+enum Part { CODES, SCALES, ZEROS, OFFSETS, SUPER_SCALES, SUPER_OFFSETS, TABLE, PERMUTATION, PARTS };
+
+// Runs body(context) on up to `threads` of torch's threads at once.
+void run_on_threads(int64_t threads, void (*body)(void*), void* context);
+
+using Kernels = Status(const Call&);
+Kernels portable_kernels, avx2_kernels, avx512_kernels, avx512_bf16_kernels;
+
+}  // namespace qsdk

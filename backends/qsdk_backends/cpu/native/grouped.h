@@ -1,0 +1,64 @@
+// A grouped weight in the spec's layout. A vector lane is always an output, so nothing is summed across lanes.
+#pragma once
+#include "simd.h"
+
+namespace qsdk {
+namespace {
+
+// Scale, zero and offset of one group, for the 64 outputs of a tile.
+struct Group {
+  alignas(64) float scale[TILE], zero[TILE], offset[TILE];
+};
+
+struct Grouped {
+  const Call& call;
+  const float* table;
+  int64_t words, groups, super_groups;
+  int centre;  // codecs yield code - centre, which keeps sums small and most zeros at 0
+  bool has_zeros, has_offsets;
+  int span;  // columns that surely share a group and fit a chunk; 0 if groups split the codecs' steps
+
+  explicit Grouped(const Call& call) : call(call), table((const float*)call.tensors[TABLE]) {
+    words = ceil_div(call.k, 32) * call.bits;
+    groups = ceil_div(call.k, call.group_size);
+    super_groups = call.super_size ? ceil_div(call.k, call.super_size) : 0;
+    centre = table ? 0 : call.bits == 4 && !call.tensors[ZEROS] ? call.zero_point : 1 << (call.bits - 1);
+    has_zeros = call.tensors[ZEROS] || call.zero_point != centre;
+    has_offsets = call.tensors[OFFSETS];
+    span = groups == 1 ? 128 : min(128, call.group_size & -call.group_size);
+    if (span < 8 || (table && call.bits != 4)) span = 0;
+  }
+
+  const uint32_t* codes(int64_t tile) const { return (const uint32_t*)call.tensors[CODES] + tile * words * TILE; }
+
+  INLINE void read_group(int64_t tile, int64_t group, Group& to) const {
+    read_factors(SCALES, SUPER_SCALES, tile, group, to.scale);
+    if (has_offsets) read_factors(OFFSETS, SUPER_OFFSETS, tile, group, to.offset);
+    if (!has_zeros) return;
+    auto* zeros = (const uint8_t*)call.tensors[ZEROS];
+    UNROLL for (int i = 0; i < TILE; i += LANES) {
+      const Ints zero = zeros ? widen(zeros + (tile * groups + group) * TILE + i) : Ints{} + int(call.zero_point);
+      store(to.zero + i, to_floats(zero - centre));
+    }
+  }
+
+ private:
+  static INLINE void read_reals(Type type, const void* base, int64_t index, float* to) {
+    auto read = [&](Type known) INLINED {
+      UNROLL for (int i = 0; i < TILE; i += LANES) store(to + i, load_as(known, base, index + i));
+    };
+    type == BFLOAT16 ? read(BFLOAT16) : type == FLOAT16 ? read(FLOAT16) : type == FLOAT32 ? read(FLOAT32) : read(E8M0);
+  }
+
+  INLINE void read_factors(Part part, Part super_part, int64_t tile, int64_t group, float* to) const {
+    const int64_t index = (tile * groups + group) * TILE;
+    if (!super_groups) return read_reals(call.scale_type, call.tensors[part], index, to);
+    const int64_t super_group = uint32_t(group * call.group_size) / uint32_t(call.super_size);
+    read_reals(call.scale_type, call.tensors[super_part], (tile * super_groups + super_group) * TILE, to);
+    UNROLL for (int i = 0; i < TILE; i += LANES)
+      store(to + i, load<Floats>(to + i) * to_floats(widen((const int8_t*)call.tensors[part] + index + i)));
+  }
+};
+
+}  // namespace
+}  // namespace qsdk

@@ -1,0 +1,10 @@
+// Compiled once for each instruction set, with QSDK_KERNELS naming its entry point.
+#include "few_rows.h"
+#include "many_rows.h"
+
+qsdk::Status qsdk::QSDK_KERNELS(const Call& call) {
+  const Grouped weight(call);
+  if (call.operation == DEQUANTIZE) return dequantize(call, weight);
+  if (call.operation == PRODUCT && call.rows <= FEW_ROWS && weight.span) return few_rows(weight);
+  return many_rows(call, weight);
+}

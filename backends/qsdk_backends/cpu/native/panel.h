@@ -1,0 +1,100 @@
+// A panel is a piece of one tile, decoded to float32: panel[column][64 outputs].
+#pragma once
+#include "codecs.h"
+
+namespace qsdk {
+namespace {
+
+constexpr int CHUNK = 256;  // the most columns in a panel
+
+template <bool SHIFTED, class Codec>
+INLINE void decode_steps(const Codec& codec, const uint32_t* codes, int64_t first, int64_t end, const Group& group,
+                         float* panel) {
+  for (int i = 0; i < TILE; i += LANES) {
+    const Floats scale = load<Floats>(group.scale + i);
+    const Floats zero = load<Floats>(group.zero + i), offset = load<Floats>(group.offset + i);
+    float* to = panel + i;
+    for (int64_t step = first; step < end; step++, to += Codec::STEP * TILE)
+      codec.decode(codes + i, step, [&](int j, Floats value) INLINED {
+        store(to + j * TILE, SHIFTED ? (value - zero) * scale + offset : value * scale);
+      });
+  }
+}
+
+// For what no codec takes: groups that are no multiple of 8, and tables of other widths than 4 bits.
+inline void decode_column(const Grouped& weight, const uint32_t* codes, int64_t column, const Group& group, float* to) {
+  const int bits = weight.call.bits, shift = column * bits % 32;
+  codes += column * bits / 32 * TILE;
+  for (int i = 0; i < TILE; i += LANES) {
+    Words code = load<Words>(codes + i) >> shift;
+    if (shift + bits > 32) code |= load<Words>(codes + TILE + i) << (32 - shift);
+    code &= (1 << bits) - 1;
+    Floats value = to_floats((Ints)code - weight.centre);
+    if (weight.table)
+      for (int lane = 0; lane < LANES; lane++) value[lane] = weight.table[code[lane]];
+    store(to + i, (value - load<Floats>(group.zero + i)) * load<Floats>(group.scale + i) + load<Floats>(group.offset + i));
+  }
+}
+
+// Decodes `count` stored columns from `first`, a multiple of 64, and pads with zeros to a multiple of 8.
+inline void decode_panel(const Grouped& weight, int64_t tile, int64_t first, int count, bool may_round, float* panel) {
+  const uint32_t* codes = weight.codes(tile);
+  const int64_t size = weight.call.group_size, end = first + count;
+  Group group;
+  for (int i = 0; i < TILE; i++) group.zero[i] = 0, group.offset[i] = -0.f;  // adding -0 changes no value
+
+  auto for_each_group = [&](const auto& decode) INLINED {
+    for (int64_t g = first / size; g * size < end; g++) {
+      weight.read_group(tile, g, group);
+      const int64_t from = max(first, g * size);
+      decode(from, min(end, (g + 1) * size), panel + (from - first) * TILE);
+    }
+  };
+  if (weight.span) {
+    with_float_codec(weight, may_round, [&](const auto codec) {
+      for_each_group([&](int64_t from, int64_t to, float* out) INLINED {
+        const int64_t step = from / codec.STEP, stop = ceil_div(to, codec.STEP);
+        if (weight.has_zeros || weight.has_offsets) decode_steps<true>(codec, codes, step, stop, group, out);
+        else decode_steps<false>(codec, codes, step, stop, group, out);
+      });
+    });
+  } else {
+    for_each_group([&](int64_t from, int64_t to, float* out) {
+      for (int64_t column = from; column < to; column++, out += TILE) decode_column(weight, codes, column, group, out);
+    });
+  }
+  memset(panel + count * TILE, 0, (round_up(count, 8) - count) * TILE * sizeof(float));
+}
+
+// Writes stored columns [first, first + count) of one row of a [rows, K] result to their own places.
+inline void write_columns(const Call& call, int64_t row, int64_t first, int count, const float* values) {
+  auto* permutation = (const int32_t*)call.tensors[PERMUTATION];
+  if (!permutation) return write_values(call.type, call.out, row * call.k + first, count, values);
+  uint16_t halves[CHUNK];
+  if (call.type != FLOAT32) write_values(call.type, halves, 0, count, values);
+  for (int j = 0; j < count; j++) {
+    const int64_t at = row * call.k + permutation[first + j];
+    if (call.type == FLOAT32) ((float*)call.out)[at] = values[j];
+    else ((uint16_t*)call.out)[at] = halves[j];
+  }
+}
+
+template <class Weight>
+Status dequantize(const Call& call, const Weight& weight) {
+  const int64_t threads = threads_for(call, 4 * call.n * call.k);
+  return for_each_item(threads, ceil_div(call.n, TILE), (TILE + 8) * CHUNK, [&](int64_t tile, float* panel) {
+    float* rows = panel + CHUNK * TILE;
+    const int outputs = min(TILE, call.n - tile * TILE);
+    for (int64_t first = 0; first < call.k; first += CHUNK) {
+      const int count = min(CHUNK, call.k - first);
+      decode_panel(weight, tile, first, count, false, panel);
+      for (int i = 0; i < outputs; i++) {
+        if (i % 8 == 0) transpose(panel + i, TILE, rows, CHUNK, round_up(count, 8), 8);
+        write_columns(call, tile * TILE + i, first, count, rows + i % 8 * CHUNK);
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace qsdk

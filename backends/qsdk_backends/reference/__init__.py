@@ -1,0 +1,54 @@
+"""Plain torch, on any device. It only decodes: the core composes the products, a slab at a time."""
+
+import torch
+from torch import Tensor
+
+from qsdk.backend import Backend, BackendInfo, GroupedFormat, QuantizedWeight, hookimpl, unpack_bits, untile
+
+
+class ReferenceBackend(Backend):
+    bits = range(2, 9)
+    features = ("table", "zeros", "offsets", "permutation", "super_scales", "e8m0")
+
+    def describe(self) -> str:
+        return "plain torch"
+
+    def dequantize(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+        out = torch.empty(weight.shape, dtype=dtype, device=weight.device)
+        for rows, slab in weight.slabs():
+            values = _decode_grouped(slab)
+            if weight.format.permuted:
+                out[rows].index_copy_(1, weight.part("permutation").long(), values.to(dtype))
+            else:
+                out[rows] = values
+        return out
+
+
+def _decode_grouped(weight: QuantizedWeight) -> Tensor:
+    format = weight.format
+    assert isinstance(format, GroupedFormat)
+    n, k = format.shape
+
+    def by_column(name: str, width: int) -> Tensor:
+        values = untile(weight.part(name), n)
+        if name == "scales" and format.scale_type == "e8m0":
+            # The byte is a float32's exponent, but for 0, which stands for the subnormal 2 ** -127.
+            values = (values.int() << 23).clamp(min=1 << 22).view(torch.float32)
+        return values.float()[:, :, None].expand(-1, -1, min(width, k)).flatten(1)[:, :k]
+
+    def factor(name: str) -> Tensor:
+        values = by_column(name, format.group_size)
+        return values * by_column(f"super_{name}", format.super_size) if format.super_size else values
+
+    codes = unpack_bits(untile(weight.part("codes"), n), format.bits, k)
+    values = weight.part("table")[codes] if format.table else codes.float()
+    values -= by_column("zeros", format.group_size) if format.zeros else format.zero_point
+    values *= factor("scales")
+    if format.offsets:
+        values += factor("offsets")
+    return values
+
+
+@hookimpl
+def qsdk_backends() -> list[BackendInfo]:
+    return [BackendInfo(name="reference", device_type=None, api_version=1, load=ReferenceBackend)]

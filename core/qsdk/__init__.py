@@ -1,0 +1,33 @@
+"""Low-bit model weights, correct and fast on any hardware."""
+
+from qsdk import backend, nn
+from qsdk._dispatch.choice import FallbackWarning
+from qsdk._dispatch.registry import list_backends
+from qsdk._dispatch.selection import get_backend, set_backend, use_backend
+from qsdk._errors import QsdkError
+from qsdk._models.quantize import prepare, quantize_model
+from qsdk._ops import dequantize, explain, gemv, linear, matmul_4bit
+from qsdk._spec.quantizer import quantize
+from qsdk._spec.weight import QuantizedWeight
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "FallbackWarning",
+    "QsdkError",
+    "QuantizedWeight",
+    "backend",
+    "dequantize",
+    "explain",
+    "gemv",
+    "get_backend",
+    "linear",
+    "list_backends",
+    "matmul_4bit",
+    "nn",
+    "prepare",
+    "quantize",
+    "quantize_model",
+    "set_backend",
+    "use_backend",
+]

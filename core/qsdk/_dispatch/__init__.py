@@ -1,0 +1,1 @@
+"""Finds backends, and decides which one serves a call."""

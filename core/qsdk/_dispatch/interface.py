@@ -1,0 +1,99 @@
+"""What a backend implements. `qsdk.backend` publishes it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import pluggy
+import torch
+from torch import Tensor
+
+from qsdk._spec.format import Format
+from qsdk._spec.weight import QuantizedWeight
+
+API_VERSION = 1
+
+hookimpl = pluggy.HookimplMarker("qsdk")
+
+
+@pluggy.HookspecMarker("qsdk")
+def qsdk_backends() -> Iterable[BackendInfo]:
+    """Describes a plugin's backends. It runs at discovery, so it must import no vendor runtime."""
+    raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendInfo:
+    name: str
+    device_type: str | None  # None: any device
+    api_version: int  # a literal: the version that the plugin was written against
+    load: Callable[[], Backend]  # called once, on first use
+    probe: Callable[[], str | None] = lambda: None  # why it cannot run on this machine, or None
+    priority: int = 0  # among backends of one device type, the highest is asked first
+    emulate: Callable[[], tuple[Backend, str]] | None = None  # for `--emulate`: a backend and its device
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call, without its data."""
+
+    kernel: str  # the Backend method: dequantize, gemv, matmul, matmul_backward or prepare
+    format: Format
+    dtype: torch.dtype  # of the input and the result
+    rows: int  # of the input; 0 for dequantize and prepare
+    device: torch.device
+
+
+class Backend:
+    """Kernels for one device type. Only `dequantize` is required: the core composes what is missing.
+
+    Before any kernel runs, the core has checked shapes, dtypes and devices and turned autocast off. Inputs
+    are 2-D, have at least one row, and are contiguous, though aligned to no more than their element size.
+    A bias is [N], contiguous, in the input's dtype. Kernels return a new tensor and write to nothing else.
+    """
+
+    # The backend is offered nothing that these leave out, so it stays right when the spec grows.
+    kinds: Collection[str] = ("grouped",)
+    bits: Collection[int] = (4, 8)
+    features: Collection[str] = ()
+
+    gemv_rows: int = 8  # the most rows that `gemv` is ever given
+    strided_input: bool = False  # True: inputs arrive with any strides, which saves the core a copy
+
+    def supports(self, call: Call) -> Literal[True] | str:
+        """True, or the reason for declining. The answer is cached, so it may depend only on `call`."""
+        return True
+
+    def describe(self) -> str:
+        """One line for `qsdk doctor` and reports: the chip, the instruction set, the driver."""
+        return ""
+
+    def dequantize(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+        """-> [N, K]"""
+        raise NotImplementedError
+
+    def gemv(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+        """[M, K] -> [M, N], for M up to `gemv_rows`."""
+        raise NotImplementedError
+
+    def matmul(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+        """[M, K] -> [M, N], for any M."""
+        raise NotImplementedError
+
+    def matmul_backward(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
+        """[M, N] -> [M, K]: grad @ W."""
+        raise NotImplementedError
+
+    def prepare(self, weight: QuantizedWeight) -> Mapping[str, Tensor]:
+        """The weight's tensors in the vendor's own layout. Kernels see them when `format.layout` is set."""
+        raise NotImplementedError
+
+    def unprepare(self, weight: QuantizedWeight) -> Mapping[str, Tensor]:
+        """The exact inverse of `prepare`."""
+        raise NotImplementedError
+
+
+def implements(backend: Backend, method: str) -> bool:
+    return getattr(getattr(backend, method), "__func__", None) is not getattr(Backend, method)

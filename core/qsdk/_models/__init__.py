@@ -1,0 +1,1 @@
+"""Whole models: which layers to quantize, and swapping them in."""

@@ -1,0 +1,98 @@
+"""`quantize_model` and `prepare`."""
+
+import sys
+import warnings
+from collections.abc import Iterable
+from typing import TypeVar
+
+from torch import Tensor, nn
+
+from qsdk._dispatch.prepare import prepare_weight
+from qsdk._errors import InvalidTypeError, InvalidValueError, QsdkError
+from qsdk._models.plan import Job, check_skip, make_plan
+from qsdk._models.report import QuantizationReport
+from qsdk._models.swap import install, packed_layers, stand_ins
+from qsdk._progress import track
+from qsdk._spec.quantizer import quantize
+from qsdk._spec.schemes import check_options
+from qsdk._spec.weight import QuantizedWeight
+from qsdk.nn import QuantizedLinear
+from qsdk.nn._linear import is_conv1d
+from qsdk.nn._packed import PackedModule
+
+Model = TypeVar("Model", bound=nn.Module)
+Target = TypeVar("Target", bound=nn.Module | QuantizedWeight)
+
+
+def quantize_model(
+    model: Model,
+    scheme: str = "nf4",
+    skip: Iterable[str] | None = None,
+    embeddings: bool = False,
+    *,
+    group_size: int | None = None,
+    symmetric: bool = True,
+    quiet: bool = False,
+) -> Model:
+    """Replaces the model's linear layers with quantized ones, in place, and returns it.
+
+    skip: module names or patterns to leave dense. None leaves the output head and expert routers; [] nothing.
+    embeddings: also quantize the token embedding, and with it a head that is tied to it.
+    quiet: print neither progress nor the report, which is also kept as `model.quantization_report`.
+
+    If anything fails, the model is left as it was.
+    """
+    if not isinstance(model, nn.Module):
+        raise InvalidTypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    if isinstance(model, nn.Linear | nn.Embedding) or is_conv1d(model):
+        raise InvalidTypeError("a lone layer cannot be replaced in place; use QuantizedLinear.from_linear")
+    check_options(scheme, group_size, symmetric)
+    plan = make_plan(model, check_skip(skip), embeddings)
+    for pattern in plan.unmatched:
+        warnings.warn(f"skip names {pattern!r}, but the model has no such module", stacklevel=2)
+
+    twins: dict[str, PackedModule] = {}
+    weights = dense_bytes = packed_bytes = 0
+    for job in track(plan.jobs, f"Quantizing to {scheme}", quiet):
+        name, layer = next(iter(job.layers.items()))
+        if hasattr(layer, "_hf_hook") and getattr(layer._hf_hook, "offload", False):
+            raise InvalidValueError(f"{name} is offloaded; quantize first, or use load_pretrained(quantize=...)")
+        dense = layer.weight
+        assert isinstance(dense, Tensor)
+        qweight = quantize_job(job, dense, scheme, group_size, symmetric)
+        twins.update(stand_ins(job.layers, qweight))
+        weights += dense.numel()
+        dense_bytes += dense.numel() * dense.element_size()
+        packed_bytes += qweight.nbytes
+
+    report = QuantizationReport(list(twins), plan.skipped, weights, dense_bytes, packed_bytes)
+    install(model, twins)  # the first change to the model, and one that cannot fail
+    model.__dict__["quantization_report"] = report
+    if not quiet:
+        print(report, file=sys.stderr)
+    return model
+
+
+def quantize_job(job: Job, dense: Tensor, scheme: str, group_size: int | None, symmetric: bool) -> QuantizedWeight:
+    try:
+        return quantize(dense.T if job.transposed else dense, scheme, group_size=group_size, symmetric=symmetric)
+    except QsdkError as error:
+        raise type(error)(f"cannot quantize {next(iter(job.layers))}: {error}") from None
+
+
+def prepare(target: Target) -> Target:
+    """Puts a weight, or in place a model's layers, in the layout of the backend that will serve them.
+
+    Only some vendors' libraries have a layout of their own; elsewhere nothing changes. Saving, moving and
+    any other backend still get the spec's layout.
+    """
+    if isinstance(target, QuantizedWeight):
+        return prepare_weight(target)  # type: ignore[return-value]
+    if not isinstance(target, nn.Module):
+        raise InvalidTypeError(f"prepare takes a QuantizedWeight or a model, not {type(target).__name__}")
+    for _, layer in packed_layers(target):
+        if isinstance(layer, QuantizedLinear):  # an offloaded layer is on meta, where nothing is prepared
+            weight = layer.qweight
+            if (prepared := prepare_weight(weight)) is not weight:
+                layer.qweight = prepared
+    return target

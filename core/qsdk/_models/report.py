@@ -1,0 +1,26 @@
+from collections import defaultdict
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class QuantizationReport:
+    """What `quantize_model` did. It is kept as `model.quantization_report`."""
+
+    quantized: list[str]
+    skipped: dict[str, str]  # name -> reason
+    weights: int
+    dense_bytes: int
+    packed_bytes: int
+
+    def __str__(self) -> str:
+        lines = [f"Quantized {len(self.quantized)} layers"]
+        if self.weights:
+            sizes = f"{self.dense_bytes / 1e6:.1f} MB -> {self.packed_bytes / 1e6:.1f} MB"
+            lines[0] += f": {sizes}, {8 * self.packed_bytes / self.weights:.2f} bits a weight"
+        by_reason = defaultdict(list)
+        for name, reason in self.skipped.items():
+            by_reason[reason].append(name)
+        for reason, names in by_reason.items():
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            lines.append(f"  skipped {', '.join(names[:3])}{more}: {reason}")
+        return "\n".join(lines)

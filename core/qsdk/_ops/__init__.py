@@ -1,0 +1,92 @@
+"""The operators: argument checks, then the kernel directly in plain eager mode or else a torch op."""
+
+import torch
+from torch import Tensor
+
+from qsdk._dispatch.choice import Explanation, choose
+from qsdk._dispatch.selection import current
+from qsdk._errors import InvalidValueError
+from qsdk._ops import library
+from qsdk._ops.checks import check_indices, check_product, check_weight
+from qsdk._ops.run import autocast_dtype, run_dequantize, run_embedding, run_product
+from qsdk._spec.format import GroupedFormat, check_float
+from qsdk._spec.weight import QuantizedWeight
+
+
+def dequantize(qweight: QuantizedWeight, dtype: torch.dtype | None = None) -> Tensor:
+    """The dense [N, K] matrix, computed in float32 and rounded once to `dtype` (by default the weight's)."""
+    check_weight(qweight)
+    dtype = qweight.dtype if dtype is None else dtype
+    check_float("the requested result", dtype)
+    if _is_plain(qweight):
+        return run_dequantize(qweight, dtype)
+    return library.ops.dequantize(list(qweight.tensors.values()), qweight.format.text, dtype)
+
+
+def linear(x: Tensor, qweight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
+    """x [..., K] @ W.T + bias -> [..., N], in x's dtype. Takes any format, and picks the kernel."""
+    return _product("linear", x, qweight, bias)
+
+
+def gemv(x: Tensor, qweight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
+    """`linear`, by the kernel made for few rows."""
+    return _product("gemv", x, qweight, bias)
+
+
+def matmul_4bit(x: Tensor, qweight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
+    """`linear` for a 4-bit weight, by the kernel made for any number of rows."""
+    check_weight(qweight)
+    if not isinstance(qweight.format, GroupedFormat) or qweight.format.bits != 4:
+        raise InvalidValueError(f"matmul_4bit takes 4-bit weights, not {qweight.format}; use qsdk.linear")
+    return _product("matmul_4bit", x, qweight, bias)
+
+
+def embedding(indices: Tensor, qweight: QuantizedWeight) -> Tensor:
+    """W[indices] -> [..., K], in the weight's dtype."""
+    check_indices(indices, qweight)
+    if _is_plain(qweight, indices):
+        return run_embedding(indices, qweight)
+    return library.ops.embedding(indices, list(qweight.tensors.values()), qweight.format.text, qweight.dtype)
+
+
+def explain(x: Tensor, qweight: QuantizedWeight) -> Explanation:
+    """Who would serve `linear(x, qweight)`, who declined, and why. Runs nothing."""
+    check_product(x, qweight, None)
+    dtype = autocast_dtype(qweight.device) or x.dtype
+    rows = max(1, x.numel() // qweight.format.shape[1])
+    return choose("linear", qweight.format, dtype, rows, qweight.device, current()).explanation
+
+
+def _product(operator: str, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+    check_product(x, weight, bias)
+    if cast := autocast_dtype(weight.device):
+        x = x.to(cast)
+    if bias is not None and bias.dtype is not x.dtype:
+        bias = bias.to(x.dtype)
+    if not cast and _is_plain(weight, x, bias):
+        return run_product(operator, x, weight, bias)
+    return getattr(library.ops, operator)(x, list(weight.tensors.values()), weight.format.text, bias)
+
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def _is_plain(weight: QuantizedWeight, *inputs: Tensor | None) -> bool:
+    """True if nothing (a tracer, autograd, a tensor subclass) needs to see the call as a torch op."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or torch.autograd.forward_ad._current_level >= 0
+    ):
+        return False
+    for tensor in inputs:
+        if tensor is not None and (
+            type(tensor) not in _PLAIN_TYPES or (tensor.requires_grad and torch.is_grad_enabled())
+        ):
+            return False
+    for tensor in weight.tensors.values():
+        if type(tensor) not in _PLAIN_TYPES:
+            return False
+    return not tensor.is_meta

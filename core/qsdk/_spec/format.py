@@ -1,0 +1,211 @@
+"""A weight's format: everything about it but its data. docs/format.md is the long form."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from qsdk._errors import InvalidTypeError, InvalidValueError
+
+VERSION = 1
+TILE = 64  # outputs in a tile
+BLOCK = 32  # a row's codes are padded to whole blocks, which fill whole words at every width
+MAX_SIDE = 2**31 - 1
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+SCALE_TYPES = {
+    "float32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "e8m0": torch.uint8,  # 2 ** (byte - 127)
+}
+# Floats are stored as integers of the same bits, so that casting a model cannot round them.
+_BIT_PATTERNS = {torch.float32: torch.int32, torch.bfloat16: torch.int16, torch.float16: torch.int16}
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def check_float(name: str, dtype: object) -> None:
+    if dtype not in FLOAT_DTYPES:
+        raise InvalidTypeError(
+            f"{name} has dtype {dtype}; convert it to torch.float32, torch.bfloat16 or torch.float16"
+        )
+
+
+class Part(NamedTuple):
+    """One tensor of a weight."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype  # what its bits mean
+    rows: int = 0  # outputs covered by each index of its first dimension; 0 if all outputs share it
+
+    @property
+    def stored(self) -> torch.dtype:
+        return _BIT_PATTERNS.get(self.dtype, self.dtype)
+
+
+class VendorLayout(NamedTuple):
+    """The tensors that a backend's `prepare` put in place of the spec's."""
+
+    backend: str
+    parts: tuple[tuple[str, tuple[int, ...], str], ...]  # name, shape, dtype
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    kind: ClassVar[str]
+
+    shape: tuple[int, int]
+    scheme: str  # a label: who chose the codes
+    permuted: bool = False
+    layout: VendorLayout | None = None
+
+    # Derived once, because every call reads them.
+    text: str = field(init=False, repr=False, compare=False)
+    parts: dict[str, Part] = field(init=False, repr=False, compare=False)
+    stored: tuple[tuple[str, tuple[int, ...], torch.dtype], ...] = field(
+        init=False, repr=False, compare=False
+    )
+
+    def __post_init__(self) -> None:
+        if len(self.shape) != 2:
+            raise InvalidValueError(f"a weight's shape is [N, K], not {list(self.shape)}")
+        object.__setattr__(self, "shape", tuple(self.shape))
+        for name, side in zip("NK", self.shape, strict=True):
+            _check_range(name, side, 1, MAX_SIDE)
+        self._check()
+        if self.layout:
+            parts = {name: Part(shape, getattr(torch, dtype)) for name, shape, dtype in self.layout.parts}
+        else:
+            parts = self._parts()
+            if self.permuted:
+                parts["permutation"] = Part((self.shape[1],), torch.int32)
+        settings = {
+            f.name: getattr(self, f.name)
+            for f in dataclasses.fields(self)
+            if f.init and getattr(self, f.name) != f.default
+        }
+        text = json.dumps({"version": VERSION, "kind": self.kind, **settings}, separators=(",", ":"))
+        object.__setattr__(self, "text", text)
+        object.__setattr__(self, "parts", parts)
+        object.__setattr__(self, "stored", tuple((name, p.shape, p.stored) for name, p in parts.items()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return parse_format, (self.text,)
+
+    def _check(self) -> None:
+        raise NotImplementedError
+
+    def _parts(self) -> dict[str, Part]:
+        raise NotImplementedError
+
+    @property
+    def features(self) -> frozenset[str]:
+        """The options in use. A backend is offered the weight only if it declares them all."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedFormat(Format):
+    """W[n, k] = scale[n, g] * (table[code[n, k]] - zero[n, g]) + offset[n, g], with g = k // group_size."""
+
+    kind: ClassVar[str] = "grouped"
+
+    bits: int
+    group_size: int
+    scale_type: str
+    zero_point: int = 0  # the zero of every group, when there is no `zeros` tensor
+    table: bool = False
+    zeros: bool = False
+    offsets: bool = False
+    super_size: int = 0  # if set, scales and offsets are int8, times a float shared by this many columns
+
+    def _check(self) -> None:
+        _check_range("bits", self.bits, 2, 8)
+        _check_range("group_size", self.group_size, 1, self.shape[1])
+        _check_range("zero_point", self.zero_point, 0, 0 if self.table or self.zeros else 2**self.bits - 1)
+        _check_range("super_size", self.super_size, 0, MAX_SIDE)
+        if self.scale_type not in SCALE_TYPES:
+            raise InvalidValueError(f"scale_type {self.scale_type!r} is not one of {', '.join(SCALE_TYPES)}")
+        if self.scale_type == "e8m0" and (self.offsets or self.super_size):
+            raise InvalidValueError("e8m0 scales go with neither offsets nor super-groups")
+        if self.super_size % self.group_size:
+            raise InvalidValueError(
+                f"super_size={self.super_size} is not a multiple of group_size={self.group_size}"
+            )
+
+    def _parts(self) -> dict[str, Part]:
+        n, k = self.shape
+
+        def tiled(length: int, dtype: torch.dtype) -> Part:
+            return Part((ceil_div(n, TILE), length, TILE), dtype, TILE)
+
+        groups, real = ceil_div(k, self.group_size), SCALE_TYPES[self.scale_type]
+        parts = {"codes": tiled(ceil_div(k, BLOCK) * self.bits, torch.int32)}
+        parts["scales"] = tiled(groups, torch.int8 if self.super_size else real)
+        if self.zeros:
+            parts["zeros"] = tiled(groups, torch.uint8)
+        if self.offsets:
+            parts["offsets"] = parts["scales"]
+        if self.super_size:
+            parts["super_scales"] = tiled(ceil_div(k, self.super_size), real)
+            if self.offsets:
+                parts["super_offsets"] = parts["super_scales"]
+        if self.table:
+            parts["table"] = Part((2**self.bits,), torch.float32)
+        return parts
+
+    @property
+    def features(self) -> frozenset[str]:
+        used = {
+            "table": self.table,
+            "zeros": self.zeros,
+            "offsets": self.offsets,
+            "permutation": self.permuted,
+            "super_scales": self.super_size,
+            "e8m0": self.scale_type == "e8m0",
+        }
+        return frozenset(name for name, present in used.items() if present)
+
+    def __str__(self) -> str:
+        details = [f"{self.bits} bits", f"groups of {self.group_size}", *sorted(self.features)]
+        return f"{self.scheme} {list(self.shape)} ({', '.join(details)}, {self.scale_type} scales)"
+
+
+def _check_range(name: str, value: object, low: int, high: int) -> None:
+    if type(value) is not int or not low <= value <= high:
+        raise InvalidValueError(f"{name}={value!r} must be an integer from {low} to {high}")
+
+
+_KINDS: dict[str, type[Format]] = {kind.kind: kind for kind in (GroupedFormat,)}
+
+
+@functools.lru_cache(maxsize=4096)
+def parse_format(text: str) -> Format:
+    """The inverse of `Format.text`. What this release does not understand is refused by name."""
+    try:
+        settings = json.loads(text)
+        version, kind = settings.pop("version"), settings.pop("kind")
+        if version != VERSION or kind not in _KINDS:
+            raise InvalidValueError(
+                f"weight format version {version!r} of kind {kind!r} is unknown to this release, which reads "
+                f"version {VERSION} of {', '.join(_KINDS)}; upgrade qsdk"
+            )
+        if "layout" in settings:
+            backend, parts = settings["layout"]
+            settings["layout"] = VendorLayout(backend, tuple((n, tuple(s), d) for n, s, d in parts))
+        return _KINDS[kind](**settings)
+    except InvalidValueError:
+        raise
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise InvalidValueError(f"unreadable weight format {text[:200]!r}: {error}") from error

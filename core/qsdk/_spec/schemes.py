@@ -1,0 +1,75 @@
+"""The schemes that `quantize` knows, and the format that each one makes."""
+
+from dataclasses import dataclass
+
+import torch
+
+from qsdk._errors import InvalidTypeError, InvalidValueError, unknown
+from qsdk._spec.format import GroupedFormat
+
+# Quantiles of a normal distribution, from the QLoRA paper (Dettmers et al., 2023).
+NF4 = (
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
+    -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
+    0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+)  # fmt: skip
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    bits: int
+    table: tuple[float, ...] | None = None
+    group_size: int = 32
+    # bfloat16 has float32's range, so one format fits any weight, and codes are chosen after its rounding.
+    scale_type: str = "bfloat16"
+
+
+SCHEMES = {
+    "nf4": Scheme(4, NF4),
+    "fp4": Scheme(4, E2M1),
+    "mxfp4": Scheme(4, E2M1, scale_type="e8m0"),
+    "int2": Scheme(2),
+    "int3": Scheme(3),
+    "int4": Scheme(4),
+    "int8": Scheme(8, group_size=128),
+}
+
+
+def scheme_table(scheme: str) -> torch.Tensor | None:
+    table = SCHEMES[scheme].table
+    return torch.tensor(table, dtype=torch.float32, device="cpu") if table else None
+
+
+def check_options(scheme: str, group_size: int | None, symmetric: bool) -> None:
+    if not isinstance(scheme, str) or scheme not in SCHEMES:
+        raise unknown("scheme", scheme, SCHEMES)
+    if group_size is not None:
+        fix = "use a positive integer, or -1 for one group a row"
+        if isinstance(group_size, bool) or not hasattr(group_size, "__index__"):
+            raise InvalidTypeError(f"group_size={group_size!r} is not an integer; {fix}")
+        if group_size < 1 and group_size != -1:
+            raise InvalidValueError(f"group_size={group_size} is not valid; {fix}")
+    if not isinstance(symmetric, bool):
+        raise InvalidTypeError(f"symmetric={symmetric!r} must be True or False")
+    if not symmetric and SCHEMES[scheme].table:
+        raise InvalidValueError(f"symmetric=False needs an integer scheme such as 'int4', not {scheme!r}")
+
+
+def scheme_format(
+    shape: tuple[int, int], scheme: str, group_size: int | None = None, symmetric: bool = True
+) -> GroupedFormat:
+    check_options(scheme, group_size, symmetric)
+    chosen, k = SCHEMES[scheme], shape[1]
+    group_size = chosen.group_size if group_size is None else int(group_size)
+    return GroupedFormat(
+        shape=shape,
+        scheme=scheme,
+        bits=chosen.bits,
+        group_size=k if group_size == -1 else min(group_size, k),
+        scale_type=chosen.scale_type,
+        zero_point=2 ** (chosen.bits - 1) if symmetric and not chosen.table else 0,
+        table=chosen.table is not None,
+        zeros=not symmetric,
+    )

@@ -1,0 +1,197 @@
+"""QuantizedWeight: a format and the tensors that it calls for."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from qsdk._errors import InvalidTypeError, InvalidValueError, MismatchError
+from qsdk._spec.format import FLOAT_DTYPES, Format, ceil_div, check_float, dtype_name, parse_format
+
+SLAB_ELEMENTS = 2**19  # dense values that tile-by-tile code holds at once, unless one tile is larger
+
+
+class QuantizedWeight:
+    """An [N, K] matrix in few bits. Get one from `qsdk.quantize`, a checkpoint or a layer's `qweight`.
+
+    `tensors` is what gets saved, with floats as integer bit patterns; `part` gives them their own dtype.
+    `dtype` is only the default for `dequantize`: a product follows its input.
+    """
+
+    __slots__ = ("__weakref__", "device", "dtype", "format", "tensors")
+
+    format: Format
+    tensors: dict[str, Tensor]
+    dtype: torch.dtype
+    device: torch.device
+
+    def __init__(self, format: Format, tensors: Mapping[str, Any], dtype: torch.dtype) -> None:
+        # A layer makes one of these on every call, so the path with nothing wrong is kept short.
+        checked = {}
+        device = None
+        for name, shape, stored in format.stored:
+            tensor = tensors.get(name)
+            if tensor is None or tensor.dtype is not stored or tensor.shape != shape:
+                tensor = _as_stored(format, name, tensor)
+            if device is None:
+                device = tensor.device
+            elif tensor.device != device:
+                raise MismatchError(
+                    f"the weight's {name} tensor is on {tensor.device} but its {format.stored[0][0]} tensor "
+                    f"is on {device}; move the whole weight with .to(device)"
+                )
+            checked[name] = tensor.contiguous()
+        if dtype not in FLOAT_DTYPES:
+            check_float("the weight", dtype)
+        assert device is not None
+        self.format, self.tensors, self.dtype, self.device = format, checked, dtype, device
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self.format.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.numel() * tensor.element_size() for tensor in self.tensors.values())
+
+    @property
+    def bits_per_weight(self) -> float:
+        """All bytes held, table and padding included, over N * K."""
+        return 8 * self.nbytes / math.prod(self.format.shape)
+
+    def part(self, name: str) -> Tensor:
+        """A view of one tensor in the dtype that its bits mean."""
+        tensor, dtype = self.tensors[name], self.format.parts[name].dtype
+        return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+    def to(self, *args: Any, **kwargs: Any) -> QuantizedWeight:
+        """As `Tensor.to`. A dtype changes only `dtype`: codes and scales are never rounded."""
+        target = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
+        weight = self
+        if self.format.layout and target.device != self.device:
+            from qsdk._dispatch.prepare import unprepare  # only its backend can undo a vendor's layout
+
+            weight = unprepare(self)
+        non_blocking = kwargs.get("non_blocking", False)
+        moved = {name: t.to(target.device, non_blocking=non_blocking) for name, t in weight.tensors.items()}
+        return QuantizedWeight(weight.format, moved, target.dtype)
+
+    def slabs(self) -> Iterator[tuple[slice, QuantizedWeight]]:
+        """Runs of whole tiles, as (outputs, weight), each small enough to decode at once. Copies nothing."""
+        n = self.format.shape[0]
+        for rows in slab_rows(self.format):
+            if rows.stop - rows.start == n:
+                yield rows, self
+                continue
+            format = resized(self.format, rows.stop - rows.start)
+            tensors = {name: slab_of(self.format, name, t, rows) for name, t in self.tensors.items()}
+            yield rows, QuantizedWeight(format, tensors, self.dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        weight = self
+        if self.format.layout:
+            from qsdk._dispatch.prepare import unprepare
+
+            weight = unprepare(self)
+        return QuantizedWeight, (weight.format, weight.tensors, weight.dtype)
+
+    def __repr__(self) -> str:
+        return f"QuantizedWeight({self.format}, dtype={self.dtype}, device={self.device})"
+
+
+def _as_stored(format: Format, name: str, tensor: Tensor | None) -> Tensor:
+    part = format.parts[name]
+    if tensor is None:
+        raise InvalidValueError(f"{format} needs a {name} tensor, and there is none")
+    if tensor.shape != part.shape:
+        raise MismatchError(f"{name} has shape {list(tensor.shape)}, but {format} needs {list(part.shape)}")
+    if tensor.dtype != part.dtype:
+        raise InvalidTypeError(f"{name} has dtype {tensor.dtype}, but {format} stores it as {part.stored}")
+    return tensor.contiguous().view(part.stored)
+
+
+def slab_rows(format: Format) -> Iterator[slice]:
+    n, k = format.shape
+    step = math.lcm(*(part.rows for part in format.parts.values() if part.rows)) if not format.layout else n
+    height = step * max(1, SLAB_ELEMENTS // (step * k))
+    return (slice(start, min(start + height, n)) for start in range(0, n, height))
+
+
+def slab_of(format: Format, name: str, tensor: Tensor, rows: slice) -> Tensor:
+    per_index = format.parts[name].rows
+    return tensor[rows.start // per_index : ceil_div(rows.stop, per_index)] if per_index else tensor
+
+
+def slab_formats(format: Format) -> set[Format]:
+    return {resized(format, rows.stop - rows.start) for rows in slab_rows(format)}
+
+
+@functools.lru_cache(maxsize=1024)
+def resized(format: Format, rows: int) -> Format:
+    return dataclasses.replace(format, shape=(rows, format.shape[1]))
+
+
+def empty_weight(format: Format, dtype: torch.dtype, device: torch.device | str | None) -> QuantizedWeight:
+    """A weight whose tensors are allocated and not yet filled."""
+    tensors = {name: torch.empty(shape, dtype=stored, device=device) for name, shape, stored in format.stored}
+    return QuantizedWeight(format, tensors, dtype)
+
+
+def check_values(weight: QuantizedWeight) -> None:
+    """The checks that read data, for tensors that come from outside."""
+    if weight.device.type == "meta":
+        return
+    for name, part in weight.format.parts.items():
+        values = weight.part(name)
+        if name == "permutation":
+            in_order = torch.arange(len(values), dtype=values.dtype, device=values.device)
+            if not torch.equal(values.sort().values, in_order):
+                raise InvalidValueError(f"permutation does not name each of the {len(values)} columns once")
+        elif part.dtype.is_floating_point and not values.isfinite().all():
+            raise InvalidValueError(f"{name} holds NaN or infinite values")
+        elif name == "scales" and part.dtype == torch.uint8 and (values == 255).any():
+            raise InvalidValueError("scales holds NaN (the e8m0 byte 255)")
+
+
+def _flatten(weight: QuantizedWeight) -> tuple[list[Tensor], list[str]]:
+    return list(weight.tensors.values()), [weight.format.text, dtype_name(weight.dtype)]
+
+
+def _flatten_with_keys(weight: QuantizedWeight) -> tuple[list[tuple[Any, Tensor]], list[str]]:
+    return [(_PartKey(name), tensor) for name, tensor in weight.tensors.items()], _flatten(weight)[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class _PartKey(pytree.MappingKey):
+    def __str__(self) -> str:
+        return f".tensors[{self.key!r}]"
+
+    def get(self, weight: Any) -> Any:
+        return weight.tensors[self.key]
+
+
+def _unflatten(leaves: Iterable[Any], context: list[str]) -> QuantizedWeight:
+    format, dtype = parse_format(context[0]), getattr(torch, context[1])
+    tensors = dict(zip(format.parts, leaves, strict=True))
+    if all(isinstance(leaf, Tensor) for leaf in tensors.values()):
+        return QuantizedWeight(format, tensors, dtype)
+    # torch builds trees of placeholders (shapes, graph nodes). They have no device, so no kernel takes one.
+    skeleton = object.__new__(QuantizedWeight)
+    skeleton.format, skeleton.tensors, skeleton.dtype = format, tensors, dtype
+    return skeleton
+
+
+pytree.register_pytree_node(
+    QuantizedWeight,
+    _flatten,
+    _unflatten,
+    serialized_type_name="qsdk.QuantizedWeight",
+    flatten_with_keys_fn=_flatten_with_keys,
+)

@@ -1,0 +1,6 @@
+"""Layers that hold a quantized weight."""
+
+from qsdk.nn._embedding import QuantizedEmbedding
+from qsdk.nn._linear import QuantizedLinear
+
+__all__ = ["QuantizedEmbedding", "QuantizedLinear"]

@@ -1,0 +1,62 @@
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from qsdk._errors import InvalidTypeError, InvalidValueError
+from qsdk._ops import embedding
+from qsdk._spec.format import GroupedFormat
+from qsdk._spec.quantizer import quantize, zero_weight
+from qsdk._spec.weight import QuantizedWeight
+from qsdk.nn._packed import PackedModule
+
+
+class QuantizedEmbedding(PackedModule, nn.Embedding):  # type: ignore[misc]
+    """`nn.Embedding` with a frozen, quantized table. Only the rows asked for are decoded."""
+
+    max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, False
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        scheme: str = "nf4",
+        group_size: int | None = None,
+        symmetric: bool = True,
+    ) -> None:
+        nn.Module.__init__(self)
+        self._hold(zero_weight((num_embeddings, embedding_dim), scheme, group_size, symmetric, dtype, device))
+        self._finish(padding_idx)
+
+    @classmethod
+    def from_embedding(
+        cls, embedding: nn.Embedding, scheme: str = "nf4", *, group_size: int | None = None, symmetric: bool = True
+    ) -> QuantizedEmbedding:
+        """A quantized copy of an `nn.Embedding`. Options are as for `qsdk.quantize`."""
+        if not isinstance(embedding, nn.Embedding):
+            raise InvalidTypeError(f"embedding must be an nn.Embedding, not {type(embedding).__name__}")
+        if embedding.max_norm is not None:
+            raise InvalidValueError("an embedding with max_norm rewrites its own weight, so it cannot be quantized")
+        qweight = quantize(embedding.weight, scheme, group_size=group_size, symmetric=symmetric)
+        return cls.from_qweight(qweight, embedding.padding_idx).train(embedding.training)
+
+    @classmethod
+    def from_qweight(cls, qweight: QuantizedWeight, padding_idx: int | None = None) -> QuantizedEmbedding:
+        """A layer around an existing weight, whose memory it shares."""
+        layer = cls._holding(qweight)
+        if not isinstance(qweight.format, GroupedFormat):
+            raise InvalidValueError(f"an embedding needs a grouped weight, not {qweight.format}")
+        layer._unprepare()
+        layer._finish(padding_idx)
+        return layer
+
+    def _finish(self, padding_idx: int | None) -> None:
+        self.num_embeddings, self.embedding_dim = self._format.shape
+        self.padding_idx = padding_idx
+
+    def forward(self, input: Tensor) -> Tensor:
+        return embedding(input, self.qweight)

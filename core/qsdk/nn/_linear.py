@@ -1,0 +1,75 @@
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from qsdk._errors import InvalidTypeError, MismatchError
+from qsdk._ops import linear
+from qsdk._spec.quantizer import quantize, zero_weight
+from qsdk._spec.weight import QuantizedWeight
+from qsdk.nn._packed import PackedModule
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer, whose weight is [K, N]."""
+    return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
+
+
+class QuantizedLinear(PackedModule, nn.Linear):  # type: ignore[misc]
+    """`nn.Linear` with a frozen, quantized weight. Gradients reach the input and the bias.
+
+    The constructor makes a layer of zeros to load a state into. `from_linear` converts a dense layer.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        scheme: str = "nf4",
+        group_size: int | None = None,
+        symmetric: bool = True,
+    ) -> None:
+        nn.Module.__init__(self)  # nn.Linear's would allocate a dense weight
+        weight = zero_weight((out_features, in_features), scheme, group_size, symmetric, dtype, device)
+        self._hold(weight)
+        self._finish(torch.zeros(out_features, dtype=weight.dtype, device=weight.device) if bias else None)
+
+    @classmethod
+    def from_linear(
+        cls, linear: nn.Module, scheme: str = "nf4", *, group_size: int | None = None, symmetric: bool = True
+    ) -> QuantizedLinear:
+        """A quantized copy of an `nn.Linear` or a transformers `Conv1D`. Options are as for `qsdk.quantize`."""
+        if not (isinstance(linear, nn.Linear) or is_conv1d(linear)):
+            raise InvalidTypeError(f"linear must be an nn.Linear or a Conv1D, not {type(linear).__name__}")
+        weight, bias = linear.weight, linear.bias
+        assert isinstance(weight, Tensor) and (bias is None or isinstance(bias, Tensor))
+        dense = weight.T if is_conv1d(linear) else weight
+        if bias is not None:
+            with torch.inference_mode(False):
+                bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
+        qweight = quantize(dense, scheme, group_size=group_size, symmetric=symmetric)
+        return cls.from_qweight(qweight, bias).train(linear.training)
+
+    @classmethod
+    def from_qweight(cls, qweight: QuantizedWeight, bias: Tensor | None = None) -> QuantizedLinear:
+        """A layer around an existing weight and bias, whose memory it shares."""
+        layer = cls._holding(qweight)
+        if bias is not None and bias.shape != qweight.shape[:1]:
+            raise MismatchError(f"bias has shape {list(bias.shape)}, but the weight is {list(qweight.shape)}")
+        layer._finish(bias)
+        return layer
+
+    def _finish(self, bias: Tensor | None) -> None:
+        self.out_features, self.in_features = self._format.shape
+        self.register_parameter("bias", bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(bias))
+
+    def forward(self, input: Tensor) -> Tensor:
+        parameters = self._parameters  # skips Module.__getattr__, unless a wrapper has moved the bias away
+        return linear(input, self.qweight, parameters["bias"] if "bias" in parameters else self.bias)  # noqa: SIM401
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, bias={self.bias is not None}"

@@ -1,0 +1,83 @@
+"""A layer's `.weight`: it looks like the dense matrix, costs nothing until read, and cannot be written."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from qsdk._errors import ReadOnlyError
+from qsdk._ops import dequantize, linear
+from qsdk._spec.weight import QuantizedWeight
+
+READ_ONLY = (
+    "the weight of a quantized layer is read-only: it is decoded on demand, so a write would be lost; "
+    "assign layer.qweight = qsdk.quantize(new_weight, ...) instead"
+)
+
+
+class WeightView(Tensor):
+    _source: QuantizedWeight | Tensor  # a tensor, for a view of the view
+    _is_hf_initialized = True  # transformers' initializers pass over a tensor with this mark
+
+    @staticmethod
+    def __new__(cls: type[WeightView], source: QuantizedWeight | Tensor) -> WeightView:
+        strides = source.stride() if isinstance(source, Tensor) else None
+        view = Tensor._make_wrapper_subclass(cls, source.shape, strides, dtype=source.dtype, device=source.device)
+        view._source = source
+        return view  # type: ignore[return-value]
+
+    def __init__(self, source: QuantizedWeight | Tensor) -> None:
+        pass
+
+    def _values(self) -> Tensor:
+        return self._source if isinstance(self._source, Tensor) else dequantize(self._source)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.nn.functional.linear and len(args) > 1:
+            x, weight, *bias = args
+            if isinstance(weight, cls) and isinstance(weight._source, QuantizedWeight):
+                return linear(x, weight._source, *bias, **kwargs)
+        if func in _OUTSIDE_DISPATCH:
+            return func(args[0]._values(), *args[1:], **kwargs)
+        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            raise ReadOnlyError(READ_ONLY)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        for index, argument in enumerate(func._schema.arguments):
+            if argument.alias_info and argument.alias_info.is_write:
+                value = args[index] if index < len(args) else kwargs.get(argument.name)
+                if any(isinstance(leaf, cls) for leaf in tree_leaves(value)):
+                    raise ReadOnlyError(READ_ONLY)
+        if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
+            return cls(args[0]._source)
+        plain_args, plain_kwargs = tree_map_only(cls, cls._values, (args, kwargs))
+        result = func(*plain_args, **plain_kwargs)
+        # A write through a slice or a transpose would be lost just the same.
+        aliases = func.is_view and isinstance(args[0], cls) and func.overloadpacket not in _MAY_COPY
+        return tree_map_only(Tensor, cls, result) if aliases else result
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return copy.deepcopy(self._values(), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._values().__reduce_ex__(protocol)
+
+
+_OUTSIDE_DISPATCH = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__repr__, Tensor.__dlpack__)
+# Their schemas allow an alias, and under inference mode they arrive whole, even when they copy.
+_MAY_COPY = (torch.ops.aten.to, torch.ops.aten.contiguous)
