@@ -37,6 +37,7 @@ class CpuBackend(Backend):
     def __init__(self) -> None:
         self._library = Library(_library_path())
         self._packers: dict[str, Callable[..., bytes]] = {}
+        self.emulated = self._library.emulated
         isas = self._library.isas
         self.isa = os.environ.get("QSDK_CPU_ISA", "").strip().lower() or isas[0]
         if self.isa not in isas:

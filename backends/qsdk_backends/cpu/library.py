@@ -32,6 +32,7 @@ class Library:
         native.qsdk_use_threads.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
         # Without argtypes, ctypes passes bytes by pointer at half the cost.
         self.run = native.qsdk_run
+        self.emulated = hasattr(native, "qsdk_emulated")  # the tests' build, with AVX-512 done in software
 
         # The instruction sets that both the library and this processor have, best first.
         self.isas: list[str] = []

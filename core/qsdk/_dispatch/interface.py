@@ -61,10 +61,14 @@ class Backend:
 
     gemv_rows: int = 8  # the most rows that `gemv` is ever given
     strided_input: bool = False  # True: inputs arrive with any strides, which saves the core a copy
+    emulated: bool = False  # True if no real device runs the kernels; reports then say so
 
     def supports(self, call: Call) -> Literal[True] | str:
         """True, or the reason for declining. The answer is cached, so it may depend only on `call`."""
         return True
+
+    def activate(self) -> None:
+        """Called each time that a user asks for this backend by name. Listing backends never calls it."""
 
     def describe(self) -> str:
         """One line for `qsdk doctor` and reports: the chip, the instruction set, the driver."""

@@ -22,7 +22,7 @@ class Selection(NamedTuple):
         if name is None:
             return Selection()
         entry = registry().find(name)
-        _ = entry.backend  # raises, with the reason, if it cannot run here
+        entry.backend.activate()  # raises, with the reason, if it cannot run here
         kept = [e for e in self.requested if entry.device_type not in (None, e.device_type)]
         return Selection((entry, *kept), strict)
 

@@ -78,6 +78,10 @@ void run_on_threads(int64_t threads, void (*body)(void*), void* context) {
 
 EXPORT int qsdk_abi_version() { return ABI_VERSION; }
 
+#if defined(QSDK_EMULATED_AVX512)
+EXPORT void qsdk_emulated() {}
+#endif
+
 EXPORT const char* qsdk_isa_name(int index) { return isas.list[index].name; }
 
 EXPORT void qsdk_use_threads(TorchParallelFor* torch_loop, GompParallel* gomp_loop) {

@@ -1,0 +1,3 @@
+from qsdk._cli import main
+
+main()

@@ -1,0 +1,36 @@
+"""The `qsdk` command."""
+
+import signal
+import sys
+
+import typer
+
+from qsdk._cli.bench import bench
+from qsdk._cli.conformance import conformance
+from qsdk._cli.doctor import doctor
+from qsdk._cli.generate import generate
+from qsdk._cli.new_backend import new_backend
+from qsdk._errors import QsdkError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (generate, doctor, conformance, bench, new_backend):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"qsdk {sys.modules['qsdk'].__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(version: bool = typer.Option(False, "--version", callback=_show_version, is_eager=True)) -> None:
+    """Low-bit model weights, correct and fast on any hardware."""
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwinds, so that partial files are removed
+    try:
+        app(prog_name="qsdk")
+    except (QsdkError, OSError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,71 @@
+"""A case's data, on the host. It depends on nothing but the case."""
+
+from __future__ import annotations
+
+import functools
+import math
+import zlib
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qsdk._conformance import oracle
+from qsdk._conformance.cases import DTYPES, Case
+from qsdk._conformance.recipes import EXACT_DATA, make_weight, recipe_format
+from qsdk._spec.weight import QuantizedWeight
+
+
+@dataclass(frozen=True)
+class Operands:
+    weight: QuantizedWeight
+    dense: oracle.Dense
+    x: Tensor  # [rows, K], or for the backward product [rows, N]
+    bias: Tensor | None
+    exact: bool
+    random_signs: bool
+
+
+def _generator(*key: object) -> torch.Generator:
+    return torch.Generator().manual_seed(zlib.crc32(repr(key).encode()))
+
+
+@functools.lru_cache(maxsize=2)  # neighbouring cases often share a weight, and decoding it is the slow part
+def _weight(name: str, n: int, k: int, group: int | None, data: str, seed: int) -> tuple[QuantizedWeight, oracle.Dense]:
+    weight = make_weight(name, recipe_format(name, n, k, group), data, _generator(name, n, k, group, data, seed))
+    return weight, oracle.decode(weight)
+
+
+def make_operands(case: Case) -> Operands:
+    generator, dtype, exact = _generator(case.id), DTYPES[case.dtype], case.data in EXACT_DATA
+    weight, dense = _weight(case.weight, case.n, case.k, case.group, case.data, case.seed)
+
+    def draw(*shape: int) -> Tensor:
+        return torch.randint(-3, 4, shape, generator=generator).float() if exact else torch.randn(shape, generator=generator)
+
+    x = draw(math.prod(case.lead), case.n if case.operator == "backward" else case.k)
+    alternating = 1 - 2 * (torch.arange(x.shape[1]) % 2)
+    match case.data:
+        case "overflow":  # one group's unscaled sum is past 65504
+            x[:] = 4096 * alternating
+        case "cancelling":  # the scaled sum passes 65504 and comes back
+            x[:] = 512 * alternating
+            x[:, x.shape[1] // 2 + 8 :] *= -1
+        case "long-sum":  # a running sum in 16 bits stops growing
+            x[:] = alternating
+        case "huge-weights":
+            x *= 2.0**-12
+        case "huge-inputs" | "tiny-inputs":
+            x *= 2.0 ** (80 if case.data == "huge-inputs" else -80)
+        case "tiny":
+            x *= 2.0**12
+        case "outliers":
+            x[:, ::37] *= 200
+        case "positive":
+            x.abs_()
+        case "nan-row" | "inf-row":
+            x[1, 0] = x[1, -1] = torch.nan if case.data == "nan-row" else torch.inf
+    if case.layout == "expanded":
+        x = x[:1].repeat(len(x), 1)
+    bias = draw(case.n).to(dtype) if case.bias else None
+    return Operands(weight.to(dtype), dense, x.to(dtype), bias, exact, case.data != "positive")

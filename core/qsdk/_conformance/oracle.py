@@ -1,0 +1,120 @@
+"""What the operators mean, in float64, and how far from it a backend may be. docs/spec.md derives the bounds.
+
+It reads the stored bytes with numpy, and shares no code with the packer or with any backend.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from qsdk._spec.format import Format, GroupedFormat
+from qsdk._spec.weight import QuantizedWeight
+
+Array = np.ndarray
+UNIT_ROUNDOFF = {torch.float32: 2.0**-24, torch.bfloat16: 2.0**-8, torch.float16: 2.0**-11}
+# What underflow may cost: half of float16's last place, or a float32 subnormal flushed to zero.
+UNDERFLOW = {torch.float32: 2.0**-126, torch.bfloat16: 2.0**-126, torch.float16: 2.0**-25}
+SUM_ROUNDOFF = 2.0**-23  # twice float32's, because matrix units truncate their sums
+SIGMAS = 7  # by Hoeffding's inequality, a right element fails less than once in 10**10
+
+
+@dataclass(frozen=True)
+class Dense:
+    """A weight's true values, with the two magnitudes that its error bounds need. All are [N, K]."""
+
+    values: Array
+    rounded: Array  # the sum of the terms that a product may round to the input's dtype
+    reach: Array  # the largest that any term of a sum can be, before a zero point cancels it
+
+    @property
+    def T(self) -> Dense:
+        return Dense(self.values.T, self.rounded.T, self.reach.T)
+
+
+def arrays(weight: QuantizedWeight) -> dict[str, Array]:
+    return {name: tensor.detach().cpu().numpy() for name, tensor in weight.tensors.items()}
+
+
+def decode(weight: QuantizedWeight) -> Dense:
+    return decode_arrays(weight.format, arrays(weight))
+
+
+def decode_arrays(format: Format, stored: Mapping[str, Array]) -> Dense:
+    assert isinstance(format, GroupedFormat)
+    terms = _grouped(format, stored)
+    if format.permuted:
+        terms = [term[:, np.argsort(stored["permutation"])] for term in terms]
+    return Dense(*terms)
+
+
+def _grouped(format: GroupedFormat, stored: Mapping[str, Array]) -> list[Array]:
+    n, k = format.shape
+    columns = np.arange(k)
+
+    def matrix(name: str) -> Array:
+        return stored[name].swapaxes(1, 2).reshape(-1, stored[name].shape[1])[:n]
+
+    def factor(name: str) -> Array:
+        groups = columns // format.group_size
+        if not format.super_size:
+            return _reals(matrix(name), format.scale_type)[:, groups]
+        wide = _reals(matrix(f"super_{name}"), format.scale_type)
+        return matrix(name)[:, groups] * wide[:, columns // format.super_size]
+
+    table = _reals(stored["table"], "float32") if format.table else np.arange(2.0**format.bits)
+    level = table[_fields(matrix("codes"), format.bits, k)]
+    zero = matrix("zeros")[:, columns // format.group_size] if format.zeros else np.float64(format.zero_point)
+    scale = factor("scales")
+    offset = factor("offsets") if format.offsets else np.float64(0)
+    scaled = scale * (level - zero)
+    rounded = np.abs(scaled) + np.abs(offset) + (np.abs(scale * level) if format.table else 0)
+    reach = np.abs(scale) * (np.abs(table).max() + zero) + np.abs(offset)
+    return [scaled + offset, rounded, reach]
+
+
+def _fields(words: Array, bits: int, count: int) -> Array:
+    """Field i is bits [i * bits, (i + 1) * bits) of each row, read as one little-endian number."""
+    stream = np.unpackbits(np.ascontiguousarray(words, "<i4").view(np.uint8), axis=-1, bitorder="little")
+    fields = np.zeros((*words.shape[:-1], count), np.uint8 if bits <= 8 else np.int64)
+    for bit in range(bits):
+        fields |= stream[..., bit : count * bits : bits].astype(fields.dtype) << bit
+    return fields
+
+
+def _reals(patterns: Array, kind: str) -> Array:
+    if kind == "e8m0":
+        return 2.0 ** (patterns.astype(np.float64) - 127)
+    if kind == "bfloat16":
+        patterns, kind = patterns.astype(np.int32) << 16, "float32"
+    return np.ascontiguousarray(patterns).view(kind).astype(np.float64)
+
+
+def dequantize_bound(weight: Dense, dtype: torch.dtype) -> Array:
+    arithmetic = 3 * UNIT_ROUNDOFF[torch.float32] * weight.rounded
+    return arithmetic + UNIT_ROUNDOFF[dtype] * (np.abs(weight.values) + arithmetic) + UNDERFLOW[dtype]
+
+
+def product(x: Array, weight: Dense, bias: Array | None) -> Array:
+    return _times(x, weight.values) + (0 if bias is None else bias)
+
+
+def product_bound(x: Array, weight: Dense, bias: Array | None, dtype: torch.dtype, random_signs: bool) -> Array:
+    """The contract's bound on each element. It is much tighter if x's signs are independent coin flips."""
+    u, depth = UNIT_ROUNDOFF[dtype], x.shape[1] + 8  # 8 more roundings for decoding, scaling and the bias
+    weight_error = u * (1 + u) * weight.rounded + UNDERFLOW[dtype]
+    added = 0 if bias is None else np.abs(bias)
+    error = _times(np.abs(x), weight_error + depth * SUM_ROUNDOFF * weight.reach)
+    if random_signs:
+        spread = np.sqrt(_times(x**2, (weight_error + depth**0.5 * SUM_ROUNDOFF * weight.reach) ** 2))
+        error = np.minimum(error, SIGMAS * spread)
+    error = error + (depth**0.5 if random_signs else depth) * SUM_ROUNDOFF * added
+    return error + u * (np.abs(product(x, weight, bias)) + error) + UNDERFLOW[dtype]
+
+
+def _times(x: Array, matrix: Array) -> Array:
+    # Through torch, because numpy's BLAS has threads of its own, which would spin against the backend's.
+    return (torch.from_numpy(x) @ torch.from_numpy(matrix).T).numpy()

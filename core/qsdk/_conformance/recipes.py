@@ -1,0 +1,123 @@
+"""The weights that the suite multiplies by: each scheme, and each further option of the spec."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qsdk._spec.format import SCALE_TYPES, Format, GroupedFormat, ceil_div
+from qsdk._spec.packing import pack_bits, tile
+from qsdk._spec.schemes import SCHEMES, scheme_format, scheme_table
+from qsdk._spec.weight import QuantizedWeight
+
+_HALF = {"scale_type": "float16"}
+_ASYMMETRIC = {"zeros": True, "zero_point": 0}
+_OFFSETS = {"offsets": True, "zero_point": 0, **_HALF}
+_SUPER = {"super_size": 256, **_HALF}
+
+# name -> the scheme that it starts from, and what it changes in that scheme's format
+RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
+    **{name: (name, {}) for name in SCHEMES},
+    **{f"{name}-asym": (name, _ASYMMETRIC) for name in ("int2", "int3", "int4", "int8")},
+    "bnb": ("nf4", {"group_size": 64, "scale_type": "float32"}),
+    "gptq": ("int4", {"group_size": 64, "permuted": True, **_ASYMMETRIC, **_HALF}),
+    "gptq8": ("int8", {"permuted": True, **_ASYMMETRIC, **_HALF}),
+    "q4_0": ("int4", _HALF),
+    "q4_1": ("int4", _OFFSETS),
+    "q5_0": ("int4", {"bits": 5, "zero_point": 16, **_HALF}),
+    "q2_k": ("int2", {"group_size": 16, **_OFFSETS, **_SUPER}),
+    "q3_k": ("int3", {"group_size": 16, **_SUPER}),
+    "q4_k": ("int4", {**_OFFSETS, **_SUPER}),
+    "q5_k": ("int4", {"bits": 5, **_OFFSETS, **_SUPER}),
+    "q6_k": ("int4", {"bits": 6, "zero_point": 32, "group_size": 16, **_SUPER}),
+    "int7": ("int4", {"bits": 7, "zero_point": 50}),
+    "int4-zero3": ("int4", {"zero_point": 3}),
+    "table3": ("int3", {"table": True, "zero_point": 0}),
+    "table4": ("int4", {"table": True, "zero_point": 0}),
+    "everything": ("int4", {"table": True, "permuted": True, **_ASYMMETRIC, **_OFFSETS, **_SUPER}),
+}
+
+
+def recipe_format(name: str, n: int, k: int, group: int | None = None) -> Format:
+    scheme, changes = RECIPES[name]
+    base = scheme_format((n, k), scheme, group or changes.get("group_size"))
+    changes = {**changes, "group_size": base.group_size}
+    if changes.get("super_size", 0) % base.group_size:  # K is shorter than one group
+        changes["super_size"] = base.group_size
+    return dataclasses.replace(base, scheme=scheme if changes.keys() <= _SCHEME_OPTIONS else name, **changes)
+
+
+_SCHEME_OPTIONS = {"group_size", "zeros"}
+
+
+def bits_of(name: str) -> int | None:
+    return getattr(recipe_format(name, 64, 256), "bits", None)
+
+
+def make_weight(name: str, format: Format, data: str, generator: torch.Generator) -> QuantizedWeight:
+    """Draws codes and scales directly, so that no case leans on the quantizer."""
+    assert isinstance(format, GroupedFormat)
+    return _grouped(format, scheme_table(RECIPES[name][0]), data, generator)
+
+
+# With these, every weight fits bfloat16 and every sum float32, so there is exactly one right answer.
+EXACT_DATA = ("exact", "overflow", "cancelling", "long-sum", "nan-row", "inf-row")
+
+
+def _grouped(format: GroupedFormat, table: Tensor | None, data: str, generator: torch.Generator) -> QuantizedWeight:
+    (n, k), top, exact = format.shape, 2**format.bits, data in EXACT_DATA
+    groups = ceil_div(k, format.group_size)
+
+    def integers(low: int, high: int, length: int = groups) -> Tensor:
+        return torch.randint(low, high, (n, length), generator=generator)
+
+    def reals(length: int) -> Tensor:
+        """Positive, and small enough that a weight is near 1 at most."""
+        values = 2.0 ** integers(-2, 1, length)
+        if not exact and format.scale_type != "e8m0":
+            values *= 0.5 + torch.rand(n, length, generator=generator)
+        return values / (1 if table is not None and table.max() == 1 else top)
+
+    if format.table and table is None:
+        table = torch.randperm(top, generator=generator).float() - top // 2
+        table += 0 if exact else torch.rand(top, generator=generator)
+    usable = torch.arange(top) if table is None or not exact else (table * 2 % 1 == 0).nonzero()[:, 0]
+    parts = {"codes": usable[integers(0, len(usable), k)], "zeros": integers(0, top)}
+    signs = 1 if format.scale_type == "e8m0" else 2 * integers(0, 2) - 1
+    multiples = integers(-min(top, 16), 1)  # an exact offset is a small multiple of its scale
+    if format.super_size:
+        wide = reals(ceil_div(k, format.super_size)) / (4 if exact else 128)
+        parts["scales"] = 2 ** integers(0, 3) * signs if exact else integers(-128, 128)
+        parts["offsets"] = parts["scales"] * multiples if exact else integers(-128, 128)
+        parts["super_scales"], parts["super_offsets"] = wide, 2 * wide if exact else reals(wide.shape[1]) / 32
+    else:
+        parts["scales"] = reals(groups) * signs
+        parts["offsets"] = (parts["scales"] if exact else reals(groups)) * multiples
+    _shape_for(data, parts, format)
+
+    tensors = {"table": table, "permutation": torch.randperm(k, generator=generator).int()}
+    for name, part in format.parts.items():
+        if name == "codes":
+            tensors[name] = tile(pack_bits(parts[name], format.bits))
+        elif name == "scales" and SCALE_TYPES[format.scale_type] == torch.uint8:
+            tensors[name] = tile((parts[name].log2() + 127).to(torch.uint8))
+        elif name in parts:
+            tensors[name] = tile(parts[name].to(part.dtype))
+    return QuantizedWeight(format, tensors, torch.float32)
+
+
+def _shape_for(data: str, parts: dict[str, Tensor], format: GroupedFormat) -> None:
+    """The weights of the numerics cases."""
+    scales, top = parts["scales"], 2**format.bits
+    if data in ("overflow", "cancelling", "long-sum"):
+        # The two ends of the range, in step with the input's signs, so that every term adds to the sum.
+        parts["codes"][:, 0::2], parts["codes"][:, 1::2] = top - 1, 0
+        parts["zeros"][:] = top // 2
+        scales[:] = 2.0 ** (-9 if data == "overflow" else 0) / (1 if format.table else top // 2)
+    elif data == "zero-groups":
+        scales[::2], scales[:, ::3] = 0, 0
+    elif data in ("tiny", "huge-weights"):
+        scales *= 2.0 ** (-21 if data == "tiny" else 19)

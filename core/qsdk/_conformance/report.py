@@ -1,0 +1,135 @@
+"""One run's results, and what follows from them."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import shlex
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Any
+from xml.etree import ElementTree
+
+from qsdk._conformance.outcome import (
+    DECLINED,
+    FAILED,
+    KNOWN_FAILURE,
+    NOT_RUN,
+    PASSED,
+    STATUSES,
+    UNEXPECTED_PASS,
+    Result,
+)
+from qsdk._dispatch.interface import API_VERSION
+
+COLUMNS = ("dequantize", "gemv", "matmul", "backward")
+_COLUMN_OF = {"matmul_4bit": "matmul", "linear": "matmul"}
+
+
+@dataclass
+class Report:
+    backend: str
+    target: dict[str, Any]  # device, description, package, emulated
+    environment: dict[str, str]
+    options: list[str]  # the arguments that a command needs to repeat one case
+    complete: bool  # no filter left a case out
+    results: list[Result]
+    seconds: float
+
+    @property
+    def verification(self) -> str:
+        return "emulated" if self.target["emulated"] else "on hardware"
+
+    @property
+    def counts(self) -> dict[str, int]:
+        counted = Counter(result.status for result in self.results)
+        return {status: counted[status] for status in STATUSES}
+
+    @property
+    def problems(self) -> list[Result]:
+        return [result for result in self.results if result.status in (FAILED, UNEXPECTED_PASS)]
+
+    @property
+    def conforms(self) -> bool:
+        """A required case counts only by passing: listing it as a known failure does not make up for it."""
+        required = all(result.status == PASSED for result in self.results if result.required)
+        return self.complete and required and not self.problems
+
+    @property
+    def verdict(self) -> str:
+        if self.problems:
+            return f"{self.backend} does not conform"
+        if not self.complete:
+            return f"{self.backend}: no unexpected failure among the cases chosen"
+        if not self.conforms:
+            return f"{self.backend} has no unexpected failure, but does not yet pass every required case"
+        return f"{self.backend} conforms to API version {API_VERSION} ({self.verification})"
+
+    def repeat_command(self, result: Result) -> str:
+        return shlex.join(["qsdk", "conformance", "--backend", self.backend, *self.options, "--case", result.id])
+
+    def support(self) -> dict[str, dict[str, str]]:
+        """weight -> operator -> own, composed, partly own, partly declined, declined or failed."""
+        seen: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+        for result in self.results:
+            _, operator, weight = result.id.split("/")[:3]
+            column = _COLUMN_OF.get(operator, operator)
+            if column in COLUMNS and result.status != NOT_RUN and result.kernel != "core":
+                seen[re.sub(r"-(g\d+|row)$", "", weight)][column].add(result.kernel or result.status)
+        return {weight: {column: _cell(marks) for column, marks in row.items()} for weight, row in seen.items()}
+
+    def summary(self) -> dict[str, Any]:
+        kernels = Counter(result.kernel for result in self.results if result.status == PASSED)
+        return {
+            "backend": self.backend,
+            "api_version": API_VERSION,
+            **self.target,
+            "verification": self.verification,
+            "conforms": self.conforms,
+            "environment": self.environment,
+            "seconds": round(self.seconds, 1),
+            "total": len(self.results),
+            "counts": self.counts,
+            "passed_by": {kind: kernels[kind] for kind in ("own", "composed", "core")},
+            "support": self.support(),
+        }
+
+    def as_json(self) -> dict[str, Any]:
+        cases = [dataclasses.asdict(result) for result in self.results]
+        for case, result in zip(cases, self.results, strict=True):
+            if result.status in (FAILED, KNOWN_FAILURE):
+                case["repeat"] = self.repeat_command(result)
+        return {**self.summary(), "cases": cases}
+
+    def as_junit(self) -> str:
+        skipped = (DECLINED, NOT_RUN, KNOWN_FAILURE)
+        suite = ElementTree.Element(
+            "testsuite",
+            name=f"qsdk conformance: {self.backend} ({self.verification})",
+            tests=str(len(self.results)),
+            failures=str(len(self.problems)),
+            errors="0",
+            skipped=str(sum(self.counts[status] for status in skipped)),
+            time=f"{self.seconds:.3f}",
+        )
+        for result in self.results:
+            classname = f"{self.backend}.{result.id.split('/')[0]}"
+            case = ElementTree.SubElement(suite, "testcase", classname=classname, name=result.id, time=str(result.seconds))
+            if result.status in skipped:
+                ElementTree.SubElement(case, "skipped", message=f"{result.status}: {result.message}")
+            elif result.status != PASSED:
+                failure = ElementTree.SubElement(case, "failure", message=result.message.partition("\n")[0])
+                failure.text = f"{result.message}\nrepeat: {self.repeat_command(result)}"
+        root = ElementTree.Element("testsuites")
+        root.append(suite)
+        text = ElementTree.tostring(root, encoding="unicode")
+        # XML cannot hold these even as escapes, and a crashing driver prints anything.
+        return '<?xml version="1.0" encoding="utf-8"?>\n' + re.sub("[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]", "\ufffd", text)
+
+
+def _cell(marks: set[str]) -> str:
+    if marks & {FAILED, KNOWN_FAILURE}:
+        return FAILED
+    if len(marks) == 1:
+        return next(iter(marks))
+    return "partly declined" if DECLINED in marks else "partly own"

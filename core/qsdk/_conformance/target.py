@@ -1,0 +1,95 @@
+"""The backend under test, wrapped so that the suite sees each kernel call."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qsdk._conformance.memory import Arena, GuardedAllocations
+from qsdk._conformance.outcome import Failure
+from qsdk._dispatch.interface import implements
+from qsdk._dispatch.registry import Entry, registry
+from qsdk._dispatch.selection import Selection, applied
+from qsdk._errors import BackendError, InvalidValueError
+from qsdk._spec.weight import QuantizedWeight
+
+_KERNELS = ("dequantize", "gemv", "matmul", "matmul_backward")
+
+
+class Target:
+    def __init__(self, name: str, emulate: bool = False, device: str | None = None) -> None:
+        installed = registry().find(name)
+        if emulate and installed.info and not installed.fault:
+            if not installed.info.emulate:
+                raise BackendError(f"backend {name!r} has no emulator")
+            backend, device = installed.info.emulate()
+        else:
+            backend = installed.backend
+            backend.activate()
+        assert installed.info is not None
+        try:
+            self.device = torch.empty(0, device=device or installed.device_type or "cpu").device
+        except (RuntimeError, AssertionError) as error:
+            raise InvalidValueError(f"torch cannot use device {device or installed.device_type!r}: {error}") from None
+        if not emulate and installed.device_type not in (None, self.device.type):
+            raise InvalidValueError(f"backend {name!r} serves {installed.device_type} devices, not {device}")
+        self.name, self.package = name, installed.package
+        self.emulated = emulate or backend.emulated
+        self.description = backend.describe()
+        self.calls: list[str] = []
+        self._arena: Arena | None = None
+
+        watched = copy.copy(backend)
+        for kernel in filter(functools.partial(implements, backend), _KERNELS):
+            setattr(watched, kernel, functools.partial(self._watch, kernel, getattr(backend, kernel)))
+        info = dataclasses.replace(installed.info, device_type=self.device.type, probe=lambda: None, load=lambda: watched)
+        self._installed, self._entry = installed, Entry(name, installed.package, info)
+
+    @contextlib.contextmanager
+    def selected(self) -> Iterator[None]:
+        """Strict, so that a fallback never counts as a pass."""
+        entries = registry().entries
+        index = entries.index(self._installed)
+        entries[index] = self._entry
+        self.calls.clear()
+        try:
+            with applied(Selection((self._entry,), strict=True)):
+                yield
+        finally:
+            entries[index] = self._installed
+
+    @contextlib.contextmanager
+    def guarded(self, arena: Arena) -> Iterator[None]:
+        self._arena = arena
+        try:
+            yield
+        finally:
+            self._arena = None
+        arena.verify()
+
+    def _watch(self, name: str, kernel: Callable[..., Any], *arguments: Any) -> Tensor:
+        self.calls.append(name)
+        with GuardedAllocations(self._arena) if self._arena else contextlib.nullcontext():
+            result = kernel(*arguments)
+        # Checked here, because the core's reshaping could hide it.
+        weight: QuantizedWeight = arguments[name != "dequantize"]
+        if name == "dequantize":
+            shape, dtype = weight.shape, arguments[1]
+        else:
+            shape, dtype = torch.Size((len(arguments[0]), weight.shape[name == "matmul_backward"])), arguments[0].dtype
+        if not isinstance(result, Tensor):
+            raise Failure(f"{name} returned {type(result).__name__}, not a tensor")
+        if (result.shape, result.dtype, result.device) != (shape, dtype, weight.device):
+            transposed = result.shape != shape and tuple(result.shape) == tuple(reversed(shape))
+            raise Failure(
+                f"{name} returned {list(result.shape)} {result.dtype} on {result.device}; expected "
+                f"{list(shape)} {dtype} on {weight.device}" + "\nlikely cause: the result is transposed" * transposed
+            )
+        return result
