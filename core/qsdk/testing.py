@@ -1,4 +1,4 @@
-"""The conformance suite, for a backend's own pytest."""
+"""The conformance suite, for a backend's own pytest, and a simulated device for its emulator."""
 
 import atexit
 import functools
@@ -10,9 +10,10 @@ from qsdk._conformance import outcome
 from qsdk._conformance.cases import Case, all_cases
 from qsdk._conformance.known_failures import apply_known_failures, read_known_failures
 from qsdk._conformance.runner import Runner
+from qsdk._conformance.simulation import simulate_device, why_no_simulation
 from qsdk._errors import BackendError
 
-__all__ = ["conformance_test"]
+__all__ = ["conformance_test", "simulate_device", "why_no_simulation"]
 
 
 def conformance_test(

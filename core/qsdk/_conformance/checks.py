@@ -43,7 +43,8 @@ def run_case(case: Case, target: Target) -> Result:
         result.status, result.message = FAILED, str(failure)
     except Exception as error:
         frames = "".join(traceback.format_tb(error.__traceback__)[-3:]).rstrip()
-        result.status, result.message = FAILED, f"raised {describe(error)}\n{frames}"
+        lines = describe(error)[:2000].splitlines()[:8]  # torch's messages can run to pages
+        result.status, result.message = FAILED, "raised " + "\n".join([*lines, frames])
     result.seconds = round(time.perf_counter() - started, 4)
     return result
 

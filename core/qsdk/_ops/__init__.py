@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from qsdk._dispatch.choice import Explanation, choose
 from qsdk._dispatch.selection import current
@@ -59,6 +60,8 @@ def explain(x: Tensor, qweight: QuantizedWeight) -> Explanation:
 
 def _product(operator: str, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
     check_product(x, weight, bias)
+    if forward_ad._current_level >= 0:  # torch would give a custom op's result no tangent, and say nothing
+        raise InvalidValueError("forward-mode derivatives of a quantized product are not supported; use backward")
     if cast := autocast_dtype(weight.device):
         x = x.to(cast)
     if bias is not None and bias.dtype is not x.dtype:
@@ -78,7 +81,6 @@ def _is_plain(weight: QuantizedWeight, *inputs: Tensor | None) -> bool:
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
-        or torch.autograd.forward_ad._current_level >= 0
     ):
         return False
     for tensor in inputs:

@@ -1,0 +1,1 @@
+"""Benchmarks: qsdk beside its peers, interleaved in one run, each checked before it is timed."""

@@ -1,0 +1,82 @@
+"""qsdk, and the peers that run inside torch."""
+
+import copy
+import warnings
+
+import torch
+from torch import Tensor
+
+from qsdk._bench.contender import Contender, Run, Unavailable
+from qsdk._models.quantize import prepare
+from qsdk._ops import dequantize
+from qsdk._spec.packing import unpack_bits, untile
+from qsdk._spec.quantizer import quantize
+from qsdk._spec.weight import QuantizedWeight
+from qsdk.nn import QuantizedLinear
+
+PEER_GROUP = 32  # with a 16-bit scale, 4.5 bits a weight, like qsdk's default
+
+
+def qsdk_layer(qweight: QuantizedWeight) -> Contender:
+    layer = QuantizedLinear.from_qweight(qweight)
+    return Contender(dequantize(qweight, torch.float32), qweight.nbytes, lambda: prepare(copy.deepcopy(layer)))
+
+
+def memory_read(qweight: QuantizedWeight) -> Contender:
+    """Reads as many bytes as qsdk's weight has, and does nothing else."""
+
+    def new_copy() -> Run:
+        words = torch.ones(qweight.nbytes // 8, dtype=torch.int64, device=qweight.device)
+        return lambda x: words.sum()
+
+    return Contender(None, qweight.nbytes, new_copy)
+
+
+def dense(weight: Tensor) -> Contender:
+    layer = torch.nn.Linear(*reversed(weight.shape), bias=False, device="meta")
+    layer.weight = torch.nn.Parameter(weight, requires_grad=False)
+    return Contender(weight, weight.nbytes, lambda: copy.deepcopy(layer))
+
+
+def bitsandbytes(weight: Tensor) -> Contender:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        import bitsandbytes as bnb
+
+    n, k = weight.shape
+    packed, state = bnb.functional.quantize_4bit(weight, blocksize=64, quant_type="nf4")
+
+    def new_copy() -> Run:
+        layer = bnb.nn.Linear4bit(k, n, False, weight.dtype, False, "nf4", device="meta")
+        layer.weight = bnb.nn.Params4bit.from_prequantized(
+            packed.clone(), copy.deepcopy(state.as_dict(packed=True)), device=weight.device, module=layer
+        )
+        return layer.eval()
+
+    return Contender(bnb.functional.dequantize_4bit(packed, state), packed.nbytes + state.absmax.nbytes, new_copy)
+
+
+def symmetric_int4(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Codes [N, K], scales [N, K / 32] and the values (code - 8) * scale, for peers with no quantizer."""
+    if weight.shape[1] % PEER_GROUP or weight.shape[0] % 16:
+        raise Unavailable(f"it needs N in multiples of 16 and K in multiples of {PEER_GROUP}")
+    qweight = quantize(weight, "int4", group_size=PEER_GROUP)
+    n, k = weight.shape
+    codes, scales = unpack_bits(untile(qweight.part("codes"), n), 4, k), untile(qweight.part("scales"), n)
+    return codes.contiguous(), scales.contiguous(), dequantize(qweight, torch.float32)
+
+
+def torch_int4(weight: Tensor) -> Contender:
+    codes, scales, values = symmetric_int4(weight)
+    factors = torch.stack([scales.T, torch.zeros_like(scales.T)], dim=-1).to(weight.dtype).contiguous()
+    if weight.is_cpu:
+        packed, product = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes, 1), torch._weight_int4pack_mm_for_cpu
+    else:
+        pairs = (codes[:, ::2] << 4 | codes[:, 1::2]).to(torch.uint8)
+        packed, product = torch._convert_weight_to_int4pack(pairs, 2), torch._weight_int4pack_mm
+
+    def new_copy() -> Run:
+        own_codes, own_factors = packed.clone(), factors.clone()
+        return lambda x: product(x, own_codes, PEER_GROUP, own_factors)
+
+    return Contender(values, packed.nbytes + factors.nbytes, new_copy)

@@ -1,0 +1,138 @@
+"""Times one layer's product in every library."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qsdk._bench import contenders
+from qsdk._bench.contender import Contender, Run, Unavailable
+from qsdk._errors import BackendError, describe
+from qsdk._spec.format import ceil_div
+from qsdk._spec.quantizer import quantize
+
+QSDK, MEMORY_READ, DENSE = "qsdk", "memory read", "dense"
+PEERS: dict[str, Callable[[Tensor], Contender]] = {
+    DENSE: contenders.dense,
+    "bitsandbytes": contenders.bitsandbytes,
+    "torch int4": contenders.torch_int4,
+}
+MAX_COPIES = 4096
+WRONG = 0.02  # a relative error that no rounding explains
+BURST_SECONDS = 0.04
+
+
+@dataclass(frozen=True)
+class Settings:
+    scheme: str
+    dtype: torch.dtype
+    device: torch.device
+    peers: Sequence[str]
+    rounds: int
+    pool_bytes: int  # each library cycles through this many bytes of weights, so that none is in cache
+
+
+@dataclass
+class Timing:
+    library: str
+    n: int
+    k: int
+    rows: int
+    microseconds: float | None = None
+    error: float | None = None  # relative to the product with the library's own dequantized weight
+    note: str = ""  # why there is no time
+
+
+@dataclass
+class _Entrant:
+    contender: Contender
+    copies: Iterator[Run]
+
+
+@torch.no_grad()
+def bench_shape(n: int, k: int, row_counts: Sequence[int], settings: Settings) -> Iterator[Timing]:
+    generator = torch.Generator().manual_seed(0)
+    weight = (torch.randn(n, k, generator=generator) * 0.02).to(settings.device, settings.dtype)
+    qweight = quantize(weight, settings.scheme)
+    makers: dict[str, Callable[[], Contender]] = {
+        MEMORY_READ: lambda: contenders.memory_read(qweight),
+        QSDK: lambda: contenders.qsdk_layer(qweight),
+        **{name: functools.partial(PEERS[name], weight) for name in settings.peers},
+    }
+    entrants: dict[str, _Entrant | str] = {name: _enter(name, make, settings) for name, make in makers.items()}
+    for rows in row_counts:
+        x = torch.randn(rows, k, generator=generator).to(settings.device, settings.dtype)
+        timings = {name: Timing(name, n, k, rows) for name in entrants}
+        ready = {name: entrant for name, entrant in entrants.items() if _check(entrant, x, timings[name])}
+        samples: dict[str, list[float]] = {name: [] for name in ready}
+        for _ in range(settings.rounds):
+            for name, entrant in ready.items():
+                assert isinstance(entrant, _Entrant)
+                samples[name].append(_burst(entrant, x))
+        for name, seconds in samples.items():
+            timings[name].microseconds = round(statistics.median(seconds) * 1e6, 1)
+        yield from timings.values()
+
+
+def _enter(name: str, make: Callable[[], Contender], settings: Settings) -> _Entrant | str:
+    try:
+        contender = make()
+        count = min(MAX_COPIES, max(1, ceil_div(settings.pool_bytes, contender.nbytes)))
+        copies = [contender.new_copy() for _ in range(count)]
+        x = torch.zeros(1, 1 if contender.weight is None else contender.weight.shape[1])
+        for run in copies:  # some libraries repack on their first call
+            run(contender.adapt(x.to(settings.device, settings.dtype)))
+    except ModuleNotFoundError as error:
+        return f"{error.name} is not installed"
+    except Exception as error:
+        if name == QSDK:
+            raise
+        return str(error) if isinstance(error, Unavailable) else describe(error).splitlines()[0]
+    return _Entrant(contender, itertools.cycle(copies))
+
+
+def _check(entrant: _Entrant | str, x: Tensor, timing: Timing) -> bool:
+    if isinstance(entrant, str):
+        timing.note = entrant
+        return False
+    contender = entrant.contender
+    if contender.weight is not None:
+        picked = torch.linspace(0, len(x) - 1, min(len(x), 16)).long()
+        got = next(entrant.copies)(contender.adapt(x)).cpu()[picked].float()
+        expected = x.cpu()[picked].float() @ contender.weight.cpu().float().T
+        error = ((got - expected).norm() / expected.norm()).item()
+        if not error < WRONG:
+            timing.note = f"wrong result (relative error {error:.2g})"
+            if timing.library.startswith(QSDK):
+                raise BackendError(f"qsdk gave a {timing.note}; run qsdk conformance")
+            return False
+        timing.error = float(f"{error:.2g}")
+    return True
+
+
+def _burst(entrant: _Entrant, x: Tensor) -> float:
+    """Seconds a call, over a short run of calls back to back, as in a model."""
+    x = entrant.contender.adapt(x)
+    finish = (lambda: None) if x.is_cpu else torch.get_device_module(x.device).synchronize
+
+    def seconds(calls: int) -> float:
+        start = time.perf_counter()
+        for run in itertools.islice(entrant.copies, calls):
+            run(x)
+        finish()
+        return (time.perf_counter() - start) / calls
+
+    # The first calls wake this library's threads while the last one's go to sleep. A slow call needs no such care.
+    start, first = time.perf_counter(), seconds(1)
+    if first > 10 * BURST_SECONDS:
+        return first
+    while time.perf_counter() - start < BURST_SECONDS / 2:
+        first = seconds(1)
+    return seconds(max(1, int(BURST_SECONDS / first)))

@@ -1,0 +1,84 @@
+// Stands in for <immintrin.h> so that the AVX-512 kernels run on a processor with only AVX2.
+// Each function does, lane by lane, what Intel's manual says of its instruction.
+#pragma once
+#include_next <immintrin.h>
+#include <stdint.h>
+#include <string.h>
+
+namespace emulated {
+namespace {
+
+typedef float f32x16 __attribute__((vector_size(64)));
+typedef int32_t i32x16 __attribute__((vector_size(64)));
+typedef uint16_t u16x32 __attribute__((vector_size(64)));
+typedef uint16_t u16x16 __attribute__((vector_size(32)));
+typedef uint8_t u8x16 __attribute__((vector_size(16)));
+typedef int8_t i8x16 __attribute__((vector_size(16)));
+
+#define EMULATE __attribute__((noinline, unused))
+
+EMULATE __m512 fmadd_ps(__m512 a, __m512 b, __m512 c) {
+  for (int i = 0; i < 16; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+}
+
+template <class Narrow, class From>
+EMULATE __m512i extend(From from) {
+  return (__m512i) __builtin_convertvector((Narrow)from, i32x16);
+}
+
+EMULATE __m512 cvtph_ps(__m256i halves) {
+  __m512 out = {};
+  for (int i = 0; i < 16; i++) out[i] = _cvtsh_ss(((u16x16)halves)[i]);
+  return out;
+}
+
+EMULATE __m256i cvtps_ph(__m512 floats, int) {
+  u16x16 out = {};
+  for (int i = 0; i < 16; i++) out[i] = _mm_extract_epi16(_mm_cvtps_ph(_mm_set_ss(floats[i]), 0), 0);
+  return (__m256i)out;
+}
+
+EMULATE __m512 permutexvar_ps(__m512i index, __m512 table) {
+  __m512 out = {};
+  for (int i = 0; i < 16; i++) out[i] = table[((i32x16)index)[i] & 15];
+  return out;
+}
+
+EMULATE __m512i permutexvar_epi16(__m512i index, __m512i table) {
+  u16x32 out = {};
+  for (int i = 0; i < 32; i++) out[i] = ((u16x32)table)[((u16x32)index)[i] & 31];
+  return (__m512i)out;
+}
+
+inline float flushed(float value) { return __builtin_fabsf(value) < 0x1p-126f ? 0 : value; }
+
+inline float from_bfloat16(uint32_t bits) {
+  float value;
+  bits <<= 16;
+  memcpy(&value, &bits, 4);
+  return flushed(value);
+}
+
+// The odd element first, then the even one, with subnormals flushed on the way in and out.
+EMULATE __m512 dpbf16_ps(__m512 sum, u16x32 a, u16x32 b) {
+  for (int i = 0; i < 16; i++)
+    for (int j = 2 * i + 1; j >= 2 * i; j--)
+      sum[i] = flushed(__builtin_fmaf(from_bfloat16(a[j]), from_bfloat16(b[j]), flushed(sum[i])));
+  return sum;
+}
+
+}  // namespace
+}  // namespace emulated
+
+#undef _mm512_cvtps_ph
+#define __m512bh emulated::u16x32
+#define _mm512_fmadd_ps emulated::fmadd_ps
+#define _mm512_cvtepu16_epi32 emulated::extend<emulated::u16x16>
+#define _mm512_cvtepu8_epi32 emulated::extend<emulated::u8x16>
+#define _mm512_cvtepi8_epi32 emulated::extend<emulated::i8x16>
+#define _mm512_cvtph_ps emulated::cvtph_ps
+#define _mm512_cvtps_ph emulated::cvtps_ph
+#define _mm512_permutexvar_ps emulated::permutexvar_ps
+#define _mm512_permutexvar_epi16 emulated::permutexvar_epi16
+#define _mm512_dpbf16_ps emulated::dpbf16_ps

@@ -1,0 +1,40 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+import qsdk
+from qsdk._dispatch import choice, registry, selection
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def fresh_dispatch(monkeypatch):
+    """Each test starts with nothing selected, and may add backends of its own."""
+    copy = registry.Registry()
+    copy.entries = list(registry.registry().entries)
+    monkeypatch.setattr(registry, "_installed", copy)
+    monkeypatch.setattr(selection, "_process", None)
+    monkeypatch.setattr(choice, "_warned", set())
+    monkeypatch.delenv("QSDK_BACKEND", raising=False)
+    choice._cached.cache_clear()
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", "reference"])
+def backend(request):
+    with qsdk.use_backend(request.param, strict=True):
+        yield request.param
+
+
+@pytest.fixture(scope="session")
+def checkpoints():
+    """Files written by other libraries. They are not part of the repository."""
+    folder = os.environ.get("QSDK_TEST_CHECKPOINTS")
+    if not folder:
+        pytest.skip("QSDK_TEST_CHECKPOINTS is not set")
+    return Path(folder)

@@ -1,0 +1,76 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+import qsdk
+from qsdk._conformance import oracle
+from qsdk._dispatch.registry import registry
+from qsdk.backend import BackendInfo
+
+ROOT = Path(__file__).parent.parent
+SCHEMES = ["nf4", "fp4", "mxfp4", "int2", "int3", "int4", "int8"]
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+downloads = pytest.mark.skipif(not os.environ.get("QSDK_TEST_MODELS"), reason="QSDK_TEST_MODELS is not set")
+
+
+def assert_product(got, x, weight, bias=None):
+    """Within the numeric contract of the float64 oracle, in x's dtype and shape."""
+    assert got.dtype == x.dtype
+    assert got.shape == (*x.shape[:-1], weight.shape[0])
+    rows = x.detach().cpu().double().reshape(-1, weight.shape[1]).numpy()
+    added = None if bias is None else bias.detach().cpu().to(x.dtype).double().numpy()
+    dense = oracle.decode(weight)
+    error = abs(got.detach().cpu().double().reshape(len(rows), weight.shape[0]).numpy() - oracle.product(rows, dense, added))
+    assert (error <= oracle.product_bound(rows, dense, added, x.dtype, random_signs=True)).all()
+
+
+def assert_layer(layer, x, run=None):
+    assert_product((layer if run is None else run)(x), x, layer.qweight, layer.bias)
+
+
+def make_layer(k=256, n=64, scheme="nf4", dtype=torch.float32, **options):
+    return qsdk.nn.QuantizedLinear.from_linear(torch.nn.Linear(k, n, dtype=dtype), scheme, **options)
+
+
+def relative_error(got, expected):
+    return ((got.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def register(name, backend, device_type="cpu", **info):
+    info = {"api_version": 1, "load": lambda: backend, **info}
+    registry().add(BackendInfo(name=name, device_type=device_type, **info), f"qsdk-{name}")
+
+
+def install_plugin(folder, name, source):
+    """Lays a plugin out as pip would. A process with `folder` on its path discovers it."""
+    (folder / f"qsdk_{name}.py").write_text(textwrap.dedent(source))
+    info = folder / f"qsdk_{name}-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: qsdk-{name}\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(f"[qsdk]\n{name} = qsdk_{name}\n")
+
+
+def run_python(*arguments, path=None, cwd=None, check=True, **environment):
+    folders = os.pathsep.join(str(folder) for folder in (path, ROOT / "tests") if folder)
+    env = {**os.environ, "PYTHONPATH": folders, **{name: str(value) for name, value in environment.items()}}
+    done = subprocess.run([sys.executable, *map(str, arguments)], env=env, cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0 or not check, done.stdout[-6000:] + done.stderr[-6000:]
+    return done
+
+
+def run_qsdk(*arguments, **options):
+    return run_python("-m", "qsdk", *arguments, **options)
+
+
+def tiny_llama(tied=False, dtype=torch.float32, **changes):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 160, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(**{"vocab_size": 200, "tie_word_embeddings": tied, **sizes, **changes})
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()

@@ -1,0 +1,53 @@
+"""The suite accuses every wrong backend, and no right one."""
+
+import hashlib
+
+import pytest
+from support import register
+from wrong_backends import RIGHT, WRONG
+
+from qsdk._conformance.cases import all_cases
+from qsdk._conformance.checks import run_case
+from qsdk._conformance.target import Target
+
+CASES = all_cases()
+# A stride through the list meets each kind of case early, and the slow ones come last.
+SPREAD = sorted(
+    (CASES[i] for i in sorted(range(len(CASES)), key=lambda i: i % 23)),
+    key=lambda case: (case.operator in ("compile", "export"), case.category == "model"),
+)
+
+
+def failures(backend, cases):
+    register("candidate", backend)
+    target = Target("candidate")
+    return (result for case in cases if (result := run_case(case, target)).status == "failed")
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_a_wrong_backend_is_caught_and_the_cause_named(name):
+    cls, words = WRONG[name]
+    first = []
+    for result in failures(cls(), SPREAD):
+        first.append(result)
+        if words in result.message or len(first) == 30:
+            break
+    assert first, "not caught"
+    assert words in first[-1].message, first[0]
+
+
+@pytest.mark.parametrize("cls", RIGHT)
+def test_a_right_backend_is_not_accused_over_20_seeds(cls):
+    fixed = [case for case in CASES if case.category in ("dtype", "numerics", "model") or cls is RIGHT[0]]
+    drawn = [case for seed in range(20) for case in all_cases(seed=seed, random_count=25) if case.category == "random"]
+    assert list(failures(cls(), fixed + drawn)) == []
+
+
+def test_the_required_set_is_fixed_for_api_version_1():
+    ids = sorted(case.id for case in CASES if case.required)
+    assert (len(ids), hashlib.sha256("\n".join(ids).encode()).hexdigest()[:16]) == (0, "")
+
+
+def test_seeds_change_only_the_random_cases():
+    one, two = ({case.id for case in all_cases(seed=seed, random_count=10)} for seed in (1, 2))
+    assert len(CASES) > 1000 and one & two == {case.id for case in CASES} and len(one - two) == 10

@@ -1,0 +1,78 @@
+import dataclasses
+import json
+import platform
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import DTYPES, ROOT, register, run_python, run_qsdk
+
+import qsdk
+from qsdk.backend import QuantizedWeight
+from qsdk_backends.cpu import build
+from qsdk_backends.cpu.backend import CpuBackend
+from qsdk_backends.cpu.library import INSTALLED, Library
+
+ISAS = Library(INSTALLED).isas
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_each_instruction_set_of_this_processor_conforms(isa):
+    report = json.loads(run_qsdk("conformance", "--backend", "cpu", "--json", QSDK_CPU_ISA=isa).stdout)
+    assert report["conforms"] and report["description"].startswith(f"{isa},")
+    assert report["counts"]["declined"] == report["passed_by"]["composed"] == 0
+
+
+@pytest.mark.skipif("avx2" not in ISAS or "avx512_bf16" in ISAS, reason="there is nothing to emulate")
+def test_the_avx512_paths_conform_in_emulation():
+    out = run_python(ROOT / "ci" / "cpu_builds.py", "emulated").stdout
+    assert out.count("conforms to API version 1 (emulated)") == 2 - ("avx512" in ISAS)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("isa", ISAS)
+def test_every_16_bit_value_is_read_and_rounded_as_torch_does(isa, dtype, monkeypatch):
+    monkeypatch.setenv("QSDK_CPU_ISA", isa)
+    register("forced", CpuBackend())
+    values = torch.arange(-(2**15), 2**15).short().view(dtype)
+    if isa == "avx512_bf16" and dtype == torch.bfloat16:  # its instruction flushes subnormals, as the contract allows
+        values = values[~(values.abs() < 2**-124)]
+    with qsdk.use_backend("forced", strict=True):
+        for factor in (1.0, 0.75, 1.5):
+            got = qsdk.linear(values[:, None], qsdk.quantize(torch.tensor([[factor]])))[:, 0]
+            torch.testing.assert_close(got, (values.float() * factor).to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_f35_an_instruction_set_that_cannot_run_is_refused(monkeypatch):
+    monkeypatch.setenv("QSDK_CPU_ISA", "sve9")
+    with pytest.raises(ValueError, match=r"QSDK_CPU_ISA=sve9 cannot run here; choose from .*portable"):
+        CpuBackend()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="it needs qemu-x86_64")
+@pytest.mark.parametrize(("processor", "expected"), [("Nehalem", "portable"), ("Haswell", "avx2")])
+def test_f35_an_older_processor_gets_code_that_it_can_run(processor, expected):
+    program = f"import ctypes; f = ctypes.CDLL({str(INSTALLED)!r}).qsdk_isa_name; f.restype = ctypes.c_char_p; print(f(0))"
+    out = subprocess.run(["qemu-x86_64", "-cpu", processor, sys.executable, "-c", program], capture_output=True, text=True)
+    assert out.stdout == f"b'{expected}'\n"
+
+
+def test_a_bad_permutation_is_an_error_not_a_stray_read():
+    plain = qsdk.quantize(torch.ones(4, 8))
+    tensors = {**plain.tensors, "permutation": torch.arange(1, 9).int()}
+    weight = QuantizedWeight(dataclasses.replace(plain.format, permuted=True), tensors, plain.dtype)
+    with pytest.raises(ValueError, match="outside the weight"):
+        qsdk.linear(torch.ones(8), weight)
+
+
+def test_f34_without_the_library_the_reference_serves_and_says_why(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(build.BuildError) as failure:
+        build.build(tmp_path / build.LIBRARY_NAME)
+    (tmp_path / build.FAILURE_NAME).write_text(str(failure.value))
+    program = "import torch, qsdk; print(qsdk.linear(torch.ones(8), qsdk.quantize(torch.ones(1, 8))).item(), qsdk.get_backend())"
+    done = run_python("-c", program, QSDK_CPU_LIBRARY=tmp_path / build.LIBRARY_NAME)
+    assert done.stdout == "8.0 reference\n"
+    assert "CXX=no-such-compiler was not found" in done.stderr and "install g++" in done.stderr
