@@ -5,6 +5,10 @@ from qsdk._dispatch.choice import FallbackWarning
 from qsdk._dispatch.registry import list_backends
 from qsdk._dispatch.selection import get_backend, set_backend, use_backend
 from qsdk._errors import QsdkError
+from qsdk._checkpoints.reading import read_checkpoint
+from qsdk._models import import_hooks as _import_hooks
+from qsdk._models.config import QuantizationConfig
+from qsdk._models.loading import load_pretrained
 from qsdk._models.quantize import prepare, quantize_model
 from qsdk._ops import dequantize, explain, gemv, linear, matmul_4bit
 from qsdk._spec.quantizer import quantize
@@ -15,7 +19,10 @@ __version__ = "0.1.0"
 __all__ = [
     "FallbackWarning",
     "QsdkError",
+    "QuantizationConfig",
     "QuantizedWeight",
+    "load_pretrained",
+    "read_checkpoint",
     "backend",
     "dequantize",
     "explain",
@@ -31,3 +38,5 @@ __all__ = [
     "set_backend",
     "use_backend",
 ]
+
+_import_hooks.install()

@@ -1,7 +1,9 @@
 """Every error is a QsdkError and the built-in that fits, so callers may catch either."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from types import ModuleType
 
 
 class QsdkError(Exception):
@@ -18,6 +20,18 @@ class InvalidTypeError(QsdkError, TypeError):
 
 class MismatchError(InvalidValueError, RuntimeError):
     """Shapes or devices disagree. torch raises RuntimeError for these, so code written for it still works."""
+
+
+class CheckpointError(InvalidValueError):
+    """A file is damaged, contradicts itself, or is in a format that qsdk does not read."""
+
+
+class NotFoundError(CheckpointError, FileNotFoundError):
+    pass
+
+
+class MissingPackageError(QsdkError, ImportError):
+    pass
 
 
 class OutOfRangeError(QsdkError, IndexError):
@@ -37,6 +51,15 @@ def unknown(what: str, value: object, known: Iterable[str]) -> InvalidValueError
     close = difflib.get_close_matches(str(value).lower(), names, n=1)
     hint = f"did you mean {close[0]!r}? " if close else ""
     return InvalidValueError(f"unknown {what} {value!r}: {hint}choose from {', '.join(names)}")
+
+
+def require(package: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(package)
+    except ModuleNotFoundError as error:
+        raise MissingPackageError(
+            f"{purpose} needs {error.name}; install qsdk with its hf extra, as in pip install '.[hf]'"
+        ) from None
 
 
 def describe(error: BaseException) -> str:

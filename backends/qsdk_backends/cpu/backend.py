@@ -9,12 +9,22 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from qsdk.backend import Backend, Format, GroupedFormat, QuantizedWeight
+from qsdk.backend import Backend, Format, QuantizedWeight
 from qsdk_backends.cpu.library import INSTALLED, Library, why_missing
 
 _DEQUANTIZE, _PRODUCT, _BACKWARD = range(3)
 _TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.uint8: 3}
-_POINTERS = ("codes", "scales", "zeros", "offsets", "super_scales", "super_offsets", "table", "permutation")
+_POINTERS = {
+    "grouped": ("codes", "scales", "zeros", "offsets", "super_scales", "super_offsets", "table", "permutation"),
+    "codebook": (
+        "indices", "centroids", "residuals", "outlier_indices", "outlier_centroids", "column_scales",
+        "column_offsets", "permutation",
+    ),
+}  # fmt: skip
+_SIZES = (
+    "bits", "group_size", "super_size", "zero_point",
+    "codebooks", "vector_length", "index_bits", "residual_bits", "outlier_columns", "outlier_length", "outlier_bits",
+)  # fmt: skip
 _FAILURES = {
     1: (MemoryError, "the cpu backend could not allocate its working memory"),
     2: (ValueError, "the weight's permutation names a column outside the weight"),
@@ -31,8 +41,9 @@ def probe() -> str | None:
 
 
 class CpuBackend(Backend):
+    kinds = tuple(_POINTERS)
     bits = range(2, 9)
-    features = ("table", "zeros", "offsets", "permutation", "super_scales", "e8m0")
+    features = ("table", "zeros", "offsets", "permutation", "super_scales", "e8m0", "residuals", "outliers", "column_norms")
 
     def __init__(self) -> None:
         self._library = Library(_library_path())
@@ -82,12 +93,12 @@ class CpuBackend(Backend):
 
     def _packer(self, format: Format) -> Callable[..., bytes]:
         """A function from what varies between calls to the bytes of a `Call`."""
-        assert isinstance(format, GroupedFormat)
-        real = format.parts["super_scales" if format.super_size else "scales"].dtype
-        sizes = (*format.shape, format.bits, format.group_size, format.super_size, format.zero_point)
-        present = sum(1 << _POINTERS.index(name) for name in format.parts)
+        slots = _POINTERS[format.kind]
+        real = next(format.parts[name].dtype for name in ("centroids", "super_scales", "scales") if name in format.parts)
+        sizes = (*format.shape, *(getattr(format, name, 0) for name in _SIZES))
+        present = sum(1 << slots.index(name) for name in format.parts)
         fixed = (self._library.isas.index(self.isa), *sizes, _TYPES[real], present)
-        pointers = "".join("Q" if name in format.parts else "8x" for name in _POINTERS)
+        pointers = "".join("Q" if name in format.parts else "8x" for name in slots)
         if len(self._packers) > 4096:
             self._packers.clear()
         pack = functools.partial(struct.Struct(f"={len(fixed) + 4}q3Q{pointers}").pack, *fixed)

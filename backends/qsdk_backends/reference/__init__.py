@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from qsdk.backend import Backend, BackendInfo, GroupedFormat, QuantizedWeight, hookimpl, unpack_bits, untile
+from qsdk.backend import Backend, BackendInfo, CodebookFormat, GroupedFormat, QuantizedWeight, hookimpl, unpack_bits, untile
 
 
 class ReferenceBackend(Backend):
+    kinds = ("grouped", "codebook")
     bits = range(2, 9)
-    features = ("table", "zeros", "offsets", "permutation", "super_scales", "e8m0")
+    features = ("table", "zeros", "offsets", "permutation", "super_scales", "e8m0", "residuals", "outliers", "column_norms")
 
     def describe(self) -> str:
         return "plain torch"
@@ -16,7 +17,7 @@ class ReferenceBackend(Backend):
     def dequantize(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
         out = torch.empty(weight.shape, dtype=dtype, device=weight.device)
         for rows, slab in weight.slabs():
-            values = _decode_grouped(slab)
+            values = _decode_grouped(slab) if weight.format.kind == "grouped" else _decode_codebook(slab)
             if weight.format.permuted:
                 out[rows].index_copy_(1, weight.part("permutation").long(), values.to(dtype))
             else:
@@ -46,6 +47,29 @@ def _decode_grouped(weight: QuantizedWeight) -> Tensor:
     values *= factor("scales")
     if format.offsets:
         values += factor("offsets")
+    return values
+
+
+def _decode_codebook(weight: QuantizedWeight) -> Tensor:
+    format = weight.format
+    assert isinstance(format, CodebookFormat)
+
+    def look_up(name: str, indices: Tensor) -> Tensor:
+        """[vectors, codebooks, columns] -> [N, codebooks * columns]"""
+        table = weight.part(name)
+        vectors = table[torch.arange(len(table), device=table.device)[:, None], indices & (table.shape[1] - 1)]
+        return vectors.float().flatten(1, 2).transpose(1, 2).flatten(0, 1)[: format.shape[0]]
+
+    fields = unpack_bits(weight.part("indices"), format.index_bits + format.residual_bits, format.codebook_columns)
+    values = look_up("centroids", fields)
+    if format.residual_bits:
+        values += look_up("residuals", fields >> format.index_bits)
+    if format.outlier_columns:
+        fields = unpack_bits(weight.part("outlier_indices"), format.outlier_bits, format.outlier_columns)
+        values = torch.cat([look_up("outlier_centroids", fields[:, None]), values], dim=1)
+    if format.normalized:
+        own = weight.part("permutation") if format.permuted else slice(None)
+        values = values * weight.part("column_scales")[own] + weight.part("column_offsets")[own]
     return values
 
 

@@ -7,12 +7,22 @@ import typer
 
 from qsdk._dispatch.registry import registry
 from qsdk._dispatch.selection import get_backend, set_backend
-from qsdk._errors import unknown
+from qsdk._errors import InvalidValueError, unknown
+from qsdk._checkpoints.source import Checkpoint
+from qsdk._models.config import QuantizationConfig
 from qsdk._spec.format import FLOAT_DTYPES, dtype_name
 from qsdk._spec.schemes import SCHEMES
 
 BackendOption = Annotated[str | None, typer.Option(help="The backend to use. [default: the best for the CPU]")]
 SchemeOption = Annotated[str, typer.Option(help=f"One of {', '.join(SCHEMES)}.")]
+ModelArgument = Annotated[str, typer.Argument(help="A folder, a .gguf or .pt file, or a hub id.")]
+GgufOption = Annotated[str | None, typer.Option(help="Which GGUF file of a hub repository to take.")]
+DtypeOption = Annotated[str | None, typer.Option(help="bf16, fp16 or fp32. [default: the checkpoint's]")]
+QuantizeOption = Annotated[str | None, typer.Option(help=f"For a dense model: {', '.join(SCHEMES)}. [default: nf4]")]
+GroupSizeOption = Annotated[int | None, typer.Option(help="For a dense model: columns that share a scale.")]
+EmbeddingsOption = Annotated[
+    bool, typer.Option("--embeddings", help="For a dense model: quantize the embedding, and a head tied to it.")
+]
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -24,10 +34,24 @@ def parse_dtype(name: str) -> torch.dtype:
     return known[name.lower()]
 
 
+def quantization(
+    checkpoint: Checkpoint, scheme: str | None, group_size: int | None, embeddings: bool
+) -> QuantizationConfig | None:
+    checkpoint.require_sound()
+    if not checkpoint.layers:
+        return QuantizationConfig(scheme or "nf4", group_size=group_size, embeddings=embeddings)
+    if scheme or group_size is not None or embeddings:
+        raise InvalidValueError(f"{checkpoint.where} is already quantized; leave out --scheme, --group-size and --embeddings")
+    return None
+
+
 def select(backend: str | None) -> str:
     """Sets the backend if one is named, and describes the one in use."""
     if backend:
         set_backend(backend)
-    name = get_backend()
+    return describe_backend(get_backend())
+
+
+def describe_backend(name: str) -> str:
     details = registry().find(name).backend.describe()
     return f"{name} ({details})" if details else name

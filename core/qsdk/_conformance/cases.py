@@ -143,7 +143,7 @@ def _standard() -> Iterator[Case]:
     yield from _grid("gradient", operator="backward", weight=list(RECIPES), size=[(300, 77), (64, 512)], lead=(7,))
 
     for name in LIFECYCLE:
-        weights = ["nf4", "int4"] if name in ("compile", "export") else [*SCHEMES, "gptq"]
+        weights = ["nf4", "int4"] if name in ("compile", "export") else [*SCHEMES, "gptq", "vptq"]
         yield from _grid("lifecycle", operator=name, weight=weights, size=(128, 256), bias=True)
 
     # GPT-2, SmolLM2, gpt-oss and SigLIP, then Llama's depth and width. Whole Llama layers are under --full.

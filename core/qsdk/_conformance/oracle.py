@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from qsdk._spec.format import Format, GroupedFormat
+from qsdk._spec.format import CodebookFormat, Format, GroupedFormat
 from qsdk._spec.weight import QuantizedWeight
 
 Array = np.ndarray
@@ -44,11 +44,37 @@ def decode(weight: QuantizedWeight) -> Dense:
 
 
 def decode_arrays(format: Format, stored: Mapping[str, Array]) -> Dense:
-    assert isinstance(format, GroupedFormat)
-    terms = _grouped(format, stored)
+    assert isinstance(format, GroupedFormat | CodebookFormat)
+    terms = _grouped(format, stored) if isinstance(format, GroupedFormat) else _codebook(format, stored)
     if format.permuted:
         terms = [term[:, np.argsort(stored["permutation"])] for term in terms]
     return Dense(*terms)
+
+
+def _codebook(format: CodebookFormat, stored: Mapping[str, Array]) -> list[Array]:
+    n, k = format.shape
+    outputs = np.arange(n)[:, None]
+
+    def look_up(table: str, book: int, indices: Array) -> Array:
+        vectors = _reals(stored[table], format.value_type)[book]
+        return vectors[indices[outputs[:, 0] // vectors.shape[1]], outputs % vectors.shape[1]]
+
+    main, residual = np.zeros((n, k)), np.zeros((n, k))
+    start, width = format.outlier_columns, format.codebook_columns
+    if start:
+        main[:, :start] = look_up("outlier_centroids", 0, _fields(stored["outlier_indices"], format.outlier_bits, start))
+    for book in range(format.codebooks):
+        columns = slice(start + book * width, start + (book + 1) * width)
+        fields = _fields(stored["indices"][:, book], format.index_bits + format.residual_bits, width).astype(np.int64)
+        main[:, columns] = look_up("centroids", book, fields % 2**format.index_bits)
+        if format.residual_bits:
+            residual[:, columns] = look_up("residuals", book, fields // 2**format.index_bits)
+    scale, offset = np.ones(k), np.zeros(k)
+    if format.normalized:
+        own = stored["permutation"] if format.permuted else np.arange(k)
+        scale, offset = (_reals(stored[name], format.value_type)[own] for name in ("column_scales", "column_offsets"))
+    size = (np.abs(main) + np.abs(residual)) * np.abs(scale)
+    return [(main + residual) * scale + offset, (1 + format.normalized) * size + np.abs(offset), size + np.abs(offset)]
 
 
 def _grouped(format: GroupedFormat, stored: Mapping[str, Array]) -> list[Array]:

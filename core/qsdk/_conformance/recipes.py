@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qsdk._spec.format import SCALE_TYPES, Format, GroupedFormat, ceil_div
+from qsdk._spec.format import SCALE_TYPES, CodebookFormat, Format, GroupedFormat, Part, ceil_div
 from qsdk._spec.packing import pack_bits, tile
 from qsdk._spec.schemes import SCHEMES, scheme_format, scheme_table
 from qsdk._spec.weight import QuantizedWeight
@@ -38,10 +39,24 @@ RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
     "table3": ("int3", {"table": True, "zero_point": 0}),
     "table4": ("int4", {"table": True, "zero_point": 0}),
     "everything": ("int4", {"table": True, "permuted": True, **_ASYMMETRIC, **_OFFSETS, **_SUPER}),
+    "vptq": ("vptq", {"vector_length": 8, "index_bits": 8, "value_type": "float16"}),
+    "vptq-65536": ("vptq", {"vector_length": 2, "index_bits": 16, "residual_bits": 16, "value_type": "bfloat16"}),
+    "vptq-everything": (
+        "vptq",
+        {"vector_length": 6, "index_bits": 9, "residual_bits": 4, "codebooks": 3, "value_type": "float32"}
+        | {"outlier_columns": 5, "outlier_length": 20, "outlier_bits": 5, "normalized": True, "permuted": True},
+    ),
 }
 
 
 def recipe_format(name: str, n: int, k: int, group: int | None = None) -> Format:
+    if RECIPES[name][0] == "vptq":
+        options = {"codebooks": 1, **RECIPES[name][1]}
+        if "outlier_columns" in options and k > 16:
+            options["outlier_columns"] += (k - options["outlier_columns"]) % options["codebooks"]
+        else:
+            options.update(codebooks=1, outlier_columns=0, outlier_length=0, outlier_bits=0)
+        return CodebookFormat(shape=(n, k), scheme="vptq", **options)
     scheme, changes = RECIPES[name]
     base = scheme_format((n, k), scheme, group or changes.get("group_size"))
     changes = {**changes, "group_size": base.group_size}
@@ -53,14 +68,26 @@ def recipe_format(name: str, n: int, k: int, group: int | None = None) -> Format
 _SCHEME_OPTIONS = {"group_size", "zeros"}
 
 
+@functools.cache
 def bits_of(name: str) -> int | None:
     return getattr(recipe_format(name, 64, 256), "bits", None)
 
 
 def make_weight(name: str, format: Format, data: str, generator: torch.Generator) -> QuantizedWeight:
     """Draws codes and scales directly, so that no case leans on the quantizer."""
-    assert isinstance(format, GroupedFormat)
-    return _grouped(format, scheme_table(RECIPES[name][0]), data, generator)
+    if isinstance(format, GroupedFormat):
+        return _grouped(format, scheme_table(RECIPES[name][0]), data, generator)
+
+    def draw(name: str, part: Part) -> Tensor:
+        if name == "permutation":
+            return torch.randperm(format.shape[1], generator=generator).int()
+        if not part.dtype.is_floating_point:  # any bits are valid indices
+            return torch.randint(-(2**31), 2**31, part.shape, generator=generator).int()
+        if data in EXACT_DATA:
+            return (torch.randint(-4, 5, part.shape, generator=generator) / 4).to(part.dtype)
+        return torch.randn(part.shape, generator=generator).div(2).to(part.dtype)
+
+    return QuantizedWeight(format, {name: draw(name, part) for name, part in format.parts.items()}, torch.float32)
 
 
 # With these, every weight fits bfloat16 and every sum float32, so there is exactly one right answer.

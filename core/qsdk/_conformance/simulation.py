@@ -147,6 +147,9 @@ def simulate_device(name: str) -> torch.device:
         for op in (aten.empty.memory_format, aten.empty_strided.default, *aranges):
             library.impl(op, _on_host(op))
         library.impl("_copy_from", lambda source, target, non_blocking=False: _copy(source, target))
+        # `Module.to` swaps tensor subclasses, which fails if anything refers to them. A real device's never are.
+        swaps = torch.nn.modules.module.is_traceable_wrapper_subclass
+        torch.nn.modules.module.is_traceable_wrapper_subclass = lambda t: not isinstance(t, Simulated) and swaps(t)  # type: ignore[assignment]
     return torch.device(name, 0)
 
 

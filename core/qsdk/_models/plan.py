@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -30,7 +31,6 @@ class Job:
 class Plan:
     jobs: list[Job]
     skipped: dict[str, str]  # name -> reason
-    unmatched: list[str]  # patterns of `skip` that name nothing
 
 
 def check_skip(skip: Iterable[str] | str | None) -> list[str] | None:
@@ -81,7 +81,7 @@ def make_plan(model: nn.Module, skip: list[str] | None, embeddings: bool) -> Pla
                     name = f"{names[module][0]}.{leaf}".lstrip(".")
                     skipped[name] = f"a {parameter.dim()}-D parameter of {type(module).__name__}, not a linear layer"
             continue
-        reason = obstacle(module)
+        reason = obstacle(module, names[module][0])
         if not reason and (pattern := named_by_skip(module)):
             reason = f"named by skip ({pattern})"
         if not reason and isinstance(module, nn.Embedding):
@@ -96,16 +96,20 @@ def make_plan(model: nn.Module, skip: list[str] | None, embeddings: bool) -> Pla
         job = jobs.setdefault((id(module.weight), is_conv1d(module)), Job(transposed=is_conv1d(module)))
         job.layers.update(dict.fromkeys(names[module], module))
     every_name = [name for aliases in names.values() for name in aliases]
-    unmatched = [p for p in skip or () if not any(_matches(name, p) for name in every_name)]
-    return Plan(list(jobs.values()), skipped, unmatched)
+    for pattern in skip or ():
+        if not any(_matches(name, pattern) for name in every_name):
+            warnings.warn(f"skip names {pattern!r}, but the model has no such module", stacklevel=3)
+    return Plan(list(jobs.values()), skipped)
 
 
-def obstacle(module: nn.Module) -> str | None:
+def obstacle(module: nn.Module, name: str = "") -> str | None:
     """Why a quantized layer could not stand in for this one."""
     if isinstance(module, PackedModule):
         return "already quantized"
     if not is_conv1d(module) and type(module).forward not in (nn.Linear.forward, nn.Embedding.forward):
         return f"{type(module).__name__} has a forward of its own"
+    if any(part.startswith("lora_") for part in name.split(".")):
+        return "part of a LoRA adapter"
     weight = module._parameters.get("weight")
     if not isinstance(weight, Tensor) or isinstance(weight, nn.UninitializedParameter):
         return "its weight is computed or not yet made"

@@ -1,7 +1,6 @@
 """`quantize_model` and `prepare`."""
 
 import sys
-import warnings
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -14,7 +13,7 @@ from qsdk._models.report import QuantizationReport
 from qsdk._models.swap import install, packed_layers, stand_ins
 from qsdk._progress import track
 from qsdk._spec.quantizer import quantize
-from qsdk._spec.schemes import check_options
+from qsdk._models.config import QuantizationConfig
 from qsdk._spec.weight import QuantizedWeight
 from qsdk.nn import QuantizedLinear
 from qsdk.nn._linear import is_conv1d
@@ -46,36 +45,36 @@ def quantize_model(
         raise InvalidTypeError(f"model must be an nn.Module, not {type(model).__name__}")
     if isinstance(model, nn.Linear | nn.Embedding) or is_conv1d(model):
         raise InvalidTypeError("a lone layer cannot be replaced in place; use QuantizedLinear.from_linear")
-    check_options(scheme, group_size, symmetric)
-    plan = make_plan(model, check_skip(skip), embeddings)
-    for pattern in plan.unmatched:
-        warnings.warn(f"skip names {pattern!r}, but the model has no such module", stacklevel=2)
+    config = QuantizationConfig(scheme, group_size=group_size, symmetric=symmetric, skip=check_skip(skip), embeddings=embeddings)
+    plan = make_plan(model, check_skip(config.skip), embeddings)
 
     twins: dict[str, PackedModule] = {}
-    weights = dense_bytes = packed_bytes = 0
+    sizes = []
     for job in track(plan.jobs, f"Quantizing to {scheme}", quiet):
         name, layer = next(iter(job.layers.items()))
-        if hasattr(layer, "_hf_hook") and getattr(layer._hf_hook, "offload", False):
+        if getattr(getattr(layer, "_hf_hook", None), "offload", False):
             raise InvalidValueError(f"{name} is offloaded; quantize first, or use load_pretrained(quantize=...)")
         dense = layer.weight
         assert isinstance(dense, Tensor)
-        qweight = quantize_job(job, dense, scheme, group_size, symmetric)
+        qweight = quantize_job(job, dense, config)
         twins.update(stand_ins(job.layers, qweight))
-        weights += dense.numel()
-        dense_bytes += dense.numel() * dense.element_size()
-        packed_bytes += qweight.nbytes
+        sizes.append((dense.numel(), dense.nbytes, qweight.nbytes))
 
-    report = QuantizationReport(list(twins), plan.skipped, weights, dense_bytes, packed_bytes)
-    install(model, twins)  # the first change to the model, and one that cannot fail
-    model.__dict__["quantization_report"] = report
+    install(model, twins)  # the first change to the model
+    model.__dict__["quantization_report"] = report = QuantizationReport.of(plan, sizes)
+    if twins and (saves := next((m for m in model.modules() if hasattr(m, "all_tied_weights_keys")), None)):
+        from qsdk._models.hf_quantizer import adopt  # it imports transformers, which this model already has
+
+        adopt(saves, config.to_dict())
     if not quiet:
         print(report, file=sys.stderr)
     return model
 
 
-def quantize_job(job: Job, dense: Tensor, scheme: str, group_size: int | None, symmetric: bool) -> QuantizedWeight:
+def quantize_job(job: Job, dense: Tensor, config: QuantizationConfig) -> QuantizedWeight:
     try:
-        return quantize(dense.T if job.transposed else dense, scheme, group_size=group_size, symmetric=symmetric)
+        source = dense.T if job.transposed else dense
+        return quantize(source, config.scheme, group_size=config.group_size, symmetric=config.symmetric)
     except QsdkError as error:
         raise type(error)(f"cannot quantize {next(iter(job.layers))}: {error}") from None
 

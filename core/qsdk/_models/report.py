@@ -1,5 +1,10 @@
+from __future__ import annotations
+
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+from qsdk._models.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -11,6 +16,12 @@ class QuantizationReport:
     weights: int
     dense_bytes: int
     packed_bytes: int
+
+    @classmethod
+    def of(cls, plan: Plan, sizes: Sequence[tuple[int, int, int]]) -> QuantizationReport:
+        """`sizes` has each job's weights, dense bytes and packed bytes."""
+        names = [name for job in plan.jobs for name in job.layers]
+        return cls(names, plan.skipped, *(sum(size[column] for size in sizes) for column in range(3)))
 
     def __str__(self) -> str:
         lines = [f"Quantized {len(self.quantized)} layers"]

@@ -1,6 +1,7 @@
 """Puts quantized layers in the place of dense ones."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -22,15 +23,38 @@ def stand_ins(layers: Mapping[str, nn.Module], qweight: QuantizedWeight) -> dict
             assert dense.bias is None or isinstance(dense.bias, Tensor)
             twin = QuantizedLinear.from_qweight(qweight, dense.bias)
         twin.__dict__.update({name: dense.__dict__[name] for name in _HOOKS})
+        twin.format = next(iter(twins.values()), twin).format
         twins[dense] = twin.train(dense.training)
         qweight = twin.qweight  # now made of parameters, which the next twin takes as they are
     return {name: twins[dense] for name, dense in layers.items()}
 
 
 def install(model: nn.Module, layers: Mapping[str, nn.Module]) -> None:
+    # transformers ties weights by their names, which are about to change.
+    owners: list[Any] = [module for module in model.modules() if hasattr(module, "all_tied_weights_keys")]
+    declared = [owner.get_expanded_tied_weights_keys() for owner in owners]
     for name, layer in layers.items():
         parent, _, leaf = name.rpartition(".")
         model.get_submodule(parent).register_module(leaf, layer)
+    for owner, ties in zip(owners, declared, strict=True):
+        if (renamed := _renamed_ties(owner, ties)) != ties:
+            owner._tied_weights_keys = renamed
+        owner.all_tied_weights_keys = _renamed_ties(owner, owner.all_tied_weights_keys)
+
+
+def _renamed_ties(model: nn.Module, ties: Mapping[str, str]) -> dict[str, str]:
+    """A tie between two weights becomes one for each packed tensor that they share."""
+    renamed = {}
+    for target, source in ties.items():
+        (follower, _, leaf), (leader, _, _) = target.rpartition("."), source.rpartition(".")
+        modules = [model.get_submodule(name) for name in (follower, leader)]
+        if leaf != "weight" or not any(isinstance(module, PackedModule) for module in modules):
+            renamed[target] = source
+            continue
+        ours, theirs = (module._parameters for module in modules)
+        shared = (name for name, tensor in ours.items() if name != "bias" and tensor is theirs.get(name))
+        renamed.update({f"{follower}.{name}": f"{leader}.{name}" for name in shared})
+    return renamed
 
 
 def packed_layers(model: nn.Module) -> Iterable[tuple[str, PackedModule]]:

@@ -182,12 +182,80 @@ class GroupedFormat(Format):
         return f"{self.scheme} {list(self.shape)} ({', '.join(details)}, {self.scale_type} scales)"
 
 
+@dataclass(frozen=True, kw_only=True)
+class CodebookFormat(Format):
+    """W[n, k] = (centroid + residual)[n % vector_length] * column_scale[k] + column_offset[k].
+
+    Each index picks the vectors for `vector_length` outputs of one column. The first `outlier_columns` stored
+    columns have a table of their own, and the rest are shared out evenly among the codebooks.
+    """
+
+    kind: ClassVar[str] = "codebook"
+
+    value_type: str
+    codebooks: int
+    vector_length: int
+    index_bits: int
+    residual_bits: int = 0
+    outlier_columns: int = 0
+    outlier_length: int = 0
+    outlier_bits: int = 0
+    normalized: bool = False  # there are column scales and offsets
+
+    @property
+    def codebook_columns(self) -> int:
+        return (self.shape[1] - self.outlier_columns) // self.codebooks
+
+    def _check(self) -> None:
+        k = self.shape[1]
+        _check_range("outlier_columns", self.outlier_columns, 0, k - 1)
+        _check_range("codebooks", self.codebooks, 1, k)
+        _check_range("vector_length", self.vector_length, 1, TILE)
+        _check_range("index_bits", self.index_bits, 1, 16)
+        _check_range("residual_bits", self.residual_bits, 0, 16)
+        _check_range("outlier_length", self.outlier_length, *((1, TILE) if self.outlier_columns else (0, 0)))
+        _check_range("outlier_bits", self.outlier_bits, *((1, 16) if self.outlier_columns else (0, 0)))
+        if SCALE_TYPES.get(self.value_type) not in FLOAT_DTYPES:
+            raise InvalidValueError(f"value_type {self.value_type!r} is not float32, bfloat16 or float16")
+        if (k - self.outlier_columns) % self.codebooks:
+            raise InvalidValueError(f"{self.codebooks} codebooks cannot share {k - self.outlier_columns} columns")
+
+    def _parts(self) -> dict[str, Part]:
+        (n, k), real, length = self.shape, SCALE_TYPES[self.value_type], self.vector_length
+        words = ceil_div(self.codebook_columns * (self.index_bits + self.residual_bits), 32)
+        parts = {"indices": Part((ceil_div(n, length), self.codebooks, words), torch.int32, length)}
+        parts["centroids"] = Part((self.codebooks, 2**self.index_bits, length), real)
+        if self.residual_bits:
+            parts["residuals"] = Part((self.codebooks, 2**self.residual_bits, length), real)
+        if self.outlier_columns:
+            length, words = self.outlier_length, ceil_div(self.outlier_columns * self.outlier_bits, 32)
+            parts["outlier_indices"] = Part((ceil_div(n, length), words), torch.int32, length)
+            parts["outlier_centroids"] = Part((1, 2**self.outlier_bits, length), real)
+        if self.normalized:
+            parts["column_scales"] = parts["column_offsets"] = Part((k,), real)
+        return parts
+
+    @property
+    def features(self) -> frozenset[str]:
+        used = {
+            "residuals": self.residual_bits,
+            "outliers": self.outlier_columns,
+            "column_norms": self.normalized,
+            "permutation": self.permuted,
+        }
+        return frozenset(name for name, present in used.items() if present)
+
+    def __str__(self) -> str:
+        details = [f"{2**self.index_bits} vectors of {self.vector_length}", *sorted(self.features)]
+        return f"{self.scheme} {list(self.shape)} ({', '.join(details)}, {self.value_type} values)"
+
+
 def _check_range(name: str, value: object, low: int, high: int) -> None:
     if type(value) is not int or not low <= value <= high:
         raise InvalidValueError(f"{name}={value!r} must be an integer from {low} to {high}")
 
 
-_KINDS: dict[str, type[Format]] = {kind.kind: kind for kind in (GroupedFormat,)}
+_KINDS: dict[str, type[Format]] = {kind.kind: kind for kind in (GroupedFormat, CodebookFormat)}
 
 
 @functools.lru_cache(maxsize=4096)

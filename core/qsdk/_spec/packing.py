@@ -47,6 +47,12 @@ def unpack_bits(words: Tensor, bits: int, count: int) -> Tensor:
     return torch.stack(fields, dim=-1).flatten(-2)[..., :count]
 
 
+def unpack_bytes(data: Tensor, bits: int) -> Tensor:
+    """Every field of 1, 2 or 4 bits in the bytes of `data` [..., L], low bits first, as uint8."""
+    data = data.contiguous().view(torch.uint8)
+    return torch.stack([data >> shift & (2**bits - 1) for shift in range(0, 8, bits)], dim=-1).flatten(-2)
+
+
 def tile(matrix: Tensor) -> Tensor:
     """[N, L] -> [ceil(N / 64), L, 64], padded with zeros."""
     padded = F.pad(matrix, (0, 0, 0, -matrix.shape[0] % TILE))

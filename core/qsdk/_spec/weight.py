@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from qsdk._errors import InvalidTypeError, InvalidValueError, MismatchError
 from qsdk._spec.format import FLOAT_DTYPES, Format, ceil_div, check_float, dtype_name, parse_format
+from qsdk._spec.packing import tile
 
 SLAB_ELEMENTS = 2**19  # dense values that tile-by-tile code holds at once, unless one tile is larger
 
@@ -144,6 +145,24 @@ def empty_weight(format: Format, dtype: torch.dtype, device: torch.device | str 
     return QuantizedWeight(format, tensors, dtype)
 
 
+@torch.inference_mode(False)
+def assemble(format: Format, parts: Mapping[str, Tensor | Callable[[slice], Tensor]]) -> QuantizedWeight:
+    """A grouped weight on the CPU, a slab at a time, from [N, length] matrices or functions of their rows."""
+    weight = empty_weight(format, torch.float32, "cpu")
+    for rows in slab_rows(format):
+        for name, part in format.parts.items():
+            source = parts[name]
+            if part.rows:
+                values = source(rows) if callable(source) else source[rows]
+                # Other writers end a row of codes at a word, and not at a whole block.
+                values = torch.nn.functional.pad(values, (0, part.shape[1] - values.shape[1]))
+                slab_of(format, name, weight.part(name), rows).copy_(tile(values))
+            elif rows.start == 0:
+                assert isinstance(source, Tensor)
+                weight.part(name).copy_(source)
+    return weight
+
+
 def check_values(weight: QuantizedWeight) -> None:
     """The checks that read data, for tensors that come from outside."""
     if weight.device.type == "meta":
@@ -154,7 +173,7 @@ def check_values(weight: QuantizedWeight) -> None:
             in_order = torch.arange(len(values), dtype=values.dtype, device=values.device)
             if not torch.equal(values.sort().values, in_order):
                 raise InvalidValueError(f"permutation does not name each of the {len(values)} columns once")
-        elif part.dtype.is_floating_point and not values.isfinite().all():
+        elif part.dtype.is_floating_point and not all(end.isfinite() for end in values.aminmax()):
             raise InvalidValueError(f"{name} holds NaN or infinite values")
         elif name == "scales" and part.dtype == torch.uint8 and (values == 255).any():
             raise InvalidValueError("scales holds NaN (the e8m0 byte 255)")

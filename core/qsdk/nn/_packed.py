@@ -93,6 +93,8 @@ class PackedModule(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
+            if isinstance(value, WeightView) and value.shows(self.qweight):  # peft hands a layer its own weight
+                return
             raise ReadOnlyError(READ_ONLY)
         if name == "_old_forward":  # accelerate is adding a hook, which may refill us from `state_dict`
             self._unprepare()
@@ -144,7 +146,7 @@ class PackedModule(nn.Module):
         arrived = {**(self._arrived or {}), **given}
         complete = len(arrived) == len(names)
         try:
-            if prefix + "weight" in state and not given and state[prefix + "weight"].numel():
+            if prefix + "weight" in state and not given and state[prefix + "weight"].dim() == 2:
                 raise MismatchError("the state holds a dense weight; load it before quantizing the model")
             self._check_arrived(arrived, complete)
         except QsdkError as error:

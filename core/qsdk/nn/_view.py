@@ -34,6 +34,10 @@ class WeightView(Tensor):
     def __init__(self, source: QuantizedWeight | Tensor) -> None:
         pass
 
+    def shows(self, weight: QuantizedWeight) -> bool:
+        own = self._source.tensors if isinstance(self._source, QuantizedWeight) else {}
+        return all(own.get(name) is tensor for name, tensor in weight.tensors.items())
+
     def _values(self) -> Tensor:
         return self._source if isinstance(self._source, Tensor) else dequantize(self._source)
 

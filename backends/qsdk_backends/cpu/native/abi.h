@@ -16,8 +16,10 @@ enum Status : int { OK, OUT_OF_MEMORY, BAD_PERMUTATION, NULL_TENSOR };
 
 struct Call {
   // Fixed for a format.
-  int64_t isa, n, k, bits, group_size, super_size, zero_point;
-  Type scale_type;
+  int64_t isa, n, k;
+  int64_t bits, group_size, super_size, zero_point;  // all 0 for a codebook weight
+  int64_t codebooks, vector_length, index_bits, residual_bits, outlier_columns, outlier_length, outlier_bits;
+  Type scale_type;  // of the scales, or of a codebook's values
   int64_t present;  // bit i: tensors[i] belongs to the format
 
   Operation operation;
@@ -31,6 +33,7 @@ struct Call {
 };
 
 enum Part { CODES, SCALES, ZEROS, OFFSETS, SUPER_SCALES, SUPER_OFFSETS, TABLE, PERMUTATION, PARTS };
+enum CodebookPart { INDICES, CENTROIDS, RESIDUALS, OUTLIER_INDICES, OUTLIER_CENTROIDS, COLUMN_SCALES, COLUMN_OFFSETS };
 
 // Runs body(context) on up to `threads` of torch's threads at once.
 void run_on_threads(int64_t threads, void (*body)(void*), void* context);

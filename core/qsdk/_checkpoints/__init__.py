@@ -1,0 +1,1 @@
+"""Reads checkpoints, with no need for the library that wrote them."""

@@ -1,0 +1,76 @@
+"""bitsandbytes' NF4 and FP4: blocks of the flattened weight, the first code in the high nibble."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from qsdk._checkpoints.readers.integers import Words
+from qsdk._checkpoints.settings import Settings
+from qsdk._checkpoints.source import Source, StoredLayer, grouped_layer
+from qsdk._checkpoints.stored import parse_json
+from qsdk._spec.format import GroupedFormat, ceil_div
+from qsdk._spec.packing import pack_bits, unpack_bytes
+
+_STATES = {f"weight.quant_state.bitsandbytes__{kind}": kind for kind in ("nf4", "fp4")}
+SUFFIXES = ("weight.absmax", "weight.quant_map", *_STATES, "weight.nested_absmax", "weight.nested_quant_map", "SCB")
+
+
+def read_layer(source: Source, name: str) -> StoredLayer:
+    if int8_scales := source.take_if_present(f"{name}.SCB"):
+        raise int8_scales.error("belongs to LLM.int8(), which quantizes activations; qsdk reads NF4 and FP4")
+    suffix = next((suffix for suffix in _STATES if f"{name}.{suffix}" in source.tensors), next(iter(_STATES)))
+    record = source.take(f"{name}.{suffix}").expect((None,), torch.uint8)
+    where = f"{record.file}: tensor {record.name}"
+    state, kind = Settings(parse_json(record.read().numpy().tobytes(), where), where), _STATES[suffix]
+    if (stated := source.settings.word("bnb_4bit_quant_type", among=("nf4", "fp4"), default=kind)) != kind:
+        raise record.error(f"holds {kind}, but the config's bnb_4bit_quant_type is {stated}")
+    shape, block = state.get("shape"), state.integer("blocksize")
+    if not (isinstance(shape, list) and len(shape) == 2 and all(type(side) is int and side > 0 for side in shape)):
+        raise state.invalid("shape", shape, "two positive integers")
+    n, k = shape
+    codes = source.take(f"{name}.weight")
+    if codes.nbytes != ceil_div(n * k, 2):
+        raise codes.error(f"has {codes.nbytes} bytes, but the shape {shape} in {record.name} needs {ceil_div(n * k, 2)}")
+    table = source.take_reals(f"{name}.weight.quant_map", 16)
+    read_scales = _scales(source, name, state, ceil_div(n * k, block))
+    # Where blocks cross rows, a group is the longest run that always lies within one block.
+    group_size = math.gcd(k, block)
+    format = GroupedFormat(
+        shape=(n, k), scheme={"fp4": "bnb-fp4"}.get(kind, kind), bits=4, group_size=group_size, scale_type="float32", table=True
+    )
+
+    def read() -> dict[str, Tensor | Words]:
+        data, scales = codes.read().view(-1).view(torch.uint8), read_scales()  # viewed: a cast would destroy them
+
+        def words(rows: slice) -> Tensor:
+            run = data[rows.start * k // 2 : ceil_div(rows.stop * k, 2)]
+            low_first = run >> 4 | run << 4
+            if k % 8 == 0:
+                return low_first.view(torch.int32).view(-1, k // 8)
+            return pack_bits(unpack_bytes(low_first, 4)[: (rows.stop - rows.start) * k].view(-1, k), 4)
+
+        def group_scales(rows: slice) -> Tensor:
+            starts = torch.arange(rows.start * k, rows.stop * k, group_size, device="cpu")
+            return scales[starts // block].view(-1, k // group_size)
+
+        return {"codes": words, "scales": group_scales, "table": table.read()}
+
+    return grouped_layer(format, codes, read)
+
+
+def _scales(source: Source, name: str, state: Settings, blocks: int) -> Callable[[], Tensor]:
+    because = f"blocksize={state.get('blocksize')}"
+    if state.get("nested_blocksize") is None:
+        return source.take_reals(f"{name}.weight.absmax", blocks, because=because).read
+    nested_block, offset = state.integer("nested_blocksize"), state.real("nested_offset")
+    codes = source.take(f"{name}.weight.absmax").expect((blocks,), torch.uint8, because=because)
+    table = source.take_reals(f"{name}.weight.nested_quant_map", 256)
+    scales = source.take_reals(f"{name}.weight.nested_absmax", ceil_div(blocks, nested_block))
+
+    def read() -> Tensor:
+        owners = torch.arange(blocks, device="cpu") // nested_block
+        return table.read().float()[codes.read().long()] * scales.read().float()[owners] + offset
+
+    return read

@@ -1,0 +1,109 @@
+"""GGUF's header. Every count is held against the file's size before anything is allocated for it."""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from qsdk._checkpoints.readers.gguf.blocks import BLOCKS, UNREAD_TYPES, Record
+from qsdk._checkpoints.stored import MAX_HEADER_BYTES, Stored, check_disjoint, in_file
+from qsdk._errors import CheckpointError
+
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_PLAIN = {0: torch.float32, 1: torch.float16, 30: torch.bfloat16}
+
+
+@dataclass
+class _Cursor:
+    file: Path
+    stream: BinaryIO
+    limit: int
+    doing: str = "the header"
+
+    def damaged(self, problem: str) -> CheckpointError:
+        return CheckpointError(f"{self.file} is truncated or damaged: {self.doing} {problem}")
+
+    def need(self, count: int) -> int:
+        if self.stream.tell() + count > self.limit:
+            raise self.damaged(f"runs past byte {self.limit}")
+        return count
+
+    def number(self, code: str) -> Any:
+        return struct.unpack(f"<{code}", self.stream.read(self.need(struct.calcsize(code))))[0]
+
+    def text(self) -> str:
+        return self.stream.read(self.need(self.number("Q"))).decode(errors="replace")
+
+    def value(self, kind: int) -> Any:
+        """An array comes back as a range of its length: only the tokenizer needs what is in one."""
+        if kind in _SCALARS:
+            return self.number(_SCALARS[kind])
+        if kind == _STRING:
+            return self.text()
+        if kind != _ARRAY:
+            raise self.damaged(f"has the unknown type {kind}")
+        element, count = self.number("I"), self.number("Q")
+        if element in _SCALARS:
+            self.stream.seek(self.need(count * struct.calcsize(_SCALARS[element])), 1)
+        elif element == _STRING:
+            for _ in range(self.need(8 * count) // 8):
+                self.text()
+        else:
+            raise self.damaged(f"is an array of type {element}")
+        return range(count)
+
+
+def read_container(file: Path) -> tuple[dict[str, Any], dict[str, Record]]:
+    size = file.stat().st_size
+    with file.open("rb") as stream:
+        cursor = _Cursor(file, stream, min(size, MAX_HEADER_BYTES))
+        if stream.read(4) != b"GGUF":
+            raise CheckpointError(f"{file} is not a GGUF file: it does not start with GGUF")
+        if (version := cursor.number("I")) not in (2, 3):
+            raise CheckpointError(f"{file} has GGUF version {version}, but qsdk reads little-endian 2 and 3")
+        tensor_count, key_count = cursor.number("Q"), cursor.number("Q")
+        cursor.need(24 * tensor_count + 13 * key_count)
+        values = {}
+        for _ in range(key_count):
+            key = cursor.text()
+            cursor.doing = f"key {key[:100]}"
+            values[key] = cursor.value(cursor.number("I"))
+        entries = []
+        for _ in range(tensor_count):
+            name = cursor.text()
+            cursor.doing = f"tensor {name[:100]}"
+            if not 1 <= (rank := cursor.number("I")) <= 4:
+                raise cursor.damaged(f"has {rank} dimensions")
+            shape = tuple(reversed([cursor.number("Q") for _ in range(rank)]))
+            entries.append((name, shape, cursor.number("I"), cursor.number("Q")))
+        alignment = values.get("general.alignment", 32)
+        if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
+            raise CheckpointError(f"{file}: general.alignment is {alignment!r}, not a power of two")
+        start = stream.tell() + -stream.tell() % alignment
+
+    records: dict[str, Record] = {}
+    for name, shape, kind, offset in entries:
+        records[name] = Record(_tensor(file, name, shape, kind, start + offset, size), kind, start + offset)
+        if offset % alignment:
+            raise records[name].tensor.error(f"starts at offset {offset}, which is not aligned to {alignment}")
+    if len(records) < len(entries):
+        raise CheckpointError(f"{file} names a tensor twice")
+    check_disjoint([(record.offset, record.tensor) for record in records.values()])
+    return values, records
+
+
+def _tensor(file: Path, name: str, shape: tuple[int, ...], kind: int, offset: int, size: int) -> Stored:
+    if kind in _PLAIN:
+        return in_file(file, name, shape, _PLAIN[kind], offset, size)
+    if kind not in BLOCKS:
+        known = ", ".join(block.name for block in BLOCKS.values())
+        raise CheckpointError(f"{file}: tensor {name} has type {UNREAD_TYPES.get(kind, kind)}, but qsdk reads {known}")
+    block = BLOCKS[kind]
+    if len(shape) != 2 or shape[1] % block.values:
+        raise CheckpointError(f"{file}: tensor {name} has shape {list(shape)}, not a matrix of whole {block.name} blocks")
+    return in_file(file, name, (shape[0], shape[1] // block.values, block.size), torch.uint8, offset, size)

@@ -1,0 +1,128 @@
+"""Works out a checkpoint's format, and hands each quantized layer to that format's reader."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qsdk._checkpoints.files import locate, open_tensors
+from qsdk._checkpoints.readers import READERS
+from qsdk._checkpoints.readers.gguf import open_gguf
+from qsdk._checkpoints.settings import Settings
+from qsdk._checkpoints.source import Checkpoint, Source
+from qsdk._checkpoints.stored import Stored, blaming, read_json
+from qsdk._errors import CheckpointError
+from qsdk._spec.format import FLOAT_DTYPES, dtype_name
+from qsdk._spec.weight import QuantizedWeight
+
+DENSE = "dense"
+_SIDE_CONFIGS = ("quantize_config.json", "quant_config.json", "quantization_config.json")
+_ALIASES = {"compressed_tensors": "compressed-tensors", "bitsandbytes_4bit": "bitsandbytes"}
+
+
+def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, QuantizedWeight]:
+    """A checkpoint's quantized weights, on the CPU, by their module names in transformers.
+
+    `path` is a folder, a file or a hub id. Codes and scales carry over as they are: nothing is quantized again.
+    """
+    checkpoint = open_checkpoint(locate(path))
+    checkpoint.require_sound()
+    if checkpoint.method == DENSE:
+        raise CheckpointError(f"{checkpoint.where} is not quantized; use load_pretrained(path, quantize='nf4')")
+    for message in checkpoint.warnings:
+        warnings.warn(message, stacklevel=2)
+    return {name: layer.load(checkpoint.dtype) for name, layer in checkpoint.layers.items()}
+
+
+def open_checkpoint(start: Path) -> Checkpoint:
+    """Reads headers, configs and the smallest tensors. `start` is what `locate` found."""
+    with start.open("rb") as stream:
+        if stream.read(4) == b"GGUF" or start.suffix.lower() == ".gguf":
+            return open_gguf(start)
+    file = start.with_name("config.json")
+    config = read_json(file) if file.is_file() else None
+    settings = _take_settings(config or {}, file)
+    tensors, metadata, size = open_tensors(start)
+    return read_layers(Source(start, tensors, settings, metadata), config, size)
+
+
+def _take_settings(config: dict[str, Any], file: Path) -> Settings:
+    values, places = {}, []
+    for side in (file.with_name(name) for name in _SIDE_CONFIGS):
+        if side.is_file():
+            values.update({key.lower(): value for key, value in read_json(side).items()})
+            places.append(str(side))
+    for holder in (config.get("text_config"), config):
+        for key in ("compression_config", "quantization_config"):
+            if isinstance(holder, dict) and (section := holder.pop(key, None)) is not None:
+                own = Settings(section, f"{file}: {key}")
+                values.update({name.lower(): value for name, value in own.raw.items() if value is not None})
+                places = [own.where]
+    return Settings(values, places[0] if places else file)
+
+
+def read_layers(source: Source, config: dict[str, Any] | None, file_bytes: int) -> Checkpoint:
+    dtype, method = _dtype(config or {}, source.tensors), _method(source)
+    layers, problems = {}, []
+    if method != DENSE:
+        reader = READERS[method]
+        names = _layer_names(source.tensors, reader.SUFFIXES)
+        if not names and method != "qsdk":
+            raise CheckpointError(
+                f"{source.settings.where} says {method}, but {source.where} has no tensor named *.{reader.SUFFIXES[0]}"
+            )
+        for name in names:
+            try:
+                with blaming(f"{source.where}: layer {name}"):
+                    layers[name] = reader.read_layer(source, name)
+            except CheckpointError as error:
+                problems.append(str(error))
+                for suffix in (*reader.SUFFIXES, "weight"):
+                    source.take_if_present(f"{name}.{suffix}")
+    for name, tensor in source.tensors.items():
+        if name.endswith(".weight") and (tensor.dtype.itemsize == 1 or not tensor.is_floating_point()):
+            problems.append(str(tensor.error(f"has dtype {tensor.dtype}, but no scales that qsdk reads")))
+        elif name.endswith((".act.scales", ".activation_fn.scales", ".gelu_impl.scales")):
+            problems.append(str(tensor.error("rescales an activation function, which qsdk does not support")))
+    problems, notes = list(dict.fromkeys(problems)), list(dict.fromkeys(source.warnings))
+    return Checkpoint(source.where, method, config, dtype, layers, source.tensors, file_bytes, problems, notes)
+
+
+def _layer_names(tensors: dict[str, Stored], suffixes: tuple[str, ...]) -> list[str]:
+    """Any one of a layer's tensors gives it away, so that a layer that lacks some is noticed."""
+    names = (name.removesuffix(f".{s}") for name in tensors for s in suffixes if name.endswith(f".{s}"))
+    return list(dict.fromkeys(names))
+
+
+def _method(source: Source) -> str:
+    settings = source.settings
+    if (named := settings.get("quant_method")) is not None:
+        method = str(named).strip().lower()
+        if _ALIASES.get(method, method) not in READERS:
+            raise settings.invalid("quant_method", named, ", ".join((*READERS, "and GGUF files")))
+        return _ALIASES.get(method, method)
+    # Older configs have no quant_method, and llm-awq has no config.
+    if _layer_names(source.tensors, ("qzeros",)):
+        if not settings.raw:
+            raise CheckpointError(f"{source.where} holds GPTQ or AWQ tensors, but {settings.where} has no quantization_config")
+        return "awq" if settings.get("w_bit", "zero_point", "version") is not None else "gptq"
+    for method in ("llm-awq", "bitsandbytes", "qsdk"):
+        if _layer_names(source.tensors, READERS[method].SUFFIXES[:1]):
+            return method
+    if settings.raw:
+        raise CheckpointError(f"{settings.where} lacks quant_method")
+    return DENSE
+
+
+def _dtype(config: dict[str, Any], tensors: dict[str, Stored]) -> torch.dtype:
+    named = str(config.get("dtype") or config.get("torch_dtype")).lower().removeprefix("torch.")
+    sizes: Counter[torch.dtype] = Counter({torch.float32: 0})
+    for tensor in tensors.values():
+        if tensor.dtype in FLOAT_DTYPES:
+            sizes[tensor.dtype] += tensor.nbytes
+    return next((dtype for dtype in FLOAT_DTYPES if dtype_name(dtype) == named), sizes.most_common(1)[0][0])

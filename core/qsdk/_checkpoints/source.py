@@ -1,0 +1,79 @@
+"""What every reader is given, and what it gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qsdk._checkpoints.settings import Settings
+from qsdk._checkpoints.stored import Stored, blaming
+from qsdk._errors import CheckpointError
+from qsdk._spec.format import FLOAT_DTYPES, Format, GroupedFormat
+from qsdk._spec.weight import QuantizedWeight, assemble, check_values
+
+
+@dataclass(frozen=True)
+class StoredLayer:
+    """A quantized weight whose format is known and whose data is still on disk."""
+
+    format: Format
+    read: Callable[[], Mapping[str, Tensor]]  # its tensors, in the spec's layout
+    origin: Stored  # the tensor that errors name
+
+    def load(self, dtype: torch.dtype) -> QuantizedWeight:
+        with blaming(f"{self.origin.file}: the layer of tensor {self.origin.name}"):
+            weight = QuantizedWeight(self.format, self.read(), dtype)
+            check_values(weight)
+        return weight
+
+
+def grouped_layer(
+    format: GroupedFormat, origin: Stored, read: Callable[[], Mapping[str, Tensor | Callable[[slice], Tensor]]]
+) -> StoredLayer:
+    """`read` gives what `assemble` takes."""
+    return StoredLayer(format, lambda: assemble(format, read()).tensors, origin)
+
+
+@dataclass
+class Source:
+    """A checkpoint's tensors. A reader takes those of each quantized layer; what remains is dense."""
+
+    where: Path
+    tensors: dict[str, Stored]
+    settings: Settings
+    metadata: dict[str, Any]
+    warnings: list[str] = field(default_factory=list)
+
+    def take(self, name: str) -> Stored:
+        if name not in self.tensors:
+            raise CheckpointError(f"{self.where}: tensor {name} is missing")
+        return self.tensors.pop(name)
+
+    def take_reals(self, name: str, *shape: int | None, because: str = "") -> Stored:
+        return self.take(name).expect(shape, *FLOAT_DTYPES, because=because)
+
+    def take_if_present(self, name: str) -> Stored | None:
+        return self.tensors.pop(name, None)
+
+
+@dataclass
+class Checkpoint:
+    where: Path
+    method: str  # "dense" if nothing is quantized
+    config: dict[str, Any] | None  # transformers' config.json, less its quantization_config
+    dtype: torch.dtype
+    layers: dict[str, StoredLayer]  # by module name
+    dense: dict[str, Stored]  # by parameter name
+    file_bytes: int
+    problems: list[str]  # layers that cannot be read; `inspect` lists them all, and loaders raise
+    warnings: list[str]
+
+    def require_sound(self) -> None:
+        if self.problems:
+            more = f" (and {len(self.problems) - 1} more; qsdk inspect lists them)" * (len(self.problems) > 1)
+            raise CheckpointError(self.problems[0] + more)

@@ -1,0 +1,175 @@
+"""Tensors that are still in their files.
+
+Files are read, not mapped: a mapped source would stay resident beside its converted form.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import pickle
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qsdk._errors import CheckpointError, QsdkError
+from qsdk._files import read_text
+
+MAX_HEADER_BYTES = 100 * 2**20
+MAX_DIMENSIONS = 8
+MAX_NESTING = 32
+_DTYPES = {
+    "BOOL": "bool", "U8": "uint8", "I8": "int8", "U16": "uint16", "I16": "int16", "U32": "uint32", "I32": "int32",
+    "U64": "uint64", "I64": "int64", "F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64",
+    "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Stored:
+    file: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    read: Callable[[], Tensor]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def error(self, problem: str) -> CheckpointError:
+        return CheckpointError(f"{self.file}: tensor {self.name} {problem}")
+
+    def expect(self, shape: tuple[int | None, ...], *dtypes: torch.dtype, because: str = "") -> Stored:
+        """None in `shape` stands for any size but zero."""
+        if dtypes and self.dtype not in dtypes:
+            raise self.error(f"has dtype {self.dtype}, not {' or '.join(map(str, dtypes))}")
+        if len(shape) != len(self.shape) or not all(s and want in (None, s) for s, want in zip(self.shape, shape, strict=True)):
+            wanted = ", ".join("any" if size is None else str(size) for size in shape)
+            raise self.error(f"has shape {list(self.shape)}, but {because or 'its format'} needs [{wanted}]")
+        return self
+
+    def __getitem__(self, index: Any) -> Tensor:
+        """transformers reads a value of a state dict with `value[...]`."""
+        return self.read()[index]
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
+
+
+def read_bytes(file: Path, offset: int, count: int) -> Tensor:
+    data = torch.empty(count, dtype=torch.uint8, device="cpu")
+    with file.open("rb") as stream:
+        stream.seek(offset)
+        if stream.readinto(data.numpy()) != count:
+            raise CheckpointError(f"{file} became shorter while it was being read")
+    return data
+
+
+def in_file(file: Path, name: str, shape: tuple[int, ...], dtype: torch.dtype, offset: int, file_size: int) -> Stored:
+    size = math.prod(shape) * dtype.itemsize
+    stored = Stored(file, name, shape, dtype, lambda: read_bytes(file, offset, size).view(dtype).view(shape))
+    if offset + size > file_size or max(shape, default=0) > file_size:
+        raise stored.error(
+            f"of shape {list(shape)} would end at byte {offset + size}, but the file has {file_size}; "
+            "it is truncated or its header is damaged"
+        )
+    return stored
+
+
+@contextlib.contextmanager
+def blaming(where: object) -> Iterator[None]:
+    """Says where a problem was found, unless the error already does."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except QsdkError as error:
+        raise CheckpointError(f"{where}: {error}") from None
+
+
+def parse_json(text: str | bytes, where: object) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{where} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{where} must hold a JSON object, not {type(value).__name__}")
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING):
+        children = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [child for group in children for child in group if isinstance(child, dict | list)]
+    if level:
+        raise CheckpointError(f"{where} nests more than {MAX_NESTING} levels deep")
+    return value
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    return parse_json(read_text(file), file)
+
+
+def open_safetensors(file: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
+    """The tensors and the metadata. The header is read here, because the library's errors name no tensor."""
+    size = file.stat().st_size
+    with file.open("rb") as stream:
+        start = stream.read(8)
+        length = int.from_bytes(start, "little")
+        if start == b"version ":
+            raise CheckpointError(f"{file} is a Git LFS pointer, not the weights; run git lfs pull")
+        if size < 8 + length or length > MAX_HEADER_BYTES:
+            raise CheckpointError(
+                f"{file} is truncated or not a safetensors file: it has {size} bytes, and claims a header of {length}"
+            )
+        header = parse_json(stream.read(length), f"the header of {file}")
+    metadata = header.pop("__metadata__", None)
+    tensors, spans = {}, []
+    for name, entry in header.items():
+        fields = entry if isinstance(entry, dict) else {}
+        shape, span, dtype = fields.get("shape"), fields.get("data_offsets"), _DTYPES.get(str(fields.get("dtype")))
+        if not (dtype and _sizes(shape, range(MAX_DIMENSIONS + 1)) and _sizes(span, [2])):
+            raise CheckpointError(f"{file}: tensor {name} has a header entry that makes no sense: {str(entry)[:200]}")
+        assert shape is not None and span is not None
+        tensors[name] = tensor = in_file(file, name, tuple(shape), getattr(torch, dtype), 8 + length + span[0], size)
+        if span[1] - span[0] != tensor.nbytes:
+            raise tensor.error(f"of shape {shape} needs {tensor.nbytes} bytes, but has {span[1] - span[0]}")
+        spans.append((span[0], tensor))
+    check_disjoint(spans)
+    return tensors, metadata if isinstance(metadata, dict) else {}
+
+
+def _sizes(values: object, lengths: Any) -> bool:
+    return isinstance(values, list) and len(values) in lengths and all(type(v) is int and 0 <= v < 2**63 for v in values)
+
+
+def check_disjoint(spans: list[tuple[int, Stored]]) -> None:
+    """Tensors that overlap are damaged, and could make a small file ask for any amount of memory."""
+    end, last = 0, None
+    for start, tensor in sorted((span for span in spans if span[1].nbytes), key=lambda span: span[0]):
+        if last and start < end:
+            raise tensor.error(f"overlaps tensor {last.name}; the header is damaged")
+        end, last = start + tensor.nbytes, tensor
+
+
+def open_pickle(file: Path) -> dict[str, Stored]:
+    """A `torch.save` file. `weights_only` keeps it from running code."""
+    try:
+        state = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    except pickle.UnpicklingError:
+        raise CheckpointError(
+            f"{file} is damaged or holds more than tensors; qsdk never runs code from a checkpoint"
+        ) from None
+    except Exception as error:
+        raise CheckpointError(f"{file} is truncated or not a torch file: {str(error)[:200]}") from None
+    if not isinstance(state, dict) or not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in state.items()):
+        raise CheckpointError(f"{file} does not hold a state dict of tensors")
+    tensors = {name: Stored(file, name, tuple(t.shape), t.dtype, t.detach().clone) for name, t in state.items()}
+    for tensor in tensors.values():
+        if tensor.nbytes > file.stat().st_size or state[tensor.name].layout != torch.strided:
+            raise tensor.error(f"of shape {list(tensor.shape)} is sparse, or larger than the whole file")
+    return tensors

@@ -1,0 +1,106 @@
+import copy
+import math
+import re
+from collections import defaultdict
+from typing import Any
+
+import torch
+import typer
+
+from qsdk._checkpoints.files import locate
+from qsdk._checkpoints.reading import open_checkpoint
+from qsdk._checkpoints.source import Checkpoint
+from qsdk._cli.options import BackendOption, GgufOption, ModelArgument, select
+from qsdk._cli.output import JsonFlag, plain, print_json, print_table
+from qsdk._dispatch.choice import choose
+from qsdk._dispatch.selection import current, default_device
+from qsdk._errors import CheckpointError, MissingPackageError
+from qsdk._models.loading import describe_model
+from qsdk._models.skeleton import fit_checkpoint
+from qsdk._progress import track
+from qsdk._spec.format import FLOAT_DTYPES, Format, dtype_name
+from qsdk._spec.weight import empty_weight
+
+
+def inspect(path: ModelArgument, backend: BackendOption = None, gguf_file: GgufOption = None, json: JsonFlag = False) -> None:
+    """Show a checkpoint's format, size and kernels, and what is wrong with it. Exits with 1 if anything is."""
+    select(backend)
+    checkpoint = open_checkpoint(locate(path, gguf_file=gguf_file))
+    problems, warnings = list(checkpoint.problems), list(checkpoint.warnings)
+    try:
+        problems += _against_the_config(checkpoint)
+    except MissingPackageError:
+        warnings.append("without transformers, tensors were not checked against config.json")
+    problems += _in_the_data(checkpoint)
+
+    layers = [_layer(name, layer.format, checkpoint.dtype) for name, layer in checkpoint.layers.items()]
+    packed, weights = sum(row["bytes"] for row in layers), sum(math.prod(row["shape"]) for row in layers)
+    dense = sum(math.prod(t.shape) * (checkpoint.dtype if t.is_floating_point() else t.dtype).itemsize for t in checkpoint.dense.values())
+    report = {
+        "path": str(checkpoint.where),
+        "format": checkpoint.method,
+        "dtype": dtype_name(checkpoint.dtype),
+        "file_bytes": checkpoint.file_bytes,
+        "memory_bytes": packed + dense,
+        "quantized_bytes": packed,
+        "bits_per_weight": round(8 * packed / weights, 3) if weights else None,
+        "layers": layers,
+        "problems": problems,
+        "warnings": warnings,
+    }
+    (print_json if json else _print)(report)
+    if problems:
+        raise typer.Exit(1)
+
+
+def _against_the_config(checkpoint: Checkpoint) -> list[str]:
+    try:
+        model_class, config, _ = describe_model(checkpoint)
+    except CheckpointError as error:
+        return [str(error)]
+    with torch.device("meta"):
+        return fit_checkpoint(model_class(copy.deepcopy(config)), checkpoint).problems
+
+
+def _in_the_data(checkpoint: Checkpoint) -> list[str]:
+    problems = []
+    for layer in track(list(checkpoint.layers.values()), "Reading layers"):
+        try:
+            layer.load(checkpoint.dtype)
+        except CheckpointError as error:
+            problems.append(str(error))
+    for tensor in checkpoint.dense.values():
+        if tensor.dtype in FLOAT_DTYPES and tensor.read().isnan().any():
+            problems.append(str(tensor.error("holds NaN")))
+    return problems
+
+
+def _layer(name: str, format: Format, dtype: torch.dtype) -> dict[str, Any]:
+    few, many = (choose("linear", format, dtype, rows, default_device(), current()).explanation for rows in (1, 512))
+    weight = empty_weight(format, dtype, "meta")
+    return {
+        "name": name,
+        "format": str(format),
+        "shape": list(format.shape),
+        "bytes": weight.nbytes,
+        "bits_per_weight": round(weight.bits_per_weight, 3),
+        "one_row": {"backend": few.backend, "kernel": few.kernel},
+        "many_rows": {"backend": many.backend, "kernel": many.kernel},
+        "declined": {**many.declined, **few.declined},
+    }
+
+
+def _print(report: dict[str, Any]) -> None:
+    bits = f", {report['bits_per_weight']:.2f} bits a weight" if report["layers"] else ""
+    print(plain(f"{report['path']}\nformat: {report['format']}, {len(report['layers'])} quantized layers{bits}"))
+    print(f"memory: {report['memory_bytes'] / 1e6:.1f} MB in {report['dtype']}, from {report['file_bytes'] / 1e6:.1f} MB on disk")
+    alike = defaultdict(list)
+    for row in report["layers"]:
+        served = (" ".join(row[rows].values()) for rows in ("one_row", "many_rows"))
+        alike[(re.sub(r"\.\d+\.", ".*.", row["name"]), row["format"], f"{row['bits_per_weight']:.2f}", *served)].append(row)
+    if alike:
+        rows = ((name, len(same), *rest) for (name, *rest), same in alike.items())
+        print_table(("layers", "count", "format", "bits", "one row", "many rows"), rows)
+    declined = (f"{name} declined: {why}" for row in report["layers"] for name, why in row["declined"].items())
+    notes = [*dict.fromkeys(declined), *(f"warning: {text}" for text in report["warnings"])]
+    print(plain("\n".join([*notes, *([f"problem: {text}" for text in report["problems"]] or ["No problems found."])])))

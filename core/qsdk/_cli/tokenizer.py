@@ -1,0 +1,23 @@
+from pathlib import Path
+from typing import Any
+
+from qsdk._errors import CheckpointError, describe, require
+
+TOKENIZER_FILES = ("tokenizer*", "vocab.*", "merges.txt", "*.model", "special_tokens_map.json", "added_tokens.json", "chat_template*")
+
+
+def load_tokenizer(source: str | Path) -> Any:
+    """`source` is a folder, a hub id, or a file of weights, whose tokenizer is inside it or beside it."""
+    transformers = require("transformers", "running a model")
+    place, options = source, {}
+    if Path(source).is_file():
+        place = Path(source).parent
+        if Path(source).suffix.lower() == ".gguf":
+            options["gguf_file"] = Path(source).name
+        elif not any(any(place.glob(pattern)) for pattern in TOKENIZER_FILES):
+            raise CheckpointError(f"{place} has no tokenizer files; name the base model with --tokenizer")
+    try:
+        return transformers.AutoTokenizer.from_pretrained(str(place), trust_remote_code=False, **options)
+    except Exception as error:
+        cause = describe(error).partition("\n")[0]
+        raise CheckpointError(f"cannot load a tokenizer from {source} ({cause}); name one with --tokenizer") from None

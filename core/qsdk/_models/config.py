@@ -1,0 +1,32 @@
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from qsdk._models.plan import check_skip
+from qsdk._spec.format import VERSION
+from qsdk._spec.schemes import check_options
+
+
+@dataclass
+class QuantizationConfig:
+    """`quantize_model`'s options, for `load_pretrained(quantize=)` and transformers' `quantization_config=`."""
+
+    scheme: str = "nf4"
+    _: dataclasses.KW_ONLY
+    group_size: int | None = None
+    symmetric: bool = True
+    skip: Sequence[str] | None = None
+    embeddings: bool = False
+
+    quant_method = "qsdk"
+
+    def __post_init__(self) -> None:
+        check_options(self.scheme, self.group_size, self.symmetric)
+        self.skip = check_skip(self.skip)
+        self.group_size = None if self.group_size is None else int(self.group_size)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": self.quant_method, "format_version": VERSION, **dataclasses.asdict(self)}
