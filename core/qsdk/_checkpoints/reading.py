@@ -68,7 +68,7 @@ def _take_settings(config: dict[str, Any], file: Path) -> Settings:
 
 def read_layers(source: Source, config: dict[str, Any] | None, file_bytes: int) -> Checkpoint:
     dtype, method = _dtype(config or {}, source.tensors), _method(source)
-    layers, problems = {}, []
+    layers, problems = {}, {}
     if method != DENSE:
         reader = READERS[method]
         names = _layer_names(source.tensors, reader.SUFFIXES)
@@ -81,15 +81,15 @@ def read_layers(source: Source, config: dict[str, Any] | None, file_bytes: int) 
                 with blaming(f"{source.where}: layer {name}"):
                     layers[name] = reader.read_layer(source, name)
             except CheckpointError as error:
-                problems.append(str(error))
+                problems[name] = str(error)
                 for suffix in (*reader.SUFFIXES, "weight"):
                     source.take_if_present(f"{name}.{suffix}")
     for name, tensor in source.tensors.items():
         if name.endswith(".weight") and (tensor.dtype.itemsize == 1 or not tensor.is_floating_point()):
-            problems.append(str(tensor.error(f"has dtype {tensor.dtype}, but no scales that qsdk reads")))
+            problems[name.removesuffix(".weight")] = str(tensor.error(f"is {tensor.dtype}, with no scales that qsdk reads"))
         elif name.endswith((".act.scales", ".activation_fn.scales", ".gelu_impl.scales")):
-            problems.append(str(tensor.error("rescales an activation function, which qsdk does not support")))
-    problems, notes = list(dict.fromkeys(problems)), list(dict.fromkeys(source.warnings))
+            problems[name] = str(tensor.error("rescales an activation function, which qsdk does not support"))
+    notes = list(dict.fromkeys(source.warnings))
     return Checkpoint(source.where, method, config, dtype, layers, source.tensors, file_bytes, problems, notes)
 
 

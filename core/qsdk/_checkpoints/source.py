@@ -70,10 +70,10 @@ class Checkpoint:
     layers: dict[str, StoredLayer]  # by module name
     dense: dict[str, Stored]  # by parameter name
     file_bytes: int
-    problems: list[str]  # layers that cannot be read; `inspect` lists them all, and loaders raise
+    problems: dict[str, str]  # by module name; `inspect` lists them all, and loaders raise
     warnings: list[str]
 
     def require_sound(self) -> None:
         if self.problems:
             more = f" (and {len(self.problems) - 1} more; qsdk inspect lists them)" * (len(self.problems) > 1)
-            raise CheckpointError(self.problems[0] + more)
+            raise CheckpointError(next(iter(self.problems.values())) + more)

@@ -26,7 +26,7 @@ def inspect(path: ModelArgument, backend: BackendOption = None, gguf_file: GgufO
     """Show a checkpoint's format, size and kernels, and what is wrong with it. Exits with 1 if anything is."""
     select(backend)
     checkpoint = open_checkpoint(locate(path, gguf_file=gguf_file))
-    problems, warnings = list(checkpoint.problems), list(checkpoint.warnings)
+    problems, warnings = list(dict.fromkeys(checkpoint.problems.values())), list(checkpoint.warnings)
     try:
         problems += _against_the_config(checkpoint)
     except MissingPackageError:

@@ -6,12 +6,14 @@ It is as strict as a real one about mixing devices, which is what moves and offl
 from __future__ import annotations
 
 import contextlib
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
@@ -28,25 +30,19 @@ class Simulated(Tensor):
     host: Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    @staticmethod
-    def __new__(cls: type[Simulated], host: Tensor, device: torch.device) -> Simulated:
-        device = torch.device(device.type, device.index or 0)
-        if device.index >= DEVICES:
-            raise RuntimeError(f"invalid device ordinal: {device}")
-        tensor = Tensor._make_wrapper_subclass(
-            cls, host.shape, host.stride(), host.storage_offset(), dtype=host.dtype, device=device
-        )
-        tensor.host = host
-        return tensor  # type: ignore[return-value]
+    def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
+        """accelerate makes a parameter by calling the old one's class, which for a real device is Parameter."""
+        return torch.nn.Parameter(data, requires_grad)
 
-    def __init__(self, host: Tensor, device: torch.device) -> None:
+    def __init__(self, data: Tensor, requires_grad: bool = False) -> None:
         pass
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = dict(kwargs or {})
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        if op.namespace != "aten":  # another library's op runs its own kernel, on these very tensors
+        tracing = any(is_fake(tensor) for tensor in tensors)
+        if op.namespace != "aten" and not tracing:  # another library's op runs its own kernel, on these tensors
             key = next((key for key in _KERNEL_KEYS if op.has_kernel_for_dispatch_key(key)), None)
             if key is not None:
                 return op._op_dk(key, *args, **kwargs)
@@ -75,7 +71,7 @@ class Simulated(Tensor):
             # A view of an ordinary tensor must be ordinary too, even under inference mode.
             ordinary = op.is_view and not args[0].is_inference()
             with torch.inference_mode(False) if ordinary else contextlib.nullcontext():
-                return cls(value, device)
+                return _on_device(value, device)
 
         return tree_map(wrap, result)
 
@@ -86,13 +82,15 @@ class Simulated(Tensor):
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], device: torch.device, *sizes: Any) -> Simulated:
-        return Simulated(inner["host"], device)
+        return _on_device(inner["host"], device)
 
     def data_ptr(self) -> int:
         return self.host.data_ptr()
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        return self.host.untyped_storage()
+        # Savers tell shared tensors by their storage. torch's tracers need the wrapper's own, empty one.
+        tracer = sys._getframe(1).f_globals["__name__"].startswith("torch._")
+        return super().untyped_storage() if tracer else self.host.untyped_storage()
 
     def tolist(self) -> Any:
         return self.host.tolist()
@@ -107,6 +105,17 @@ class Simulated(Tensor):
         return _rebuild, (self.host, self.device, self.requires_grad, isinstance(self, torch.nn.Parameter))
 
 
+def _on_device(host: Tensor, device: torch.device) -> Simulated:
+    if (device.index or 0) >= DEVICES:
+        raise RuntimeError(f"invalid device ordinal: {device}")
+    place = torch.device(device.type, device.index or 0)
+    tensor: Any = Tensor._make_wrapper_subclass(
+        Simulated, host.shape, host.stride(), host.storage_offset(), dtype=host.dtype, device=place
+    )
+    tensor.host = host
+    return tensor
+
+
 def _follow_host(tensor: Tensor) -> Tensor:
     """An in-place op such as `unsqueeze_` may have changed the host tensor's shape."""
     if isinstance(tensor, Simulated) and (tensor.shape, tensor.stride()) != (tensor.host.shape, tensor.host.stride()):
@@ -119,7 +128,7 @@ def _follow_host(tensor: Tensor) -> Tensor:
 
 
 def _rebuild(host: Tensor, device: torch.device, requires_grad: bool, parameter: bool) -> Tensor:
-    tensor = Simulated(host, device)
+    tensor = _on_device(host, device)
     return torch.nn.Parameter(tensor, requires_grad) if parameter else tensor.requires_grad_(requires_grad)
 
 
@@ -147,6 +156,7 @@ def simulate_device(name: str) -> torch.device:
         for op in (aten.empty.memory_format, aten.empty_strided.default, *aranges):
             library.impl(op, _on_host(op))
         library.impl("_copy_from", lambda source, target, non_blocking=False: _copy(source, target))
+        torch._C._accelerator_isAllocatorInitialized = lambda: False  # there is no cache for `empty_cache` to free
         # `Module.to` swaps tensor subclasses, which fails if anything refers to them. A real device's never are.
         swaps = torch.nn.modules.module.is_traceable_wrapper_subclass
         torch.nn.modules.module.is_traceable_wrapper_subclass = lambda t: not isinstance(t, Simulated) and swaps(t)  # type: ignore[assignment]
@@ -154,7 +164,7 @@ def simulate_device(name: str) -> torch.device:
 
 
 def _on_host(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda *args, device, **kwargs: Simulated(factory(*args, device=torch.device("cpu"), **kwargs), device)
+    return lambda *args, device, **kwargs: _on_device(factory(*args, device=torch.device("cpu"), **kwargs), device)
 
 
 def _copy(source: Tensor, target: Tensor) -> Tensor:

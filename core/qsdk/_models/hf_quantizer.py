@@ -25,6 +25,7 @@ from qsdk._models.quantize import prepare
 from qsdk._models.skeleton import fit_checkpoint
 from qsdk._models.swap import packed_layers
 from qsdk._spec.format import VERSION
+from qsdk._spec.state import HEADER
 from qsdk._spec.weight import check_values
 
 # transformers only warns of a quant_method that it does not know, and would go on with random weights.
@@ -99,13 +100,19 @@ class Quantizer(HfQuantizer):
             for name, layer in packed_layers(model):
                 with blaming(f"layer {name}"):
                     check_values(layer.qweight)
+        for module in model.modules():
+            # accelerate has safetensors open offloaded files on the device, but it knows only the common ones.
+            files = getattr(getattr(getattr(module, "_hf_hook", None), "weights_map", None), "dataset", None)
+            if files is not None and hasattr(files, "device"):
+                files.device = "cpu"
         adopt(model, self.quantization_config.to_dict())
         return prepare(model)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
         state = model.state_dict()
         for name, _ in packed_layers(model):
-            state[f"{name}.weight"] = torch.tensor(list(MARKER), dtype=torch.uint8, device="cpu")
+            if f"{name}.{HEADER}" not in model.all_tied_weights_keys:  # a layer tied to another is not saved
+                state[f"{name}.weight"] = torch.tensor(list(MARKER), dtype=torch.uint8, device="cpu")
         return state, {}
 
 

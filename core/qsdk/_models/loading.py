@@ -99,6 +99,7 @@ def load_checkpoint(
     if device_map is not None and hf_options.get("offload_folder") is None:
         scratch = hf_options["offload_folder"] = tempfile.mkdtemp(prefix="qsdk-offload-")
     hf_options.setdefault("generation_config", _generation_config(checkpoint, config))
+    hf_options.setdefault("use_kernels", False)  # transformers would download kernels, and knows few devices
     wants_info = hf_options.pop("output_loading_info", False)
 
     shared, model = Loading(checkpoint), None

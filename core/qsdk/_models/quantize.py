@@ -1,6 +1,7 @@
 """`quantize_model` and `prepare`."""
 
 import sys
+from collections import Counter
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -89,8 +90,11 @@ def prepare(target: Target) -> Target:
         return prepare_weight(target)  # type: ignore[return-value]
     if not isinstance(target, nn.Module):
         raise InvalidTypeError(f"prepare takes a QuantizedWeight or a model, not {type(target).__name__}")
-    for _, layer in packed_layers(target):
-        if isinstance(layer, QuantizedLinear):  # an offloaded layer is on meta, where nothing is prepared
+    layers = dict.fromkeys(layer for _, layer in packed_layers(target))
+    users = Counter(id(layer.format) for layer in layers)  # tied layers share their header too
+    for layer in layers:
+        # A tied weight stays one copy. An offloaded one is on meta, where nothing is prepared.
+        if isinstance(layer, QuantizedLinear) and users[id(layer.format)] == 1:
             weight = layer.qweight
             if (prepared := prepare_weight(weight)) is not weight:
                 layer.qweight = prepared

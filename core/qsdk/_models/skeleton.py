@@ -109,7 +109,8 @@ def fit_checkpoint(model: Any, checkpoint: Checkpoint, whole: bool = True) -> Fi
     filled = given | {source for target, source in ties.items() if target in given}
     filled |= {target for target, source in ties.items() if source in filled}
     buffers = dict(model.named_buffers())
-    if not converted and not checkpoint.problems:  # after a conversion, transformers reports what is missing
+    filled |= {names(f"{name}.weight")[0] for name in checkpoint.problems}
+    if not converted:  # after a conversion, transformers reports what is missing
         absent = (key for key in names.expected if key not in filled and key not in buffers)
         # Only a task's head may be new. Anything of the base model that is missing would come out random.
         base = f"{model.base_model_prefix}." if model.base_model is not model else ""

@@ -1,0 +1,150 @@
+import copy
+import json
+import pickle
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import ROOT, relative_error, run_python, tiny_llama
+from writers import WRITERS, gptq, save_model
+
+import qsdk
+
+transformers = pytest.importorskip("transformers")
+Auto = transformers.AutoModelForCausalLM
+IDS = torch.arange(10).view(2, 5)
+SAVED = ROOT / "tests" / "data" / "format_version_1"
+
+
+def same_state(a, b):
+    a, b = a.state_dict(), b.state_dict()
+    return a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_each_format_loads_as_an_ordinary_model(writer, tmp_path):
+    dense = save_model(tmp_path, writer)
+    model = qsdk.load_pretrained(tmp_path)
+    assert type(model) is type(dense) and not model.training
+    assert relative_error(model(IDS).logits, dense(IDS).logits) < 1e-5
+    assert torch.equal(model.generate(IDS, max_new_tokens=3), dense.generate(IDS, max_new_tokens=3))
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert same_state(twin, model)
+    assert model.half()(IDS).logits.dtype == torch.float16
+
+
+OPTIONS = [{}, {"skip": []}, {"embeddings": True}, {"embeddings": True, "skip": ["lm_head"]}]
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_every_way_to_quantize_agrees_and_reloads_bit_for_bit(options, tied, tmp_path):
+    model = tiny_llama(tied, torch.bfloat16)
+    model.save_pretrained(tmp_path / "dense")
+    config = qsdk.QuantizationConfig("int4", symmetric=False, **options)
+    qsdk.quantize_model(model, "int4", symmetric=False, **options)
+    ways = [model, qsdk.load_pretrained(tmp_path / "dense", quantize=config), Auto.from_pretrained(tmp_path / "dense", quantization_config=config)]
+    for index, way in enumerate(ways):
+        way.save_pretrained(folder := tmp_path / str(index), max_shard_size="20KB" if index else "1GB")
+        for loaded in (way, qsdk.load_pretrained(folder), Auto.from_pretrained(folder)):
+            assert same_state(loaded, model)
+            assert len(list(loaded.parameters())) == len(list(model.parameters()))
+            assert torch.equal(loaded(IDS).logits, model(IDS).logits)
+
+
+def test_f31_the_file_is_the_same_from_every_backend(tmp_path):
+    dense = tiny_llama()
+    for name in ("cpu", "reference"):
+        with qsdk.use_backend(name):
+            model = qsdk.prepare(qsdk.quantize_model(copy.deepcopy(dense)))
+            model(IDS)
+            model.save_pretrained(tmp_path / name)
+    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("cpu", "reference")}) == 1
+
+
+def test_f31_a_file_of_format_version_1_opens():
+    """Never write these files again: they stand for what users have saved."""
+    expected = load_file(SAVED / "expected.safetensors")
+    for model in (qsdk.load_pretrained(SAVED), Auto.from_pretrained(SAVED)):
+        assert relative_error(model(expected["input_ids"]).logits, expected["logits"]) < 1e-5
+    weights = qsdk.read_checkpoint(SAVED)
+    assert {f"sums.{name}" for name in weights} == {key for key in expected if key.startswith("sums.")}
+    for name, weight in weights.items():
+        torch.testing.assert_close(qsdk.dequantize(weight).double().sum(0), expected[f"sums.{name}"])
+
+
+def test_a_later_format_version_is_refused(tmp_path):
+    qsdk.quantize_model(tiny_llama()).save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"]["format_version"] = 2
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    for load in (qsdk.load_pretrained, Auto.from_pretrained):
+        with pytest.raises(ValueError, match=r"format_version is '2'.*upgrade qsdk"):
+            load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("imports", "works"),
+    [("import qsdk", True), ("import transformers.modeling_utils, qsdk", True), ("pass", False)],
+)
+def test_from_pretrained_needs_qsdk_imported_in_either_order(imports, works):
+    program = f"{imports}; import transformers; print(transformers.AutoModelForCausalLM.from_pretrained({str(SAVED)!r}).lm_head)"
+    done = run_python("-c", program, check=False)
+    assert (done.returncode == 0, "QuantizedLinear" in done.stdout) == (works, works), done.stderr
+
+
+def test_a_saved_model_opens_as_another_class(tmp_path):
+    model = qsdk.quantize_model(tiny_llama())
+    model.save_pretrained(tmp_path)
+    base = transformers.AutoModel.from_pretrained(tmp_path)
+    assert torch.equal(base(IDS).last_hidden_state, model.model(IDS).last_hidden_state)
+    assert hasattr(transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path).model.layers[0].mlp.up_proj, "qweight")
+
+
+def test_gpt2_saved_without_its_prefix(tmp_path):
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2, vocab_size=50)).eval()
+    model.transformer.save_pretrained(tmp_path / "dense")
+    model.config.architectures = ["GPT2LMHeadModel"]
+    model.config.save_pretrained(tmp_path / "dense")
+    loaded = qsdk.load_pretrained(tmp_path / "dense", quantize="int8")
+    assert same_state(loaded, qsdk.quantize_model(model, "int8"))
+    loaded.save_pretrained(tmp_path / "packed")
+    assert torch.equal(qsdk.load_pretrained(tmp_path / "packed")(IDS).logits, model(IDS).logits)
+
+
+def test_a_dense_model_loads_dense_and_options_reach_transformers(tmp_path):
+    (dense := tiny_llama()).save_pretrained(tmp_path)
+    model = qsdk.load_pretrained(tmp_path, "float32", "auto", attn_implementation="eager", use_cache=False)
+    assert same_state(model, dense) and not hasattr(model.config, "quantization_config")
+    assert (model.config._attn_implementation, model.config.use_cache) == ("eager", False)
+
+
+def test_a_bitsandbytes_config_is_understood(tmp_path):
+    tiny_llama().save_pretrained(tmp_path)
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    assert qsdk.load_pretrained(tmp_path, quantization_config=config).model.layers[0].mlp.up_proj.qweight.format.scheme == "nf4"
+
+
+def test_errors_while_quantizing_on_load(tmp_path):
+    model = tiny_llama()
+    model.model.layers[1].mlp.up_proj.weight.data[0, 1] = torch.nan
+    model.save_pretrained(tmp_path / "nan")
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.up_proj: weight\[0, 1\] is nan"):
+        qsdk.load_pretrained(tmp_path / "nan", quantize="nf4")
+    save_model(tmp_path / "gptq", gptq)
+    with pytest.raises(ValueError, match="already quantized"):
+        qsdk.load_pretrained(tmp_path / "gptq", quantize="nf4")
+
+
+@pytest.mark.parametrize("source", ["dense", "packed"])
+def test_f3_max_memory_counts_packed_bytes_and_offloads_the_rest(source, tmp_path):
+    model = tiny_llama(tied=True, num_hidden_layers=8, hidden_size=128, intermediate_size=256)
+    model.save_pretrained(tmp_path / "dense")
+    qsdk.quantize_model(model).save_pretrained(tmp_path / "packed")
+    size, options = model.get_memory_footprint(), {"quantize": "nf4"} if source == "dense" else {}
+    for share, offloads in ((1.3, False), (0.6, True)):
+        loaded = qsdk.load_pretrained(tmp_path / source, device_map="auto", max_memory={"cpu": int(share * size)}, **options)
+        assert any(parameter.is_meta for parameter in loaded.parameters()) == offloads
+        assert sum(parameter.nbytes for parameter in loaded.parameters() if not parameter.is_meta) <= share * size
+        for _ in range(2):
+            assert torch.equal(loaded(IDS).logits, model(IDS).logits)
