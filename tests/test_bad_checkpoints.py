@@ -7,11 +7,11 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import tiny_llama
-from writers import WRITERS, awq, compressed_tensors, gptq, save_gguf, save_model
 
 import qsdk
 from qsdk._checkpoints import stored
+from support import tiny_llama
+from writers import WRITERS, awq, compressed_tensors, gptq, save_gguf, save_model
 
 IDS = torch.arange(6).view(1, 6)
 UP = "model.layers.0.mlp.up_proj"
@@ -59,7 +59,11 @@ def test_a_truncated_file(folder, keep, words):
 
 @pytest.mark.parametrize(
     ("entry", "words"),
-    [({"shape": [2**40, 2**20]}, "would end at byte"), ({"shape": [-1]}, "makes no sense"), ({"shape": [3]}, "needs 12 bytes")],
+    [
+        ({"shape": [2**40, 2**20]}, "would end at byte"),
+        ({"shape": [-1]}, "makes no sense"),
+        ({"shape": [3]}, "needs 12 bytes"),
+    ],
 )
 def test_an_absurd_shape(folder, entry, words):
     edit_header(folder / "model.safetensors", lambda header: header[f"{UP}.qweight"].update(entry))
@@ -114,7 +118,10 @@ def test_awq_padding_cannot_hide_a_wrong_group_size(tmp_path):
 
 def test_quantized_activations_are_refused(tmp_path):
     save_model(tmp_path, compressed_tensors)
-    edit_config(tmp_path, lambda c: c["quantization_config"]["config_groups"]["group_0"].update(input_activations={"num_bits": 8}))
+    edit_config(
+        tmp_path,
+        lambda c: c["quantization_config"]["config_groups"]["group_0"].update(input_activations={"num_bits": 8}),
+    )
     refused(tmp_path, "weight-only")
 
 
@@ -160,7 +167,10 @@ def test_harmless_differences_change_nothing(folder):
         (None, unnamed, "utf-16"),
         ({"quant_method": "gptq"}, settings, "utf-8"),
     ):
-        for name, value in (("config", config | {"quantization_config": inline, "extra": 1}), ("quantize_config", beside or {})):
+        for name, value in (
+            ("config", config | {"quantization_config": inline, "extra": 1}),
+            ("quantize_config", beside or {}),
+        ):
             text = json.dumps(value, indent=2, ensure_ascii=False).replace("\n", "\r\n")
             (folder / f"{name}.json").write_bytes(text.encode(encoding))
         save_file({"unrelated": torch.ones(1)}, folder / "expected.safetensors")
@@ -168,7 +178,11 @@ def test_harmless_differences_change_nothing(folder):
 
 
 def test_wrong_places_are_named(tmp_path):
-    for path, words in ((tmp_path / "absent", "does not exist"), (tmp_path, "holds no weights"), ("a.gguf", "does not exist")):
+    for path, words in (
+        (tmp_path / "absent", "does not exist"),
+        (tmp_path, "holds no weights"),
+        ("a.gguf", "does not exist"),
+    ):
         with pytest.raises(FileNotFoundError, match=words):
             qsdk.read_checkpoint(path)
 
@@ -224,7 +238,9 @@ def test_seeded_mutations_of_headers_and_configs(writer, tmp_path, monkeypatch):
             data[pick.choice((pick.randrange(2000), -pick.randrange(1, 1500)))] = pick.choice(b"0123456789\0\xff")
             file.write_bytes(data)
         else:
-            edit_config(damaged, lambda config, r=round_: mutate(config["quantization_config"] if r % 4 == 2 else config, pick))
+            edit_config(
+                damaged, lambda config, r=round_: mutate(config["quantization_config"] if r % 4 == 2 else config, pick)
+            )
         outcomes.add(survives(damaged, qsdk.load_pretrained if round_ % 4 == 3 else qsdk.read_checkpoint, monkeypatch))
     assert outcomes == {True, False}
 

@@ -4,11 +4,11 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import SMOLLM, downloads, run_qsdk, tiny_llama
-from writers import gptq, save_model
 
 import qsdk
 from qsdk import _cli
+from support import SMOLLM, downloads, run_qsdk, tiny_llama
+from writers import gptq, save_model
 
 IDS = torch.arange(6).view(1, 6)
 
@@ -82,7 +82,13 @@ def test_inspect_describes_a_sound_file_and_lists_every_problem(qsdk_command, tm
     save_file(tensors, tmp_path / "model.safetensors")
     status, text = qsdk_command("inspect", tmp_path)
     assert status == 1 and text.count("problem: ") == 5
-    for words in ("scales holds NaN", "contradict", "norm.weight has shape", "q_proj.scales is missing", "lm_head.weight is missing"):
+    for words in (
+        "scales holds NaN",
+        "contradict",
+        "norm.weight has shape",
+        "q_proj.scales is missing",
+        "lm_head.weight is missing",
+    ):
         assert words in text
 
 
@@ -122,6 +128,8 @@ def test_a_real_model_answers_and_so_does_its_converted_copy(tmp_path):
 def test_gpt2_keeps_its_predictions():
     import transformers
 
-    ids = transformers.AutoTokenizer.from_pretrained("gpt2")("One, two, three, four, five,", return_tensors="pt").input_ids
+    ids = transformers.AutoTokenizer.from_pretrained("gpt2")(
+        "One, two, three, four, five,", return_tensors="pt"
+    ).input_ids
     dense, packed = (qsdk.load_pretrained("gpt2", quantize=scheme)(ids).logits[0, -1] for scheme in (None, "nf4"))
     assert dense.argmax() == packed.argmax() and not torch.equal(dense, packed)

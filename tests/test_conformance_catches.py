@@ -3,12 +3,12 @@
 import hashlib
 
 import pytest
-from support import register
-from wrong_backends import RIGHT, WRONG
 
 from qsdk._conformance.cases import all_cases
 from qsdk._conformance.checks import run_case
 from qsdk._conformance.target import Target
+from support import register
+from wrong_backends import RIGHT, WRONG
 
 CASES = all_cases()
 # A stride through the list meets each kind of case early, and the slow ones come last.

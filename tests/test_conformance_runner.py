@@ -3,9 +3,9 @@ import shlex
 from xml.etree import ElementTree
 
 import pytest
-from support import install_plugin, run_python, run_qsdk
 
 from qsdk._conformance.known_failures import read_known_failures
+from support import install_plugin, run_python, run_qsdk
 
 ROWS = "shape/gemv/nf4/m{}-n72-k160/fp16-exact"
 MOODY = """
@@ -93,8 +93,12 @@ def test_a_known_failures_file_reads_as_people_save_it(tmp_path, encoding):
 
 
 def test_the_same_cases_run_in_a_vendors_pytest(plugins, tmp_path):
-    (tmp_path / "test_it.py").write_text("from qsdk.testing import conformance_test\ntest = conformance_test('moody')\n")
-    chosen = [f"test_it.py::test[{case}]" for case in (ROWS.format(1), ROWS.format(8), ROWS.format(1).replace("fp16", "fp32"))]
+    (tmp_path / "test_it.py").write_text(
+        "from qsdk.testing import conformance_test\ntest = conformance_test('moody')\n"
+    )
+    chosen = [
+        f"test_it.py::test[{case}]" for case in (ROWS.format(1), ROWS.format(8), ROWS.format(1).replace("fp16", "fp32"))
+    ]
     done = run_python("-m", "pytest", "-q", *chosen, path=plugins, cwd=tmp_path, check=False)
     assert "1 failed, 1 passed, 1 skipped" in done.stdout
 
@@ -102,4 +106,9 @@ def test_the_same_cases_run_in_a_vendors_pytest(plugins, tmp_path):
 def test_the_reference_backend_conforms():
     report = json.loads(run_qsdk("conformance", "--backend", "reference", "--json").stdout)
     assert report["conforms"] and report["counts"]["declined"] == 0
-    assert report["support"]["nf4"] == {"dequantize": "own", "gemv": "composed", "matmul": "composed", "backward": "composed"}
+    assert report["support"]["nf4"] == {
+        "dequantize": "own",
+        "gemv": "composed",
+        "matmul": "composed",
+        "backward": "composed",
+    }

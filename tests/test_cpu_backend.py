@@ -7,13 +7,13 @@ import sys
 
 import pytest
 import torch
-from support import DTYPES, ROOT, register, run_python, run_qsdk
 
 import qsdk
 from qsdk.backend import QuantizedWeight
 from qsdk_backends.cpu import build
 from qsdk_backends.cpu.backend import CpuBackend
 from qsdk_backends.cpu.library import INSTALLED, Library
+from support import DTYPES, ROOT, register, run_python, run_qsdk
 
 ISAS = Library(INSTALLED).isas
 
@@ -54,8 +54,12 @@ def test_f35_an_instruction_set_that_cannot_run_is_refused(monkeypatch):
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="it needs qemu-x86_64")
 @pytest.mark.parametrize(("processor", "expected"), [("Nehalem", "portable"), ("Haswell", "avx2")])
 def test_f35_an_older_processor_gets_code_that_it_can_run(processor, expected):
-    program = f"import ctypes; f = ctypes.CDLL({str(INSTALLED)!r}).qsdk_isa_name; f.restype = ctypes.c_char_p; print(f(0))"
-    out = subprocess.run(["qemu-x86_64", "-cpu", processor, sys.executable, "-c", program], capture_output=True, text=True)
+    program = (
+        f"import ctypes; f = ctypes.CDLL({str(INSTALLED)!r}).qsdk_isa_name; f.restype = ctypes.c_char_p; print(f(0))"
+    )
+    out = subprocess.run(
+        ["qemu-x86_64", "-cpu", processor, sys.executable, "-c", program], capture_output=True, text=True
+    )
     assert out.stdout == f"b'{expected}'\n"
 
 
@@ -72,7 +76,8 @@ def test_f34_without_the_library_the_reference_serves_and_says_why(tmp_path, mon
     with pytest.raises(build.BuildError) as failure:
         build.build(tmp_path / build.LIBRARY_NAME)
     (tmp_path / build.FAILURE_NAME).write_text(str(failure.value))
-    program = "import torch, qsdk; print(qsdk.linear(torch.ones(8), qsdk.quantize(torch.ones(1, 8))).item(), qsdk.get_backend())"
+    program = "import torch, qsdk; w = qsdk.quantize(torch.ones(1, 8))\n"
+    program += "print(qsdk.linear(torch.ones(8), w).item(), qsdk.get_backend())"
     done = run_python("-c", program, QSDK_CPU_LIBRARY=tmp_path / build.LIBRARY_NAME)
     assert done.stdout == "8.0 reference\n"
     assert "CXX=no-such-compiler was not found" in done.stderr and "install g++" in done.stderr

@@ -4,11 +4,11 @@ import warnings
 
 import pytest
 import torch
-from support import assert_product, install_plugin, register, run_python, run_qsdk
 
 import qsdk
 from qsdk._dispatch import hardware
 from qsdk_backends.reference import ReferenceBackend
+from support import assert_product, install_plugin, register, run_python, run_qsdk
 
 X = torch.ones(2, 64)
 
@@ -67,7 +67,11 @@ def test_f36_an_unavailable_backend_raises_with_the_reason():
 
 @pytest.mark.parametrize(
     ("scheme", "n", "reason"),
-    [("int8", 8, "it does not take 8-bit codes"), ("nf4", 8, "it does not take weights with table"), ("int4", 7, "N is no multiple of 8")],
+    [
+        ("int8", 8, "it does not take 8-bit codes"),
+        ("nf4", 8, "it does not take weights with table"),
+        ("int4", 7, "N is no multiple of 8"),
+    ],
 )
 def test_f36_a_fallback_warns_once_and_strict_raises(scheme, n, reason):
     register("picky", Picky())
@@ -77,7 +81,9 @@ def test_f36_a_fallback_warns_once_and_strict_raises(scheme, n, reason):
         for x in (X, X[:1], X.half()):
             assert_product(qsdk.linear(x, qweight), x, qweight)
         explanation = qsdk.explain(X, qweight)
-    assert [str(w.message) for w in caught] == [f"qsdk is falling back to the cpu backend, because picky declined: {reason}"]
+    assert [str(w.message) for w in caught] == [
+        f"qsdk is falling back to the cpu backend, because picky declined: {reason}"
+    ]
     assert (explanation.backend, explanation.declined) == ("cpu", {"picky": reason})
     with qsdk.use_backend("picky", strict=True), pytest.raises(qsdk.QsdkError, match=reason):
         qsdk.linear(X, qweight)
@@ -159,7 +165,8 @@ def test_f34_broken_plugins_show_in_doctor_and_harm_nothing(tmp_path):
         assert rows[f"qsdk-{name}"]["status"] == "broken" and words in rows[f"qsdk-{name}"]["details"]
     assert "[bold]missing" in run_qsdk("doctor", path=tmp_path).stdout
 
-    program = "import torch, qsdk; print(qsdk.explain(torch.ones(8), qsdk.quantize(torch.ones(8, 8)))); qsdk.set_backend('crashing')"
+    program = "import torch, qsdk; print(qsdk.explain(torch.ones(8), qsdk.quantize(torch.ones(8, 8))))\n"
+    program += "qsdk.set_backend('crashing')"
     done = run_python("-c", program, path=tmp_path, check=False)
     assert "served by cpu" in done.stdout and "libacme.so" in done.stderr
 

@@ -9,12 +9,12 @@ import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import SCHEMES, assert_layer, assert_product, make_layer
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import qsdk
 from qsdk.nn import QuantizedEmbedding, QuantizedLinear
+from support import SCHEMES, assert_layer, assert_product, make_layer
 
 
 def same_state(a, b):
@@ -61,7 +61,9 @@ def test_f9_autocast_does_not_stick(backend):
 def test_f18_one_graph_serves_every_row_count():
     torch.compiler.reset()
     layer, graphs = make_layer(), []
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    compiled = torch.compile(
+        layer, fullgraph=True, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
     for rows in range(2, 34):
         assert_layer(layer, torch.randn(rows, 256), compiled)
     assert len(graphs) == 1
@@ -98,11 +100,20 @@ def test_f19_casts_leave_the_packed_data_alone():
 
 STEPS = {
     "forward": lambda layer: (layer(torch.ones(1, 96, dtype=layer.weight.dtype)), layer)[1],
-    "backward": lambda layer: (layer(torch.ones(96, dtype=layer.weight.dtype, requires_grad=True)).sum().backward(), layer)[1],
+    "backward": lambda layer: (
+        layer(torch.ones(96, dtype=layer.weight.dtype, requires_grad=True)).sum().backward(),
+        layer,
+    )[1],
     "inference": lambda layer: (torch.inference_mode()(layer)(torch.ones(96, dtype=layer.weight.dtype)), layer)[1],
     "reload": lambda layer: (layer.load_state_dict(copy.deepcopy(layer.state_dict())), layer)[1],
-    "meta": lambda layer: (twin := copy.deepcopy(layer).to("meta"), twin.load_state_dict(layer.state_dict(), assign=True))[0],
-    "to_empty": lambda layer: (twin := copy.deepcopy(layer).to_empty(device="cpu"), twin.load_state_dict(layer.state_dict()))[0],
+    "meta": lambda layer: (
+        twin := copy.deepcopy(layer).to("meta"),
+        twin.load_state_dict(layer.state_dict(), assign=True),
+    )[0],
+    "to_empty": lambda layer: (
+        twin := copy.deepcopy(layer).to_empty(device="cpu"),
+        twin.load_state_dict(layer.state_dict()),
+    )[0],
     "deepcopy": copy.deepcopy,
     "pickle": lambda layer: pickle.loads(pickle.dumps(layer)),
     "half": nn.Module.half,
@@ -180,7 +191,12 @@ def test_f28_weight_reads_as_the_dense_matrix():
     assert (view.shape, view.dtype, view.device, view.requires_grad) == (dense.shape, dense.dtype, dense.device, False)
     for mode in (torch.enable_grad, torch.inference_mode):
         with mode():
-            for read in (lambda w: w + 0, lambda w: w.T[3].clone(), lambda w: w.data.float().mul_(2), lambda w: x @ w.T):
+            for read in (
+                lambda w: w + 0,
+                lambda w: w.T[3].clone(),
+                lambda w: w.data.float().mul_(2),
+                lambda w: x @ w.T,
+            ):
                 assert torch.equal(read(layer.weight), read(dense))
     assert view.tolist() == dense.tolist() and torch.equal(copy.deepcopy(view), dense)
     assert torch.equal(nn.functional.linear(x, view, layer.bias), layer(x))
@@ -221,7 +237,10 @@ def test_f30_saves_through_safe_formats(scheme):
     source, x, file = make_layer(scheme=scheme), torch.randn(2, 256), io.BytesIO()
     torch.save(source.state_dict(), file)
     file.seek(0)
-    for state in (torch.load(file, weights_only=True), safetensors.torch.load(safetensors.torch.save(source.state_dict()))):
+    for state in (
+        torch.load(file, weights_only=True),
+        safetensors.torch.load(safetensors.torch.save(source.state_dict())),
+    ):
         layer = make_layer(scheme=scheme)
         layer.load_state_dict(state)
         assert torch.equal(layer(x), source(x))
@@ -246,7 +265,10 @@ def test_f30_new_codes_never_meet_old_scales():
         (lambda: make_layer(group_size=64).state_dict(), "groups of 64"),
         (lambda: make_layer(255, 63).state_dict(), r"\[63, 255\]"),
         (lambda: nn.Linear(256, 64).state_dict(), "dense weight"),
-        (lambda: {k: v.half() if k == "scales" else v for k, v in make_layer().state_dict().items()}, "scales has dtype"),
+        (
+            lambda: {k: v.half() if k == "scales" else v for k, v in make_layer().state_dict().items()},
+            "scales has dtype",
+        ),
         (lambda: {**(s := make_layer().state_dict()), "scales": s["scales"] | 0x7FC0}, "scales holds NaN"),
     ],
 )

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from support import relative_error, tiny_llama
-from writers import awq, bitsandbytes, gptq, save_model, vptq
 
 import qsdk
+from support import relative_error, tiny_llama
+from writers import awq, bitsandbytes, gptq, save_model, vptq
 
 peft = pytest.importorskip("peft")
 IDS = torch.arange(32).view(2, 16)
@@ -37,7 +37,9 @@ def test_training_with_checkpointing_follows_the_dense_model(writer, tmp_path):
     assert curves[1] == pytest.approx(curves[0], rel=1e-3)
 
 
-@pytest.mark.parametrize(("writer", "options"), [(gptq, {"scattered": True}), (awq, {"version": "gemv_fast"}), (bitsandbytes, {})])
+@pytest.mark.parametrize(
+    ("writer", "options"), [(gptq, {"scattered": True}), (awq, {"version": "gemv_fast"}), (bitsandbytes, {})]
+)
 def test_an_adapter_saves_loads_and_merges_in_the_layers_own_format(writer, options, tmp_path):
     save_model(tmp_path / "base", writer, **options)
     train(model := adapt(qsdk.load_pretrained(tmp_path / "base")))

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from support import DTYPES, assert_product, relative_error
 
 import qsdk
+from support import DTYPES, assert_product, relative_error
 
 OPERATORS = [qsdk.linear, qsdk.gemv, qsdk.matmul_4bit]
 

@@ -2,11 +2,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import DTYPES, SCHEMES, relative_error
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import qsdk
+from support import DTYPES, SCHEMES, relative_error
 
 # On normal data. Min-max rounding gives 0.092 for nf4 and 0.097 for int4.
 ERRORS = {"nf4": 0.079, "fp4": 0.092, "mxfp4": 0.115, "int2": 0.34, "int3": 0.168, "int4": 0.084, "int8": 0.007}

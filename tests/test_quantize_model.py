@@ -2,11 +2,11 @@ import copy
 
 import pytest
 import torch
-from support import relative_error, tiny_llama
 from torch import nn
 
 import qsdk
 from qsdk.nn import QuantizedEmbedding, QuantizedLinear
+from support import relative_error, tiny_llama
 
 IDS = torch.arange(10).view(2, 5)
 

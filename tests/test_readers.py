@@ -1,21 +1,28 @@
 import numpy as np
 import pytest
 import torch
-from support import relative_error, tiny_llama
-from writers import awq, bitsandbytes, compressed_tensors, gptq, save, save_gguf, torchao, vptq
 
 import qsdk
 from qsdk._checkpoints.readers.gguf.blocks import BLOCKS, Record, block_layer
 from qsdk._checkpoints.stored import in_file
 from qsdk._spec.quantizer import requantize
+from support import relative_error, tiny_llama
+from writers import awq, bitsandbytes, compressed_tensors, gptq, save, save_gguf, torchao, vptq
 
 IDS = torch.arange(24).view(2, 12)
 LAYERS = [
-    *((gptq, 96, 160, {"bits": b, "version": v, "scattered": s}) for b in (2, 3, 4, 8) for v, s in ((1, True), (2, False))),
+    *(
+        (gptq, 96, 160, {"bits": b, "version": v, "scattered": s})
+        for b in (2, 3, 4, 8)
+        for v, s in ((1, True), (2, False))
+    ),
     (gptq, 32, 96, {"group": -1, "symmetric": True}),
     (gptq, 32, 96, {"group": 64, "scattered": True}),
     *((awq, 72, 256, {"version": v, "group": g}) for v in ("gemm", "gemv", "gemv_fast") for g in (32, 128, -1)),
-    *((bitsandbytes, n, k, {"block": block}) for n, k, block in ((8, 128, 64), (70, 96, 64), (5, 33, 64), (64, 64, 4096))),
+    *(
+        (bitsandbytes, n, k, {"block": block})
+        for n, k, block in ((8, 128, 64), (70, 96, 64), (5, 33, 64), (64, 64, 4096))
+    ),
     (bitsandbytes, 200, 4104, {"nested": True, "storage": torch.bfloat16}),
     *((compressed_tensors, 70, 100, {"bits": b, "symmetric": b == 8, "scattered": b == 4}) for b in (2, 3, 4, 6, 8)),
     (compressed_tensors, 9, 40, {"group": -1}),
@@ -26,7 +33,9 @@ LAYERS = [
 ]
 
 
-@pytest.mark.parametrize(("writer", "n", "k", "options"), LAYERS, ids=lambda value: getattr(value, "__name__", str(value)))
+@pytest.mark.parametrize(
+    ("writer", "n", "k", "options"), LAYERS, ids=lambda value: getattr(value, "__name__", str(value))
+)
 def test_f32_a_layer_reads_back_exactly(writer, n, k, options, tmp_path):
     layer = writer(n, k, **options)
     weight = qsdk.read_checkpoint(save(tmp_path, {"proj": layer}))["proj"]
@@ -127,5 +136,5 @@ def test_llama_3s_rotary_rule_is_recovered_from_its_divisors(tmp_path):
     divisors = 5e5 ** -(torch.arange(8) / 8) / dense.model.rotary_emb.inv_freq
     model = qsdk.load_pretrained(save_gguf(tmp_path / "m.gguf", dense, extra={"rope_freqs.weight": divisors}))
     torch.testing.assert_close(model.model.rotary_emb.inv_freq, dense.model.rotary_emb.inv_freq, rtol=1e-5, atol=0)
-    with pytest.raises(ValueError, match="rope_freqs.weight rescales"):
+    with pytest.raises(ValueError, match=r"rope_freqs\.weight rescales"):
         qsdk.load_pretrained(save_gguf(tmp_path / "n.gguf", dense, extra={"rope_freqs.weight": divisors.flip(0)}))

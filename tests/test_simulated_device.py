@@ -4,6 +4,7 @@ import importlib.util
 import json
 
 import pytest
+
 from support import ROOT, run_python, run_qsdk
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("qsdk_sim"), reason="plugins/qsdk-sim is not installed")
@@ -25,5 +26,7 @@ def test_the_sim_backend_conforms():
 
 
 def test_on_the_device():
-    done = run_python("-m", "pytest", "-q", "-p", "no:cacheprovider", *(ROOT / "tests" / "on_device").glob("check_*.py"))
+    done = run_python(
+        "-m", "pytest", "-q", "-p", "no:cacheprovider", *(ROOT / "tests" / "on_device").glob("check_*.py")
+    )
     assert " passed" in done.stdout

@@ -6,7 +6,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import DTYPES, SCHEMES
 from torch.utils import _pytree as pytree
 
 import qsdk
@@ -14,6 +13,7 @@ from qsdk._conformance import oracle
 from qsdk._spec.format import GroupedFormat, parse_format
 from qsdk._spec.rows import take_rows
 from qsdk.backend import QuantizedWeight, pack_bits, tile, unpack_bits, untile
+from support import DTYPES, SCHEMES
 
 
 @given(bits=st.integers(1, 31), count=st.integers(1, 200))

@@ -5,10 +5,10 @@ import pickle
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import ROOT, relative_error, run_python, tiny_llama
-from writers import WRITERS, gptq, save_model
 
 import qsdk
+from support import ROOT, relative_error, run_python, tiny_llama
+from writers import WRITERS, gptq, save_model
 
 transformers = pytest.importorskip("transformers")
 Auto = transformers.AutoModelForCausalLM
@@ -43,7 +43,11 @@ def test_every_way_to_quantize_agrees_and_reloads_bit_for_bit(options, tied, tmp
     model.save_pretrained(tmp_path / "dense")
     config = qsdk.QuantizationConfig("int4", symmetric=False, **options)
     qsdk.quantize_model(model, "int4", symmetric=False, **options)
-    ways = [model, qsdk.load_pretrained(tmp_path / "dense", quantize=config), Auto.from_pretrained(tmp_path / "dense", quantization_config=config)]
+    ways = [
+        model,
+        qsdk.load_pretrained(tmp_path / "dense", quantize=config),
+        Auto.from_pretrained(tmp_path / "dense", quantization_config=config),
+    ]
     for index, way in enumerate(ways):
         way.save_pretrained(folder := tmp_path / str(index), max_shard_size="20KB" if index else "1GB")
         for loaded in (way, qsdk.load_pretrained(folder), Auto.from_pretrained(folder)):
@@ -88,7 +92,8 @@ def test_a_later_format_version_is_refused(tmp_path):
     [("import qsdk", True), ("import transformers.modeling_utils, qsdk", True), ("pass", False)],
 )
 def test_from_pretrained_needs_qsdk_imported_in_either_order(imports, works):
-    program = f"{imports}; import transformers; print(transformers.AutoModelForCausalLM.from_pretrained({str(SAVED)!r}).lm_head)"
+    program = f"{imports}; import transformers\n"
+    program += f"print(transformers.AutoModelForCausalLM.from_pretrained({str(SAVED)!r}).lm_head)"
     done = run_python("-c", program, check=False)
     assert (done.returncode == 0, "QuantizedLinear" in done.stdout) == (works, works), done.stderr
 
@@ -98,7 +103,9 @@ def test_a_saved_model_opens_as_another_class(tmp_path):
     model.save_pretrained(tmp_path)
     base = transformers.AutoModel.from_pretrained(tmp_path)
     assert torch.equal(base(IDS).last_hidden_state, model.model(IDS).last_hidden_state)
-    assert hasattr(transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path).model.layers[0].mlp.up_proj, "qweight")
+    assert hasattr(
+        transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path).model.layers[0].mlp.up_proj, "qweight"
+    )
 
 
 def test_gpt2_saved_without_its_prefix(tmp_path):
@@ -122,7 +129,10 @@ def test_a_dense_model_loads_dense_and_options_reach_transformers(tmp_path):
 def test_a_bitsandbytes_config_is_understood(tmp_path):
     tiny_llama().save_pretrained(tmp_path)
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    assert qsdk.load_pretrained(tmp_path, quantization_config=config).model.layers[0].mlp.up_proj.qweight.format.scheme == "nf4"
+    assert (
+        qsdk.load_pretrained(tmp_path, quantization_config=config).model.layers[0].mlp.up_proj.qweight.format.scheme
+        == "nf4"
+    )
 
 
 def test_errors_while_quantizing_on_load(tmp_path):
@@ -143,7 +153,9 @@ def test_f3_max_memory_counts_packed_bytes_and_offloads_the_rest(source, tmp_pat
     qsdk.quantize_model(model).save_pretrained(tmp_path / "packed")
     size, options = model.get_memory_footprint(), {"quantize": "nf4"} if source == "dense" else {}
     for share, offloads in ((1.3, False), (0.6, True)):
-        loaded = qsdk.load_pretrained(tmp_path / source, device_map="auto", max_memory={"cpu": int(share * size)}, **options)
+        loaded = qsdk.load_pretrained(
+            tmp_path / source, device_map="auto", max_memory={"cpu": int(share * size)}, **options
+        )
         assert any(parameter.is_meta for parameter in loaded.parameters()) == offloads
         assert sum(parameter.nbytes for parameter in loaded.parameters() if not parameter.is_meta) <= share * size
         for _ in range(2):

@@ -8,6 +8,7 @@ import json
 import numpy as np
 import torch
 from safetensors.torch import save_file
+
 from support import tiny_llama
 
 
@@ -54,7 +55,9 @@ def awq(n, k, version="gemm", group=32):
     else:
         row, column = torch.meshgrid(torch.arange(n), torch.arange(k), indexing="ij")
         j = column % 32
-        place = 256 * (column // 64) + 64 * (row % 4) + 32 * (column // 32 % 2) + 8 * (j // 2 % 4) + 4 * (j % 2) + j // 8
+        place = (
+            256 * (column // 64) + 64 * (row % 4) + 32 * (column // 32 % 2) + 8 * (j // 2 % 4) + 4 * (j % 2) + j // 8
+        )
         nibbles = torch.zeros(n // 4, 4 * k).long().index_put((row // 4, place), codes)
         offsets = -padded[0] * padded[1]
         tensors = {"qweight": stream(nibbles, 4).view(torch.int16), "qzeros": offsets.T, "scales": padded[1].T}
@@ -69,7 +72,11 @@ def bitsandbytes(n, k, block=64, nested=False, storage=torch.uint8):
     scales = torch.rand(blocks) / 10
     tensors = {"weight.absmax": scales, "weight.quant_map": table}
     if nested:
-        small, wide, levels = torch.randint(0, 256, (blocks,)), torch.rand(-(-blocks // 256)) / 20, torch.linspace(-1, 1, 256)
+        small, wide, levels = (
+            torch.randint(0, 256, (blocks,)),
+            torch.rand(-(-blocks // 256)) / 20,
+            torch.linspace(-1, 1, 256),
+        )
         tensors |= {"weight.absmax": small.byte(), "weight.nested_absmax": wide, "weight.nested_quant_map": levels}
         state |= {"nested_blocksize": 256, "nested_offset": 0.05}
         scales = levels[small] * wide[torch.arange(blocks) // 256] + 0.05
@@ -85,7 +92,9 @@ def compressed_tensors(n, k, bits=4, group=32, symmetric=False, scattered=False)
     tensors |= {} if symmetric else {"weight_zero_point": stream(zeros.T, bits).T}
     tensors |= {"weight_g_idx": owners.int()} if scattered else {}
     weights = {"num_bits": bits, "type": "int", "symmetric": symmetric}
-    weights |= {"strategy": "channel", "group_size": None} if group == -1 else {"strategy": "group", "group_size": group}
+    weights |= (
+        {"strategy": "channel", "group_size": None} if group == -1 else {"strategy": "group", "group_size": group}
+    )
     groups = {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": None}}
     return tensors, {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}, dense
 
@@ -93,7 +102,11 @@ def compressed_tensors(n, k, bits=4, group=32, symmetric=False, scattered=False)
 def torchao(n, k, bits=4, group=32):
     codes, zeros, scales, _, dense = integers(n, k, bits, group)
     half = 2 ** (bits - 1)
-    tensors = {"_weight_qdata": (codes - half).char(), "_weight_zero_point": (zeros - half).char(), "_weight_scale": scales}
+    tensors = {
+        "_weight_qdata": (codes - half).char(),
+        "_weight_zero_point": (zeros - half).char(),
+        "_weight_scale": scales,
+    }
     data = {"block_size": [1, group], "target_dtype": {"_data": f"int{bits}"}}
     tensors["weight"] = json.dumps({"_type": "IntxUnpackedToInt8Tensor", "_data": data})
     return tensors, {"quant_method": "torchao"}, dense
@@ -108,11 +121,17 @@ def vptq(n, k, length=6, count=256, residual=16, books=2, outliers=4, packed=Tru
     columns = [extra[0, picks[0, :, j]].flatten()[:n].float() for j in range(outliers)]
     for book in range(books):
         for j in range(width):
-            columns.append((tables[0][book, main[book, :, j]].float() + tables[1][book, rest[book, :, j]]).flatten()[:n])
+            columns.append(
+                (tables[0][book, main[book, :, j]].float() + tables[1][book, rest[book, :, j]]).flatten()[:n]
+            )
     dense = torch.stack(columns, 1)[:, order.argsort()] * scale + offset
     bits = (count - 1).bit_length(), (residual - 1).bit_length()
     tensors = {"centroids.weight": tables[0].flatten(1), "res_centroids.weight": tables[1].flatten(1)}
-    tensors |= {"indices": stream(main + (rest << bits[0]), sum(bits))} if packed else {"indices": main.short(), "res_indices": rest.short()}
+    tensors |= (
+        {"indices": stream(main + (rest << bits[0]), sum(bits))}
+        if packed
+        else {"indices": main.short(), "res_indices": rest.short()}
+    )
     tensors |= {"outlier_centroids.weight": extra.flatten(1), "outlier_indices": picks.short().view(torch.float16)}
     tensors |= {"perm": order.short(), "weight_scale": scale, "weight_bias": offset}
     layer = {"in_features": k, "out_features": n, "vector_lens": [4, length], "num_centroids": [8, count]}
@@ -123,12 +142,14 @@ def vptq(n, k, length=6, count=256, residual=16, books=2, outliers=4, packed=Tru
 
 def save(folder, layers, config=None, dense=None):
     """`layers` maps module names to what a writer returned."""
-    tensors, metadata, settings = dict(dense or {}), {"format": "pt"}, {}
-    for name, (parts, settings, _) in layers.items():
+    tensors, metadata, settings = dict(dense or {}), {"format": "pt"}, list(layers.values())[-1][1]
+    for name, (parts, _, _) in layers.items():
         tensors |= {f"{name}.{key}": value.contiguous() for key, value in parts.items() if not isinstance(value, str)}
         metadata |= {f"{name}.{key}": value for key, value in parts.items() if isinstance(value, str)}
     if "config_for_layers" in settings:
-        settings = settings | {"config_for_layers": {name: layer[1]["config_for_layers"] for name, layer in layers.items()}}
+        settings = settings | {
+            "config_for_layers": {name: layer[1]["config_for_layers"] for name, layer in layers.items()}
+        }
     folder.mkdir(exist_ok=True)
     save_file(tensors, folder / "model.safetensors", metadata)
     (folder / "config.json").write_text(json.dumps({**(config or {}), "quantization_config": settings}, indent=1))
@@ -171,7 +192,9 @@ def save_gguf(file, model, kind="Q8_0", extra=None, **limits):
             parameter.data = torch.from_numpy(gguf.dequantize(data, kind).copy())
         if config.model_type == "llama" and ("q_proj" in key or "k_proj" in key):
             data = data.reshape(-1, 2, size // 2, *data.shape[1:]).swapaxes(1, 2).reshape(data.shape)
-        writer.add_tensor(names.get_name(key, try_suffixes=(".weight", ".bias")), np.ascontiguousarray(data), raw_dtype=raw)
+        writer.add_tensor(
+            names.get_name(key, try_suffixes=(".weight", ".bias")), np.ascontiguousarray(data), raw_dtype=raw
+        )
     for name, data in (extra or {}).items():
         writer.add_tensor(name, data.numpy())
     writer.write_header_to_file()

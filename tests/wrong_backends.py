@@ -246,7 +246,9 @@ class SplitKPartialsIn16Bits(Right):
 @wrong("lost precision")
 class Float32AsTf32(Right):
     def sums(self, x, w):
-        return super().sums((x.view(torch.int32) + 0x1000 & ~0x1FFF).view(x.dtype) if x.dtype == torch.float32 else x, w)
+        return super().sums(
+            (x.view(torch.int32) + 0x1000 & ~0x1FFF).view(x.dtype) if x.dtype == torch.float32 else x, w
+        )
 
 
 @wrong("lost precision")

@@ -1,11 +1,11 @@
 """Low-bit model weights, correct and fast on any hardware."""
 
 from qsdk import backend, nn
+from qsdk._checkpoints.reading import read_checkpoint
 from qsdk._dispatch.choice import FallbackWarning
 from qsdk._dispatch.registry import list_backends
 from qsdk._dispatch.selection import get_backend, set_backend, use_backend
 from qsdk._errors import QsdkError
-from qsdk._checkpoints.reading import read_checkpoint
 from qsdk._models import import_hooks as _import_hooks
 from qsdk._models.config import QuantizationConfig
 from qsdk._models.loading import load_pretrained
@@ -21,8 +21,6 @@ __all__ = [
     "QsdkError",
     "QuantizationConfig",
     "QuantizedWeight",
-    "load_pretrained",
-    "read_checkpoint",
     "backend",
     "dequantize",
     "explain",
@@ -30,11 +28,13 @@ __all__ = [
     "get_backend",
     "linear",
     "list_backends",
+    "load_pretrained",
     "matmul_4bit",
     "nn",
     "prepare",
     "quantize",
     "quantize_model",
+    "read_checkpoint",
     "set_backend",
     "use_backend",
 ]

@@ -2,11 +2,11 @@ import pickle
 
 import pytest
 import torch
-from support import assert_layer, assert_product, make_layer, tiny_llama
 from torch import nn
 
 import qsdk
 from qsdk.backend import QuantizedWeight
+from support import assert_layer, assert_product, make_layer, tiny_llama
 
 
 def test_the_device_is_as_strict_as_a_real_one():

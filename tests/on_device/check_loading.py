@@ -1,9 +1,9 @@
 import pytest
 import torch
-from support import relative_error, tiny_llama
-from writers import WRITERS, save_gguf, save_model
 
 import qsdk
+from support import relative_error, tiny_llama
+from writers import WRITERS, save_gguf, save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::qsdk.FallbackWarning")
 IDS = torch.arange(5)[None]
@@ -16,7 +16,9 @@ def test_f3_every_format_loads_onto_the_device_and_offloads(writer, elsewhere, t
         save_gguf(tmp_path / "model.gguf", dense := tiny_llama())
     else:
         dense = save_model(tmp_path, writer)
-    places = {"model.layers": elsewhere} | dict.fromkeys(("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"), "sim:0")
+    places = {"model.layers": elsewhere} | dict.fromkeys(
+        ("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"), "sim:0"
+    )
     model = qsdk.load_pretrained(tmp_path, device_map=places if elsewhere else None)
     assert model.device.type == "sim"
     for _ in range(2):
@@ -27,7 +29,9 @@ def test_f3_every_format_loads_onto_the_device_and_offloads(writer, elsewhere, t
 def test_f31_a_prepared_model_saves_the_same_file(tmp_path):
     tiny_llama(tied=True).save_pretrained(tmp_path / "dense")
     for name, place in (("sim", None), ("cpu", "cpu")):
-        model = qsdk.load_pretrained(tmp_path / "dense", device_map=place, quantize=qsdk.QuantizationConfig(embeddings=True))
+        model = qsdk.load_pretrained(
+            tmp_path / "dense", device_map=place, quantize=qsdk.QuantizationConfig(embeddings=True)
+        )
         assert bool(model.model.layers[0].mlp.up_proj.qweight.format.layout) == (name == "sim")
         assert model.lm_head.codes is model.model.embed_tokens.codes
         model.save_pretrained(tmp_path / name)

@@ -43,7 +43,17 @@ def probe() -> str | None:
 class CpuBackend(Backend):
     kinds = tuple(_POINTERS)
     bits = range(2, 9)
-    features = ("table", "zeros", "offsets", "permutation", "super_scales", "e8m0", "residuals", "outliers", "column_norms")
+    features = (
+        "table",
+        "zeros",
+        "offsets",
+        "permutation",
+        "super_scales",
+        "e8m0",
+        "residuals",
+        "outliers",
+        "column_norms",
+    )
 
     def __init__(self) -> None:
         self._library = Library(_library_path())
@@ -94,7 +104,9 @@ class CpuBackend(Backend):
     def _packer(self, format: Format) -> Callable[..., bytes]:
         """A function from what varies between calls to the bytes of a `Call`."""
         slots = _POINTERS[format.kind]
-        real = next(format.parts[name].dtype for name in ("centroids", "super_scales", "scales") if name in format.parts)
+        real = next(
+            format.parts[name].dtype for name in ("centroids", "super_scales", "scales") if name in format.parts
+        )
         sizes = (*format.shape, *(getattr(format, name, 0) for name in _SIZES))
         present = sum(1 << slots.index(name) for name in format.parts)
         fixed = (self._library.isas.index(self.isa), *sizes, _TYPES[real], present)

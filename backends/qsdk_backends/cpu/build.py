@@ -34,9 +34,7 @@ def find_compiler() -> list[str]:
     raise BuildError(f"CXX={chosen[0]} was not found" if chosen else "no C++ compiler was found")
 
 
-def build(
-    library: Path, flags: Sequence[str] = (), isa_flags: Mapping[str, Sequence[str]] | None = None
-) -> Path:
+def build(library: Path, flags: Sequence[str] = (), isa_flags: Mapping[str, Sequence[str]] | None = None) -> Path:
     """Compiles kernels.cpp once for each instruction set, and links them behind one C interface."""
     compiler = [*find_compiler(), *_FLAGS, *flags]
     if isa_flags is None:

@@ -3,13 +3,32 @@
 import torch
 from torch import Tensor
 
-from qsdk.backend import Backend, BackendInfo, CodebookFormat, GroupedFormat, QuantizedWeight, hookimpl, unpack_bits, untile
+from qsdk.backend import (
+    Backend,
+    BackendInfo,
+    CodebookFormat,
+    GroupedFormat,
+    QuantizedWeight,
+    hookimpl,
+    unpack_bits,
+    untile,
+)
 
 
 class ReferenceBackend(Backend):
     kinds = ("grouped", "codebook")
     bits = range(2, 9)
-    features = ("table", "zeros", "offsets", "permutation", "super_scales", "e8m0", "residuals", "outliers", "column_norms")
+    features = (
+        "table",
+        "zeros",
+        "offsets",
+        "permutation",
+        "super_scales",
+        "e8m0",
+        "residuals",
+        "outliers",
+        "column_norms",
+    )
 
     def describe(self) -> str:
         return "plain torch"

@@ -33,7 +33,7 @@ def memory_read(qweight: QuantizedWeight) -> Contender:
 
 
 def dense(weight: Tensor) -> Contender:
-    layer = torch.nn.Linear(*reversed(weight.shape), bias=False, device="meta")
+    layer = torch.nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight = torch.nn.Parameter(weight, requires_grad=False)
     return Contender(weight, weight.nbytes, lambda: copy.deepcopy(layer))
 
@@ -70,7 +70,10 @@ def torch_int4(weight: Tensor) -> Contender:
     codes, scales, values = symmetric_int4(weight)
     factors = torch.stack([scales.T, torch.zeros_like(scales.T)], dim=-1).to(weight.dtype).contiguous()
     if weight.is_cpu:
-        packed, product = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes, 1), torch._weight_int4pack_mm_for_cpu
+        packed, product = (
+            torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes, 1),
+            torch._weight_int4pack_mm_for_cpu,
+        )
     else:
         pairs = (codes[:, ::2] << 4 | codes[:, 1::2]).to(torch.uint8)
         packed, product = torch._convert_weight_to_int4pack(pairs, 2), torch._weight_int4pack_mm

@@ -13,7 +13,16 @@ from qsdk._errors import CheckpointError, InvalidTypeError, NotFoundError, requi
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 _INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 # In order of preference. A folder often holds other tensors too, so only the first match is read.
-_WEIGHTS = ("model.safetensors", _INDEXES[0], "pytorch_model.bin", _INDEXES[1], "*.gguf", "*.pt", "*.safetensors", "*.bin")
+_WEIGHTS = (
+    "model.safetensors",
+    _INDEXES[0],
+    "pytorch_model.bin",
+    _INDEXES[1],
+    "*.gguf",
+    "*.pt",
+    "*.safetensors",
+    "*.bin",
+)
 _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.)")
 
 
@@ -88,7 +97,9 @@ def open_shards(files: list[Path]) -> tuple[dict[str, Stored], dict[str, Any], i
     tensors: dict[str, Stored] = {}
     metadata: dict[str, Any] = {}
     for file in files:
-        found, notes = (open_pickle(file), {}) if file.suffix.lower() in (".pt", ".pth", ".bin") else open_safetensors(file)
+        found, notes = (
+            (open_pickle(file), {}) if file.suffix.lower() in (".pt", ".pth", ".bin") else open_safetensors(file)
+        )
         if twice := found.keys() & tensors.keys():
             raise found[min(twice)].error(f"is also in {tensors[min(twice)].file}")
         tensors.update(found)

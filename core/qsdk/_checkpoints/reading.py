@@ -62,7 +62,7 @@ def _take_settings(config: dict[str, Any], file: Path) -> Settings:
             if isinstance(holder, dict) and (section := holder.pop(key, None)) is not None:
                 own = Settings(section, f"{file}: {key}")
                 values.update({name.lower(): value for name, value in own.raw.items() if value is not None})
-                places = [own.where]
+                places = [str(own.where)]
     return Settings(values, places[0] if places else file)
 
 
@@ -86,7 +86,9 @@ def read_layers(source: Source, config: dict[str, Any] | None, file_bytes: int) 
                     source.take_if_present(f"{name}.{suffix}")
     for name, tensor in source.tensors.items():
         if name.endswith(".weight") and (tensor.dtype.itemsize == 1 or not tensor.is_floating_point()):
-            problems[name.removesuffix(".weight")] = str(tensor.error(f"is {tensor.dtype}, with no scales that qsdk reads"))
+            problems[name.removesuffix(".weight")] = str(
+                tensor.error(f"is {tensor.dtype}, with no scales that qsdk reads")
+            )
         elif name.endswith((".act.scales", ".activation_fn.scales", ".gelu_impl.scales")):
             problems[name] = str(tensor.error("rescales an activation function, which qsdk does not support"))
     notes = list(dict.fromkeys(source.warnings))
@@ -109,7 +111,9 @@ def _method(source: Source) -> str:
     # Older configs have no quant_method, and llm-awq has no config.
     if _layer_names(source.tensors, ("qzeros",)):
         if not settings.raw:
-            raise CheckpointError(f"{source.where} holds GPTQ or AWQ tensors, but {settings.where} has no quantization_config")
+            raise CheckpointError(
+                f"{source.where} holds GPTQ or AWQ tensors, but {settings.where} has no quantization_config"
+            )
         return "awq" if settings.get("w_bit", "zero_point", "version") is not None else "gptq"
     for method in ("llm-awq", "bitsandbytes", "qsdk"):
         if _layer_names(source.tensors, READERS[method].SUFFIXES[:1]):

@@ -50,7 +50,9 @@ class Stored:
         """None in `shape` stands for any size but zero."""
         if dtypes and self.dtype not in dtypes:
             raise self.error(f"has dtype {self.dtype}, not {' or '.join(map(str, dtypes))}")
-        if len(shape) != len(self.shape) or not all(s and want in (None, s) for s, want in zip(self.shape, shape, strict=True)):
+        if len(shape) != len(self.shape) or not all(
+            s and want in (None, s) for s, want in zip(self.shape, shape, strict=True)
+        ):
             wanted = ", ".join("any" if size is None else str(size) for size in shape)
             raise self.error(f"has shape {list(self.shape)}, but {because or 'its format'} needs [{wanted}]")
         return self
@@ -67,7 +69,7 @@ def read_bytes(file: Path, offset: int, count: int) -> Tensor:
     data = torch.empty(count, dtype=torch.uint8, device="cpu")
     with file.open("rb") as stream:
         stream.seek(offset)
-        if stream.readinto(data.numpy()) != count:
+        if stream.readinto(data.numpy().data) != count:
             raise CheckpointError(f"{file} became shorter while it was being read")
     return data
 
@@ -144,7 +146,9 @@ def open_safetensors(file: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
 
 
 def _sizes(values: object, lengths: Any) -> bool:
-    return isinstance(values, list) and len(values) in lengths and all(type(v) is int and 0 <= v < 2**63 for v in values)
+    return (
+        isinstance(values, list) and len(values) in lengths and all(type(v) is int and 0 <= v < 2**63 for v in values)
+    )
 
 
 def check_disjoint(spans: list[tuple[int, Stored]]) -> None:

@@ -10,11 +10,11 @@ import typer
 from qsdk._cli.bench import bench
 from qsdk._cli.conformance import conformance
 from qsdk._cli.convert import convert
-from qsdk._cli.inspect import inspect
-from qsdk._cli.output import plain
 from qsdk._cli.doctor import doctor
 from qsdk._cli.generate import generate
+from qsdk._cli.inspect import inspect
 from qsdk._cli.new_backend import new_backend
+from qsdk._cli.output import plain
 from qsdk._errors import QsdkError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -35,7 +35,7 @@ def _root(version: bool = typer.Option(False, "--version", callback=_show_versio
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwinds, so that partial files are removed
-    warnings.formatwarning = lambda message, *_: plain(f"warning: {message}\n")  # type: ignore[assignment]
+    warnings.formatwarning = lambda message, *_: plain(f"warning: {message}\n")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

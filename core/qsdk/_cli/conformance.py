@@ -74,9 +74,9 @@ def conformance(
     complete = len(results) == len(every)
     run = Report(backend, runner.target, environment(), options, complete, results, time.perf_counter() - started)
 
-    for path, render in ((report, _as_json_text), (junit, Report.as_junit), (html, as_html)):
-        if path:
-            write_text(path, render(run))
+    for file, render in ((report, _as_json_text), (junit, Report.as_junit), (html, as_html)):
+        if file:
+            write_text(file, render(run))
     if json:
         print_json(run.as_json())
     else:
@@ -114,7 +114,9 @@ def _print(report: Report) -> None:
     if len(report.problems) > SHOWN_FAILURES:
         print(f"... and {len(report.problems) - SHOWN_FAILURES} more; --html or --report has them all.\n")
 
-    print(plain(f"{report.backend} on {report.target['device']}, {report.verification}: {report.target['description']}"))
+    print(
+        plain(f"{report.backend} on {report.target['device']}, {report.verification}: {report.target['description']}")
+    )
     shown = [status for status, count in report.counts.items() if count or status in (PASSED, FAILED)]
     tally = Counter((result.id.split("/")[0], result.status) for result in report.results)
     categories = dict.fromkeys(category for category, _ in tally)
@@ -123,6 +125,8 @@ def _print(report: Report) -> None:
     for (status, reason), count in reasons.most_common(8):
         print(plain(f"{status} ({count}): {reason}"))
     by = report.summary()["passed_by"]
-    print(f"passes: {by['own']} by its own kernels, {by['composed']} composed by the core, {by['core']} needing no kernel")
+    print(
+        f"passes: {by['own']} by its own kernels, {by['composed']} composed by the core, {by['core']} needing no kernel"
+    )
     counts = ", ".join(f"{report.counts[status]} {status}" for status in shown)
     print(plain(f"{counts} in {report.seconds:.0f} s\n{report.verdict}"))

@@ -27,12 +27,16 @@ def convert(
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise InvalidValueError(f"{destination} already exists; name a new or empty folder")
     checkpoint = open_checkpoint(locate(source, gguf_file=gguf_file))
-    model = load_checkpoint(checkpoint, device_map="cpu", quantize=quantization(checkpoint, scheme, group_size, embeddings))
+    model = load_checkpoint(
+        checkpoint, device_map="cpu", quantize=quantization(checkpoint, scheme, group_size, embeddings)
+    )
     with staged(destination.resolve()) as draft:
         model.save_pretrained(draft)
         if checkpoint.where.suffix.lower() == ".gguf" or not Path(source).exists():
             try:
-                load_tokenizer(checkpoint.where if Path(source).exists() or gguf_file else source).save_pretrained(draft)
+                load_tokenizer(checkpoint.where if Path(source).exists() or gguf_file else source).save_pretrained(
+                    draft
+                )
             except QsdkError as error:
                 print(plain(f"warning: no tokenizer was saved: {error}"), file=sys.stderr)
         else:

@@ -21,7 +21,9 @@ def doctor(json: JsonFlag = False) -> None:
         selected, error = None, str(problem)
 
     if json:
-        print_json({"environment": environment(), "selected": selected, "error": error, "backends": backends, "hints": hints})
+        print_json(
+            {"environment": environment(), "selected": selected, "error": error, "backends": backends, "hints": hints}
+        )
     else:
         print(", ".join(f"{name} {value}" for name, value in environment().items()))
         print_table(

@@ -8,7 +8,19 @@ import typer
 
 from qsdk._checkpoints.files import locate
 from qsdk._checkpoints.reading import open_checkpoint
-from qsdk._cli.options import BackendOption, DtypeOption, GgufOption, ModelArgument, EmbeddingsOption, GroupSizeOption, QuantizeOption, quantization, describe_backend, parse_dtype, select
+from qsdk._cli.options import (
+    BackendOption,
+    DtypeOption,
+    EmbeddingsOption,
+    GgufOption,
+    GroupSizeOption,
+    ModelArgument,
+    QuantizeOption,
+    describe_backend,
+    parse_dtype,
+    quantization,
+    select,
+)
 from qsdk._cli.output import plain
 from qsdk._cli.tokenizer import load_tokenizer
 from qsdk._errors import InvalidValueError
@@ -39,7 +51,9 @@ def generate(
     config = quantization(checkpoint, scheme, group_size, embeddings)
     words = load_tokenizer(tokenizer or (checkpoint.where if Path(model).exists() or gguf_file else model))
     if words.chat_template and not raw:
-        inputs = words.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt")
+        inputs = words.apply_chat_template(
+            [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
+        )
     else:
         inputs = words(prompt, return_tensors="pt")
     if not (length := inputs["input_ids"].shape[1]):
@@ -89,6 +103,7 @@ def _summary(model: Any, prompt_tokens: int, times: list[float]) -> str:
     memory = sum(parameter.nbytes for parameter in model.parameters())
     speed = f"{(len(times) - 2) / (times[-1] - times[1]):.1f}" if len(times) > 2 else f"{1 / (times[1] - times[0]):.1f}"
     return (
-        f"backend: {' and '.join(map(describe_backend, sorted(served))) or 'none'} | memory: {memory / 1e6:.0f} MB of weights | "
+        f"backend: {' and '.join(map(describe_backend, sorted(served))) or 'none'} | "
+        f"memory: {memory / 1e6:.0f} MB of weights | "
         f"{speed} tokens/s for {len(times) - 1} tokens, after {prompt_tokens} of prompt in {times[1] - times[0]:.2f} s"
     )

@@ -22,7 +22,9 @@ from qsdk._spec.format import FLOAT_DTYPES, Format, dtype_name
 from qsdk._spec.weight import empty_weight
 
 
-def inspect(path: ModelArgument, backend: BackendOption = None, gguf_file: GgufOption = None, json: JsonFlag = False) -> None:
+def inspect(
+    path: ModelArgument, backend: BackendOption = None, gguf_file: GgufOption = None, json: JsonFlag = False
+) -> None:
     """Show a checkpoint's format, size and kernels, and what is wrong with it. Exits with 1 if anything is."""
     select(backend)
     checkpoint = open_checkpoint(locate(path, gguf_file=gguf_file))
@@ -35,7 +37,10 @@ def inspect(path: ModelArgument, backend: BackendOption = None, gguf_file: GgufO
 
     layers = [_layer(name, layer.format, checkpoint.dtype) for name, layer in checkpoint.layers.items()]
     packed, weights = sum(row["bytes"] for row in layers), sum(math.prod(row["shape"]) for row in layers)
-    dense = sum(math.prod(t.shape) * (checkpoint.dtype if t.is_floating_point() else t.dtype).itemsize for t in checkpoint.dense.values())
+    dense = sum(
+        math.prod(t.shape) * (checkpoint.dtype if t.is_floating_point() else t.dtype).itemsize
+        for t in checkpoint.dense.values()
+    )
     report = {
         "path": str(checkpoint.where),
         "format": checkpoint.method,
@@ -93,11 +98,16 @@ def _layer(name: str, format: Format, dtype: torch.dtype) -> dict[str, Any]:
 def _print(report: dict[str, Any]) -> None:
     bits = f", {report['bits_per_weight']:.2f} bits a weight" if report["layers"] else ""
     print(plain(f"{report['path']}\nformat: {report['format']}, {len(report['layers'])} quantized layers{bits}"))
-    print(f"memory: {report['memory_bytes'] / 1e6:.1f} MB in {report['dtype']}, from {report['file_bytes'] / 1e6:.1f} MB on disk")
+    print(
+        f"memory: {report['memory_bytes'] / 1e6:.1f} MB in {report['dtype']}, "
+        f"from {report['file_bytes'] / 1e6:.1f} MB on disk"
+    )
     alike = defaultdict(list)
     for row in report["layers"]:
         served = (" ".join(row[rows].values()) for rows in ("one_row", "many_rows"))
-        alike[(re.sub(r"\.\d+\.", ".*.", row["name"]), row["format"], f"{row['bits_per_weight']:.2f}", *served)].append(row)
+        alike[(re.sub(r"\.\d+\.", ".*.", row["name"]), row["format"], f"{row['bits_per_weight']:.2f}", *served)].append(
+            row
+        )
     if alike:
         rows = ((name, len(same), *rest) for (name, *rest), same in alike.items())
         print_table(("layers", "count", "format", "bits", "one row", "many rows"), rows)

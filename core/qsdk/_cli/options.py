@@ -5,10 +5,10 @@ from typing import Annotated
 import torch
 import typer
 
+from qsdk._checkpoints.source import Checkpoint
 from qsdk._dispatch.registry import registry
 from qsdk._dispatch.selection import get_backend, set_backend
 from qsdk._errors import InvalidValueError, unknown
-from qsdk._checkpoints.source import Checkpoint
 from qsdk._models.config import QuantizationConfig
 from qsdk._spec.format import FLOAT_DTYPES, dtype_name
 from qsdk._spec.schemes import SCHEMES
@@ -41,7 +41,9 @@ def quantization(
     if not checkpoint.layers:
         return QuantizationConfig(scheme or "nf4", group_size=group_size, embeddings=embeddings)
     if scheme or group_size is not None or embeddings:
-        raise InvalidValueError(f"{checkpoint.where} is already quantized; leave out --scheme, --group-size and --embeddings")
+        raise InvalidValueError(
+            f"{checkpoint.where} is already quantized; leave out --scheme, --group-size and --embeddings"
+        )
     return None
 
 

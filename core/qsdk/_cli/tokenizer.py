@@ -3,7 +3,15 @@ from typing import Any
 
 from qsdk._errors import CheckpointError, describe, require
 
-TOKENIZER_FILES = ("tokenizer*", "vocab.*", "merges.txt", "*.model", "special_tokens_map.json", "added_tokens.json", "chat_template*")
+TOKENIZER_FILES = (
+    "tokenizer*",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template*",
+)
 
 
 def load_tokenizer(source: str | Path) -> Any:

@@ -100,7 +100,13 @@ def _fresh(result: Tensor, arena: Arena) -> Tensor:
 
 
 def _check_gradients(
-    case: Case, target: Target, operands: Operands, arena: Arena, weight: QuantizedWeight, grad: Tensor, bias: Tensor | None
+    case: Case,
+    target: Target,
+    operands: Operands,
+    arena: Arena,
+    weight: QuantizedWeight,
+    grad: Tensor,
+    bias: Tensor | None,
 ) -> None:
     x = torch.ones(*case.lead, case.k, dtype=grad.dtype, device=grad.device, requires_grad=True)
     with target.guarded(arena):

@@ -46,7 +46,7 @@ def guess_cause(case: Mismatch) -> str | None:
 
 
 def _where(wrong: Array) -> str | None:
-    rows, columns = wrong.any(1).nonzero()[0], wrong.any(0).nonzero()[0]
+    rows, columns = np.flatnonzero(wrong.any(1)), np.flatnonzero(wrong.any(0))
     for indices, total, what in ((columns, wrong.shape[1], "columns"), (rows, wrong.shape[0], "rows")):
         first = indices[0]
         if first and len(indices) > 0.7 * (total - first) and (first % 4 == 0 or first in (1, total - 1)):
@@ -67,7 +67,10 @@ def _mistakes(case: Mismatch) -> Iterator[tuple[str, Array]]:
     yield "the weight is transposed", with_values(values.T.reshape(n, k))
     yield "the weight is transposed", with_values(values.reshape(k, n).T)
     for kept in sorted({k - 1, *(k - k % step for step in (8, 16, 32, 64, 128, 256))} - {0, k}):
-        yield f"only the tail is wrong: K's columns from {kept} on are dropped", with_values(values * (np.arange(k) < kept))
+        yield (
+            f"only the tail is wrong: K's columns from {kept} on are dropped",
+            with_values(values * (np.arange(k) < kept)),
+        )
     if isinstance(weight.format, GroupedFormat):
         for cause, misread in _misreadings(weight.format, oracle.arrays(weight)):
             yield cause, with_values(misread)

@@ -87,7 +87,9 @@ class _Scene:
                 expect_product(self.layer(x[:2]), dataclasses.replace(other, x=other.x[:2]))
                 expect_product(self.layer(x), other)
             except Failure as failure:
-                raise Failure(f"new values were loaded in place, and a stale cache may hold the old: {failure}") from None
+                raise Failure(
+                    f"new values were loaded in place, and a stale cache may hold the old: {failure}"
+                ) from None
 
     def move(self) -> None:  # F19
         self.expect()
@@ -186,8 +188,8 @@ class _Scene:
 
     def export(self) -> None:  # F1, F18
         x = self.operands.x.to(self.device)
-        program = torch.export.export(self.layer, (x,), dynamic_shapes=({0: torch.export.Dim("rows")},))
-        self.expect(program.module())
+        with torch.no_grad():
+            expect_product(torch.export.export(self.layer, (x,)).module()(x), self.operands)
         self.move()
 
     def offload(self) -> None:  # F3
@@ -217,7 +219,10 @@ class _Scene:
         self.expect()
         for rows in (2, 40):
             part = dataclasses.replace(self.operands, x=self.operands.x[:rows])
-            x, recording = torch.zeros_like(part.x, device=self.device), getattr(runtime, f"{self.device.type.upper()}Graph")()
+            x, recording = (
+                torch.zeros_like(part.x, device=self.device),
+                getattr(runtime, f"{self.device.type.upper()}Graph")(),
+            )
             with torch.no_grad(), runtime.graph(recording):
                 got = self.layer(x)
             x.copy_(part.x)

@@ -100,7 +100,9 @@ class Arena:
                 raise Failure(f"the kernel changed {buffer.name}; inputs are never written to")
 
     def overlaps_input(self, result: Tensor) -> bool:
-        return any(b.snapshot is not None and b.raw.untyped_storage() is result.untyped_storage() for b in self._buffers)
+        return any(
+            b.snapshot is not None and b.raw.untyped_storage() is result.untyped_storage() for b in self._buffers
+        )
 
 
 def _fenced(size: int, at_front: bool) -> tuple[Tensor, int]:

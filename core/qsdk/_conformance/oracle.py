@@ -62,7 +62,9 @@ def _codebook(format: CodebookFormat, stored: Mapping[str, Array]) -> list[Array
     main, residual = np.zeros((n, k)), np.zeros((n, k))
     start, width = format.outlier_columns, format.codebook_columns
     if start:
-        main[:, :start] = look_up("outlier_centroids", 0, _fields(stored["outlier_indices"], format.outlier_bits, start))
+        main[:, :start] = look_up(
+            "outlier_centroids", 0, _fields(stored["outlier_indices"], format.outlier_bits, start)
+        )
     for book in range(format.codebooks):
         columns = slice(start + book * width, start + (book + 1) * width)
         fields = _fields(stored["indices"][:, book], format.index_bits + format.residual_bits, width).astype(np.int64)

@@ -12,7 +12,8 @@ _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }
 h1 { font-size: 1.4rem; padding: .6rem 1rem; border-radius: 6px } h2 { font-size: 1.1rem; margin-top: 2rem }
 table { border-collapse: collapse } th, td { border: 1px solid var(--line); padding: .2rem .8rem; text-align: left }
-.own, .passed { background: var(--good) } .composed, .partly { background: var(--mid) } .failed { background: var(--bad) }
+.own, .passed { background: var(--good) } .composed, .partly { background: var(--mid) }
+.failed { background: var(--bad) }
 .declined { opacity: .6 } summary { cursor: pointer; overflow-wrap: anywhere }
 pre { white-space: pre-wrap; overflow-wrap: anywhere; border-left: 3px solid var(--line); padding-left: 1rem }
 """
@@ -32,7 +33,8 @@ def as_html(report: Report) -> str:
         f"<p>{len(report.results)} cases in {report.seconds:.0f} seconds.</p>",
         f"<table>{_row('th', counts)}{_row('td', counts.values())}</table>",
         *(_each(report, status) for status in (FAILED, UNEXPECTED_PASS, KNOWN_FAILURE)),
-        "<h2>Support</h2><p><b>own</b>: the backend's kernel. <b>composed</b>: built by the core from its dequantize.</p>",
+        "<h2>Support</h2><p><b>own</b>: the backend's kernel. "
+        "<b>composed</b>: built by the core from its dequantize.</p>",
         f"<table>{_row('th', ('weight', *COLUMNS))}{support}</table>",
         *(_grouped(report, status) for status in (DECLINED, NOT_RUN, PASSED)),
         "<h2>Environment</h2>",
@@ -40,7 +42,11 @@ def as_html(report: Report) -> str:
     ]
     head = f'<meta charset="utf-8"><title>qsdk conformance: {escape(report.backend)}</title><style>{_STYLE}</style>'
     viewport = '<meta name="viewport" content="width=device-width, initial-scale=1">'
-    return f'<!doctype html>\n<html lang="en"><head>{head}{viewport}</head><body>\n' + "\n".join(sections) + "</body></html>\n"
+    return (
+        f'<!doctype html>\n<html lang="en"><head>{head}{viewport}</head><body>\n'
+        + "\n".join(sections)
+        + "</body></html>\n"
+    )
 
 
 def _row(tag: str, cells: Iterable[object]) -> str:

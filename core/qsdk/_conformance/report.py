@@ -114,7 +114,9 @@ class Report:
         )
         for result in self.results:
             classname = f"{self.backend}.{result.id.split('/')[0]}"
-            case = ElementTree.SubElement(suite, "testcase", classname=classname, name=result.id, time=str(result.seconds))
+            case = ElementTree.SubElement(
+                suite, "testcase", classname=classname, name=result.id, time=str(result.seconds)
+            )
             if result.status in skipped:
                 ElementTree.SubElement(case, "skipped", message=f"{result.status}: {result.message}")
             elif result.status != PASSED:
@@ -124,7 +126,9 @@ class Report:
         root.append(suite)
         text = ElementTree.tostring(root, encoding="unicode")
         # XML cannot hold these even as escapes, and a crashing driver prints anything.
-        return '<?xml version="1.0" encoding="utf-8"?>\n' + re.sub("[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]", "\ufffd", text)
+        return '<?xml version="1.0" encoding="utf-8"?>\n' + re.sub(
+            "[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]", "\ufffd", text
+        )
 
 
 def _cell(marks: set[str]) -> str:

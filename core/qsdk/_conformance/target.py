@@ -49,7 +49,9 @@ class Target:
         watched = copy.copy(backend)
         for kernel in filter(functools.partial(implements, backend), _KERNELS):
             setattr(watched, kernel, functools.partial(self._watch, kernel, getattr(backend, kernel)))
-        info = dataclasses.replace(installed.info, device_type=self.device.type, probe=lambda: None, load=lambda: watched)
+        info = dataclasses.replace(
+            installed.info, device_type=self.device.type, probe=lambda: None, load=lambda: watched
+        )
         self._installed, self._entry = installed, Entry(name, installed.package, info)
 
     @contextlib.contextmanager

@@ -60,7 +60,7 @@ def choose(
                 f"backend {wanted.name!r} serves {wanted.device_type} tensors, these are on {device}, "
                 "and strict=True allows no fallback"
             )
-    declined = {}
+    declined: dict[str, str] = {}
     for entry in candidates:
         offer = entry.problem() or _ask(entry, operator, Call("", format, dtype, rows, device))
         if not isinstance(offer, str):

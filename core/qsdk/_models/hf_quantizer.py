@@ -72,7 +72,9 @@ class Quantizer(HfQuantizer):
         elif self.pre_quantized and checkpoint_files:
             files = [Path(file) for file in checkpoint_files]
             tensors, metadata, size = open_shards(files)
-            checkpoint = read_layers(Source(files[0], tensors, Settings(record, "quantization_config"), metadata), None, size)
+            checkpoint = read_layers(
+                Source(files[0], tensors, Settings(record, "quantization_config"), metadata), None, size
+            )
             checkpoint.require_sound()
             fit_checkpoint(model, checkpoint, whole=False).require_sound()
             ignored = model._keys_to_ignore_on_load_unexpected or ()

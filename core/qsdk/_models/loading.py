@@ -69,7 +69,9 @@ def _options(quantize: object) -> QuantizationConfig | None:
         return QuantizationConfig(quantize)
     if type(quantize).__name__ == "BitsAndBytesConfig":  # so that a script written for it needs no other change
         given: Any = quantize
-        return QuantizationConfig(given.bnb_4bit_quant_type if given.load_in_4bit else "int8", skip=given.llm_int8_skip_modules)
+        return QuantizationConfig(
+            given.bnb_4bit_quant_type if given.load_in_4bit else "int8", skip=given.llm_int8_skip_modules
+        )
     raise InvalidTypeError(f"quantize must be a scheme's name or a qsdk.QuantizationConfig, not {quantize!r}")
 
 
@@ -173,7 +175,11 @@ def _check_depth(values: dict[str, Any], checkpoint: Checkpoint, where: Path) ->
     for key, value in values.items():
         if isinstance(value, dict):
             _check_depth(value, checkpoint, where)
-        elif type(value) is int and str(key).endswith(("_layers", "n_layer")) and value > len(checkpoint.dense) + len(checkpoint.layers):
+        elif (
+            type(value) is int
+            and str(key).endswith(("_layers", "n_layer"))
+            and value > len(checkpoint.dense) + len(checkpoint.layers)
+        ):
             raise CheckpointError(f"{where}: {key} is {value}, which is more than the checkpoint has tensors")
         elif type(value) is int and key == "num_labels" and value > checkpoint.file_bytes:
             raise CheckpointError(f"{where}: {key} is {value}, which is more than the checkpoint has bytes")
@@ -181,7 +187,7 @@ def _check_depth(values: dict[str, Any], checkpoint: Checkpoint, where: Path) ->
 
 def _model_class(transformers: Any, config: Any) -> Any:
     named = getattr(transformers, str((config.architectures or [""])[0]), None)
-    if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel) and named.config_class is type(config):
+    if getattr(named, "config_class", None) is type(config) and hasattr(named, "base_model_prefix"):
         return named
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None) or transformers.MODEL_MAPPING[type(config)]
 

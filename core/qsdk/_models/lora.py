@@ -23,6 +23,8 @@ from qsdk.nn import QuantizedLinear
 
 
 class LoraLinear(peft_layer.Linear):
+    base_layer: nn.Module
+    merged_adapters: list[str]
     _unmerged: tuple[QuantizedWeight, Tensor | None] | None = None
 
     @property
@@ -34,7 +36,9 @@ class LoraLinear(peft_layer.Linear):
         base = self.get_base_layer()
         old = unprepare(base.qweight)
         if not isinstance(old.format, GroupedFormat):
-            raise InvalidValueError(f"LoRA cannot be merged into a codebook weight, {old.format}; keep the adapter apart")
+            raise InvalidValueError(
+                f"LoRA cannot be merged into a codebook weight, {old.format}; keep the adapter apart"
+            )
         dense = nn.Linear(base.in_features, base.out_features, bias=False, device="meta")
         dense.weight, dense.bias = nn.Parameter(dequantize(old, torch.float32), False), copy.deepcopy(base.bias)
         wrapped, merged = self.base_layer, list(self.merged_adapters)

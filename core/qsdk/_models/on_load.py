@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from qsdk._errors import MismatchError, QsdkError
+from qsdk._memory import release_freed_memory
 from qsdk._models.config import QuantizationConfig
 from qsdk._models.plan import Job, check_skip, make_plan
 from qsdk._models.quantize import quantize_job
@@ -56,7 +57,7 @@ class OnLoad:
         return self._skeletons[key].bits_per_weight / 8 if packed else None
 
     def convert(self, tensors: dict[str, Any], model: Any, missing_keys: set[str], **_: Any) -> dict[str, Tensor]:
-        converted = {}
+        converted: dict[str, Tensor] = {}
         for key, value in tensors.items():
             dense = value[0] if isinstance(value, list) else value
             try:
@@ -69,12 +70,13 @@ class OnLoad:
     def _convert(self, key: str, dense: Tensor, model: Any, missing_keys: set[str]) -> dict[str, Tensor]:
         job, skeleton = self._jobs[key], self._skeletons[key]
         qweight = quantize_job(job, dense, self.config)
+        release_freed_memory()
         if qweight.format != skeleton.format:
             raise MismatchError(f"tensor {key} is {list(qweight.shape)}, but the config needs {list(skeleton.shape)}")
         if not self._filled.intersection(self._sharers[key]):
             install(model, stand_ins(job.layers, skeleton))
         parts = {**qweight.tensors, HEADER: header_tensor(qweight.format, qweight.device)}
-        converted = {}
+        converted: dict[str, Tensor] = {}
         # A file holds one name of a tied weight, or each of them. A name's own tensor always wins.
         for sharer in (sharer for sharer in self._sharers[key] if sharer == key or sharer not in self._filled):
             self._filled.add(sharer)

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from qsdk._dispatch.prepare import prepare_weight
 from qsdk._errors import InvalidTypeError, InvalidValueError, QsdkError
+from qsdk._models.config import QuantizationConfig
 from qsdk._models.plan import Job, check_skip, make_plan
 from qsdk._models.report import QuantizationReport
 from qsdk._models.swap import install, packed_layers, stand_ins
 from qsdk._progress import track
 from qsdk._spec.quantizer import quantize
-from qsdk._models.config import QuantizationConfig
 from qsdk._spec.weight import QuantizedWeight
 from qsdk.nn import QuantizedLinear
 from qsdk.nn._linear import is_conv1d
@@ -46,7 +46,9 @@ def quantize_model(
         raise InvalidTypeError(f"model must be an nn.Module, not {type(model).__name__}")
     if isinstance(model, nn.Linear | nn.Embedding) or is_conv1d(model):
         raise InvalidTypeError("a lone layer cannot be replaced in place; use QuantizedLinear.from_linear")
-    config = QuantizationConfig(scheme, group_size=group_size, symmetric=symmetric, skip=check_skip(skip), embeddings=embeddings)
+    config = QuantizationConfig(
+        scheme, group_size=group_size, symmetric=symmetric, skip=check_skip(skip), embeddings=embeddings
+    )
     plan = make_plan(model, check_skip(config.skip), embeddings)
 
     twins: dict[str, PackedModule] = {}

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from qsdk._checkpoints.source import Checkpoint, StoredLayer
 from qsdk._checkpoints.stored import Stored
 from qsdk._errors import CheckpointError
+from qsdk._memory import release_freed_memory
 from qsdk._models.plan import obstacle
 from qsdk._models.swap import install, stand_ins
 from qsdk._ops import dequantize
@@ -114,7 +115,9 @@ def fit_checkpoint(model: Any, checkpoint: Checkpoint, whole: bool = True) -> Fi
         absent = (key for key in names.expected if key not in filled and key not in buffers)
         # Only a task's head may be new. Anything of the base model that is missing would come out random.
         base = f"{model.base_model_prefix}." if model.base_model is not model else ""
-        fit.problems += [f"{checkpoint.where}: tensor {key} is missing" for key in absent if whole or key.startswith(base)]
+        fit.problems += [
+            f"{checkpoint.where}: tensor {key} is missing" for key in absent if whole or key.startswith(base)
+        ]
     if not fit.problems:
         _swap_in(model, packed, {t: s for t, s in ties.items() if t not in given}, fit)
     return fit
@@ -177,6 +180,7 @@ class _Pending:
         with self._one_at_a_time:
             if part not in self._tensors:
                 self._tensors = dict(self._layer.load(torch.float32).tensors)
+                release_freed_memory()
             return self._tensors.pop(part)
 
 

@@ -88,7 +88,7 @@ def _is_plain(weight: QuantizedWeight, *inputs: Tensor | None) -> bool:
             type(tensor) not in _PLAIN_TYPES or (tensor.requires_grad and torch.is_grad_enabled())
         ):
             return False
-    for tensor in weight.tensors.values():
-        if type(tensor) not in _PLAIN_TYPES:
+    for part in weight.tensors.values():
+        if type(part) not in _PLAIN_TYPES:
             return False
-    return not tensor.is_meta
+    return not part.is_meta

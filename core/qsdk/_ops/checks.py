@@ -24,8 +24,7 @@ def check_product(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, backw
     shape, width = x.shape, n if backward else k
     if not shape or shape[-1] != width:
         raise MismatchError(
-            f"x has shape {list(shape)}, but its last dimension must be {width} for a weight of shape "
-            f"[N={n}, K={k}]"
+            f"x has shape {list(shape)}, but its last dimension must be {width} for a weight of shape [N={n}, K={k}]"
         )
     if bias is not None:
         _check_operand("bias", bias, weight)

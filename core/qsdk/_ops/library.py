@@ -57,9 +57,7 @@ def _product(operator: str, x: Tensor, tensors: list[Tensor], format: str, bias:
         return run_product(operator, x, weight, bias)
 
 
-def _fake_product(
-    operator: str, x: Tensor, tensors: list[Tensor], format: str, bias: Tensor | None = None
-) -> Tensor:
+def _fake_product(operator: str, x: Tensor, tensors: list[Tensor], format: str, bias: Tensor | None = None) -> Tensor:
     weight = _checked(operator, x, tensors, format, bias)
     return x.new_empty(*x.shape[:-1], weight.format.shape[operator == "linear_backward"])
 

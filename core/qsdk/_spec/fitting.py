@@ -85,7 +85,9 @@ def fit_factors(groups: Tensor, grid: Grid, format: GroupedFormat, limit: float)
             below, above = -low.clamp(max=0) / nonzero(peak), high.clamp(min=0) / nonzero(peak)
             span = nonzero(below + above)
             grid.zero = parts["zeros"] = (below / span * grid.top).round_()
-            factors = ((grid.top + step) / span for step in ((0.0,) if format.bits == 8 else (0.0, 0.3, -0.3, 0.6, 1.0)))
+            factors = (
+                (grid.top + step) / span for step in ((0.0,) if format.bits == 8 else (0.0, 0.3, -0.3, 0.6, 1.0))
+            )
         parts["scales"] = _best_scales(groups / nonzero(peak), grid, factors) * peak
         if not format.super_size:
             parts["scales"] = _round_scales(parts["scales"], groups, grid, real, limit)
@@ -147,9 +149,7 @@ def _least(trials: Iterator[tuple[Tensor, Tensor]]) -> Tensor:
     return best
 
 
-def _round_scales(
-    scales: Tensor, groups: Tensor, grid: Grid, dtype: torch.dtype, limit: float
-) -> Tensor:
+def _round_scales(scales: Tensor, groups: Tensor, grid: Grid, dtype: torch.dtype, limit: float) -> Tensor:
     """Rounds scales for storage, and shrinks any that would decode a value past the weight's own dtype."""
     finfo = torch.finfo(dtype)
     rounded = scales.clamp(-finfo.max, finfo.max).to(dtype)

@@ -73,9 +73,7 @@ class Format:
     # Derived once, because every call reads them.
     text: str = field(init=False, repr=False, compare=False)
     parts: dict[str, Part] = field(init=False, repr=False, compare=False)
-    stored: tuple[tuple[str, tuple[int, ...], torch.dtype], ...] = field(
-        init=False, repr=False, compare=False
-    )
+    stored: tuple[tuple[str, tuple[int, ...], torch.dtype], ...] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if len(self.shape) != 2:
@@ -140,9 +138,7 @@ class GroupedFormat(Format):
         if self.scale_type == "e8m0" and (self.offsets or self.super_size):
             raise InvalidValueError("e8m0 scales go with neither offsets nor super-groups")
         if self.super_size % self.group_size:
-            raise InvalidValueError(
-                f"super_size={self.super_size} is not a multiple of group_size={self.group_size}"
-            )
+            raise InvalidValueError(f"super_size={self.super_size} is not a multiple of group_size={self.group_size}")
 
     def _parts(self) -> dict[str, Part]:
         n, k = self.shape

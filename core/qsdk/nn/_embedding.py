@@ -11,7 +11,7 @@ from qsdk._spec.weight import QuantizedWeight
 from qsdk.nn._packed import PackedModule
 
 
-class QuantizedEmbedding(PackedModule, nn.Embedding):  # type: ignore[misc]
+class QuantizedEmbedding(PackedModule, nn.Embedding):  # type: ignore[override]
     """`nn.Embedding` with a frozen, quantized table. Only the rows asked for are decoded."""
 
     max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, False

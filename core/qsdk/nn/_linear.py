@@ -15,7 +15,7 @@ def is_conv1d(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
 
 
-class QuantizedLinear(PackedModule, nn.Linear):  # type: ignore[misc]
+class QuantizedLinear(PackedModule, nn.Linear):  # type: ignore[override]
     """`nn.Linear` with a frozen, quantized weight. Gradients reach the input and the bias.
 
     The constructor makes a layer of zeros to load a state into. `from_linear` converts a dense layer.

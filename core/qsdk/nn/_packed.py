@@ -51,8 +51,9 @@ class PackedModule(nn.Module):
             for name, tensor in tensors.items():
                 if tensor.is_inference():  # autograd could not save it for backward
                     tensor = tensor.clone()
-                shared = isinstance(tensor, nn.Parameter)  # with another layer, as tied weights are
-                self.register_parameter(name, tensor if shared else nn.Parameter(tensor, requires_grad=False))
+                if not isinstance(tensor, nn.Parameter):  # if it is, another layer is tied to this one
+                    tensor = nn.Parameter(tensor, requires_grad=False)
+                self.register_parameter(name, tensor)
 
     def _parameter_name(self, part: str) -> str:
         # A vendor's tensors get names of their own, so that nothing can refill them with the spec's.
@@ -137,7 +138,7 @@ class PackedModule(nn.Module):
             for name, tensor in unprepare(self.qweight).tensors.items():
                 destination[prefix + name] = tensor.detach()
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
     ) -> None:
         names = (*self._spec_format.parts, HEADER)

@@ -29,7 +29,7 @@ class WeightView(Tensor):
         strides = source.stride() if isinstance(source, Tensor) else None
         view = Tensor._make_wrapper_subclass(cls, source.shape, strides, dtype=source.dtype, device=source.device)
         view._source = source
-        return view  # type: ignore[return-value]
+        return view
 
     def __init__(self, source: QuantizedWeight | Tensor) -> None:
         pass

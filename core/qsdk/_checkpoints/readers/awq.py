@@ -16,7 +16,9 @@ _GEMM_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # which nibble of a word holds each of i
 def read_layer(source: Source, name: str) -> StoredLayer:
     settings = source.settings
     settings.integer("bits", "w_bit", among=(4,), default=4)
-    version = settings.word("version", "checkpoint_format", "format", among=("gemm", "gemv", "gemv_fast"), default="gemm")
+    version = settings.word(
+        "version", "checkpoint_format", "format", among=("gemm", "gemv", "gemv_fast"), default="gemm"
+    )
     group_size = settings.integer("group_size", "q_group_size", among=range(-1, 2**31))
     if version == "gemv_fast":
         return read_fast(source, name, "qzeros", group_size)

@@ -32,13 +32,20 @@ def read_layer(source: Source, name: str) -> StoredLayer:
     n, k = shape
     codes = source.take(f"{name}.weight")
     if codes.nbytes != ceil_div(n * k, 2):
-        raise codes.error(f"has {codes.nbytes} bytes, but the shape {shape} in {record.name} needs {ceil_div(n * k, 2)}")
+        raise codes.error(
+            f"has {codes.nbytes} bytes, but the shape {shape} in {record.name} needs {ceil_div(n * k, 2)}"
+        )
     table = source.take_reals(f"{name}.weight.quant_map", 16)
     read_scales = _scales(source, name, state, ceil_div(n * k, block))
     # Where blocks cross rows, a group is the longest run that always lies within one block.
     group_size = math.gcd(k, block)
     format = GroupedFormat(
-        shape=(n, k), scheme={"fp4": "bnb-fp4"}.get(kind, kind), bits=4, group_size=group_size, scale_type="float32", table=True
+        shape=(n, k),
+        scheme={"fp4": "bnb-fp4"}.get(kind, kind),
+        bits=4,
+        group_size=group_size,
+        scale_type="float32",
+        table=True,
     )
 
     def read() -> dict[str, Tensor | Words]:

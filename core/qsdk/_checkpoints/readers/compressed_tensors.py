@@ -33,8 +33,8 @@ def read_layer(source: Source, name: str) -> StoredLayer:
     if len(fitting) != 1:
         stated = "; ".join(f"num_bits={b}, group_size={g}, symmetric={s}" for b, g, _, s in schemes)
         raise codes.error(
-            f"{list(codes.shape)}, with weight_scale {list(scales.shape)} and {'a' if zeros else 'no'} weight_zero_point "
-            f"for K={k}, fits {len(fitting)} of the config's schemes ({stated})"
+            f"{list(codes.shape)}, with weight_scale {list(scales.shape)} and {'a' if zeros else 'no'} "
+            f"weight_zero_point for K={k}, fits {len(fitting)} of the config's schemes ({stated})"
         )
     ((bits, group_size),) = fitting
     groups, whole = ceil_div(k, group_size), len(scales.shape) == 1
@@ -72,11 +72,20 @@ def _schemes(settings: Settings) -> list[tuple[int, int, bool, bool]]:
         group = Settings(values, f"{settings.where}.config_groups.{key}")
         group.word("format", among=("pack-quantized",), default="pack-quantized")
         if group.get("input_activations") or group.get("output_activations"):
-            raise CheckpointError(f"{group.where} sets input_activations or output_activations; qsdk reads weight-only schemes")
+            raise CheckpointError(
+                f"{group.where} sets input_activations or output_activations; qsdk reads weight-only schemes"
+            )
         weights = group.section("weights")
         weights.word("type", among=("int",), default="int")
         group_size = weights.integer("group_size", among=range(-1, 2**31), default=-1)
         strategy = weights.word("strategy", among=("group", "channel", "tensor"), default="group")
         bits = weights.integer("num_bits", among=range(2, 9))
-        schemes.append((bits, group_size if strategy == "group" else -1, strategy == "tensor", weights.flag("symmetric", default=True)))
+        schemes.append(
+            (
+                bits,
+                group_size if strategy == "group" else -1,
+                strategy == "tensor",
+                weights.flag("symmetric", default=True),
+            )
+        )
     return schemes

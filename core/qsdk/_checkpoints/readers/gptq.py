@@ -43,7 +43,8 @@ def read_layer(source: Source, name: str) -> StoredLayer:
         if (excess == (1 if label == "gptq" else -1)).all():
             other = "gptq_v2" if label == "gptq" else "gptq"
             raise packed_zeros.error(
-                f"holds {other} zeros, which contradict the label {label}; set checkpoint_format to {other!r} in the config"
+                f"holds {other} zeros, which contradict the label {label}; "
+                f"set checkpoint_format to {other!r} in the config"
             )
         if excess.any():
             source.warnings.append(f"{source.where}: the config says sym, but some qzeros are not the middle code")

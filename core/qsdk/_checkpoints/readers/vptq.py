@@ -78,7 +78,9 @@ def read_layer(source: Source, name: str) -> StoredLayer:
         if packed:
             parts["indices"] = indices.read().transpose(0, 1)
         else:
-            fields = _unsigned(indices, count) | (_unsigned(residuals, residual_count) << format.index_bits if residuals else 0)
+            fields = _unsigned(indices, count) | (
+                _unsigned(residuals, residual_count) << format.index_bits if residuals else 0
+            )
             parts["indices"] = pack_bits(fields, format.index_bits + format.residual_bits)[..., :words].transpose(0, 1)
         if outlier_indices:
             stream = pack_bits(_unsigned(outlier_indices, outlier_count)[0], format.outlier_bits)

@@ -60,7 +60,12 @@ def _mxfp4(b: Tensor) -> Parts:
 
 def _q2_k(b: Tensor) -> Parts:
     factors = {"scales": b[..., :16] & 15, "offsets": b[..., :16] >> 4}
-    return {**factors, "codes": _planes(b[..., 16:80], 2, 32), "super_scales": _half(b, 80), "super_offsets": -_half(b, 82)}
+    return {
+        **factors,
+        "codes": _planes(b[..., 16:80], 2, 32),
+        "super_scales": _half(b, 80),
+        "super_offsets": -_half(b, 82),
+    }
 
 
 def _q3_k(b: Tensor) -> Parts:
@@ -159,7 +164,9 @@ def block_layer(record: Record, order: Tensor | None) -> StoredLayer:
             parts = {name: values.flatten(1) for name, values in parts.items()}
             return {**parts, "codes": pack_bits(parts["codes"], format.bits)}
 
-        parts: dict[str, Any] = {name: lambda rows, name=name: split(rows.start, rows.stop)[name] for name in format.parts}
+        parts: dict[str, Any] = {
+            name: lambda rows, name=name: split(rows.start, rows.stop)[name] for name in format.parts
+        }
         return {**parts, "table": torch.tensor(block.table or (), dtype=torch.float32, device="cpu")}
 
     return grouped_layer(format, tensor, read)

@@ -105,5 +105,7 @@ def _tensor(file: Path, name: str, shape: tuple[int, ...], kind: int, offset: in
         raise CheckpointError(f"{file}: tensor {name} has type {UNREAD_TYPES.get(kind, kind)}, but qsdk reads {known}")
     block = BLOCKS[kind]
     if len(shape) != 2 or shape[1] % block.values:
-        raise CheckpointError(f"{file}: tensor {name} has shape {list(shape)}, not a matrix of whole {block.name} blocks")
+        raise CheckpointError(
+            f"{file}: tensor {name} has shape {list(shape)}, not a matrix of whole {block.name} blocks"
+        )
     return in_file(file, name, (shape[0], shape[1] // block.values, block.size), torch.uint8, offset, size)

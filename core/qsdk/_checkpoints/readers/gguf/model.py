@@ -58,7 +58,7 @@ def model_config(settings: Settings, tensors: Mapping[str, Stored]) -> dict[str,
     hidden, heads = settings.integer(f"{family}.embedding_length"), settings.integer(f"{family}.attention.head_count")
     head_size = settings.integer(f"{family}.attention.key_length", default=hidden // heads)
     settings.integer(f"{family}.rope.dimension_count", among=(head_size,), default=head_size)
-    config = {
+    config: dict[str, Any] = {
         "model_type": family,
         "architectures": [_CLASSES[family]],
         "vocab_size": tensors["token_embd.weight"].shape[0],

@@ -1,0 +1,57 @@
+"""Writes the support table in docs/backends.md from the conformance summaries in docs/reports.
+
+qsdk conformance --backend cpu --report cpu-avx2.json
+python ci/support_table.py cpu-avx2.json    keeps its summary, then rewrites the table
+python ci/support_table.py --check          fails if the table is not what the summaries give
+"""
+
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+DOCS = Path(__file__).parent.parent / "docs"
+PAGE, REPORTS = DOCS / "backends.md", DOCS / "reports"
+WEIGHTS = {
+    "NF4": ("nf4", "bnb"),
+    "int4, int8": ("int4", "int8", "int4-asym", "int8-asym"),
+    "2, 3 bits": ("int2", "int3"),
+    "MXFP4": ("mxfp4",),
+    "act-order": ("gptq", "gptq8"),
+    "K-quants": ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k"),
+    "VPTQ": ("vptq", "vptq-65536", "vptq-everything"),
+}
+
+
+def row(name: str, report: dict[str, Any]) -> list[str]:
+    def products(weights: tuple[str, ...]) -> str:
+        return " / ".join(sorted({report["support"][w][column] for w in weights for column in ("gemv", "matmul")}))
+
+    counts = ", ".join(f"{count} {status}" for status, count in report["counts"].items() if count)
+    return [name, report["verification"], counts, *map(products, WEIGHTS.values())]
+
+
+def table() -> str:
+    header = ["Backend", "Verified", "Cases", *WEIGHTS]
+    rows = [
+        row(file.stem.replace("-", " ", 1), json.loads(file.read_text())) for file in sorted(REPORTS.glob("*.json"))
+    ]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in (header, ["---"] * len(header), *rows))
+
+
+def main(*arguments: str) -> None:
+    for file in (Path(argument) for argument in arguments if argument != "--check"):
+        summary = {key: value for key, value in json.loads(file.read_text()).items() if key != "cases"}
+        REPORTS.mkdir(exist_ok=True)
+        (REPORTS / file.name).write_text(json.dumps(summary, indent=1) + "\n")
+    old = PAGE.read_text()
+    new = re.sub(r"(?<=<!-- support table -->\n).*?(?=<!-- end)", lambda _: table(), old, flags=re.DOTALL)
+    if "--check" not in arguments:
+        PAGE.write_text(new)
+    elif new != old:
+        sys.exit("the support table is out of date; run python ci/support_table.py")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
