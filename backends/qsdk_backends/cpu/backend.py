@@ -109,7 +109,7 @@ class CpuBackend(Backend):
         )
         sizes = (*format.shape, *(getattr(format, name, 0) for name in _SIZES))
         present = sum(1 << slots.index(name) for name in format.parts)
-        fixed = (self._library.isas.index(self.isa), *sizes, _TYPES[real], present)
+        fixed = (self._library.isas.index(self.isa), *sizes, _TYPES[real], format.activations == "int8", present)
         pointers = "".join("Q" if name in format.parts else "8x" for name in slots)
         if len(self._packers) > 4096:
             self._packers.clear()

@@ -16,10 +16,17 @@ SOURCES = Path(__file__).parent / "native"
 
 # Contraction is off so that dequantize gives the same bits on every processor.
 _FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti"]
-_FLAGS += ["-ffp-contract=off", "-Wall", "-Wextra", "-Wno-psabi"]
-_AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mtune=skylake"]  # generic tuning splits unaligned loads
+_FLAGS += ["-ffp-contract=off", "-fno-strict-aliasing", "-Wall", "-Wextra", "-Wno-psabi"]
+_AVX2: list[str] = ["-mavx2", "-mfma", "-mf16c", "-mtune=skylake"]  # generic tuning splits unaligned loads
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mprefer-vector-width=512"]
-X86_FLAGS = {"avx2": _AVX2, "avx512": _AVX512, "avx512_bf16": [*_AVX512, "-mavx512bf16"]}
+X86_FLAGS = {"avx2": _AVX2, "avx512": _AVX512, "avx512_bf16": [*_AVX512, "-mavx512bf16", "-mavx512vnni"]}
+ARM_FLAGS = {
+    "neon": [],
+    "neon_dotprod": ["-march=armv8.2-a+dotprod"],
+    "neon_i8mm": ["-march=armv8.2-a+dotprod+i8mm"],
+    "neon_bf16": ["-march=armv8.2-a+dotprod+i8mm+bf16"],
+}
+_MACHINES = {"x86_64": X86_FLAGS, "amd64": X86_FLAGS, "aarch64": ARM_FLAGS, "arm64": ARM_FLAGS}
 
 
 class BuildError(Exception):
@@ -38,7 +45,7 @@ def build(library: Path, flags: Sequence[str] = (), isa_flags: Mapping[str, Sequ
     """Compiles kernels.cpp once for each instruction set, and links them behind one C interface."""
     compiler = [*find_compiler(), *_FLAGS, *flags]
     if isa_flags is None:
-        isa_flags = X86_FLAGS if platform.machine().lower() in ("x86_64", "amd64") else {}
+        isa_flags = _MACHINES.get(platform.machine().lower(), {})
 
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qsdk._bench import contenders
+from qsdk._bench import contenders, ggml, onnxruntime
 from qsdk._bench.contender import Contender, Run, Unavailable
 from qsdk._errors import BackendError, describe
 from qsdk._spec.format import ceil_div
@@ -23,6 +23,9 @@ PEERS: dict[str, Callable[[Tensor], Contender]] = {
     DENSE: contenders.dense,
     "bitsandbytes": contenders.bitsandbytes,
     "torch int4": contenders.torch_int4,
+    "ggml Q4_0": functools.partial(ggml.contender, "Q4_0"),
+    "ggml Q4_K": functools.partial(ggml.contender, "Q4_K"),
+    "onnxruntime": onnxruntime.contender,
 }
 MAX_COPIES = 4096
 WRONG = 0.02  # a relative error that no rounding explains

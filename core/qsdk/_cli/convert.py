@@ -27,7 +27,7 @@ def convert(
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise InvalidValueError(f"{destination} already exists; name a new or empty folder")
     checkpoint = open_checkpoint(locate(source, gguf_file=gguf_file))
-    model = load_checkpoint(
+    model, _ = load_checkpoint(
         checkpoint, device_map="cpu", quantize=quantization(checkpoint, scheme, group_size, embeddings)
     )
     with staged(destination.resolve()) as draft:

@@ -9,6 +9,7 @@ import typer
 from qsdk._checkpoints.files import locate
 from qsdk._checkpoints.reading import open_checkpoint
 from qsdk._cli.options import (
+    ActivationsOption,
     BackendOption,
     DtypeOption,
     EmbeddingsOption,
@@ -25,6 +26,8 @@ from qsdk._cli.output import plain
 from qsdk._cli.tokenizer import load_tokenizer
 from qsdk._errors import InvalidValueError
 from qsdk._models.loading import load_checkpoint
+from qsdk._models.quantize import prepare
+from qsdk._spec.format import check_activations
 from qsdk._models.swap import packed_layers
 from qsdk._ops import explain
 from qsdk.nn import QuantizedLinear
@@ -38,6 +41,7 @@ def generate(
     embeddings: EmbeddingsOption = False,
     backend: BackendOption = None,
     dtype: DtypeOption = None,
+    activations: ActivationsOption = "float",
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0,
     raw: Annotated[bool, typer.Option("--raw", help="Do not put the prompt in the model's chat template.")] = False,
@@ -46,6 +50,7 @@ def generate(
 ) -> None:
     """Run a language model, quantizing it first if it is dense. The answer goes to standard output."""
     chosen_dtype = parse_dtype(dtype) if dtype else None
+    check_activations(activations)
     select(backend)
     checkpoint = open_checkpoint(locate(model, gguf_file=gguf_file))
     config = quantization(checkpoint, scheme, group_size, embeddings)
@@ -59,7 +64,7 @@ def generate(
     if not (length := inputs["input_ids"].shape[1]):
         raise InvalidValueError("the prompt is empty")
 
-    network = load_checkpoint(checkpoint, chosen_dtype, quantize=config)
+    network = prepare(load_checkpoint(checkpoint, chosen_dtype, quantize=config)[0], activations=activations)
     if not network.can_generate():
         raise InvalidValueError(f"{model} is a {type(network).__name__}, which does not generate text")
     if (room := getattr(network.config, "max_position_embeddings", 2**31) - length) < 1:

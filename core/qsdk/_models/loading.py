@@ -20,7 +20,8 @@ from qsdk._checkpoints.stored import read_json
 from qsdk._dispatch.selection import default_device
 from qsdk._errors import CheckpointError, InvalidTypeError, InvalidValueError, QsdkError, describe, require
 from qsdk._models.config import QuantizationConfig
-from qsdk._spec.format import check_float
+from qsdk._models.quantize import prepare
+from qsdk._spec.format import check_activations, check_float
 
 # transformers takes some values of these as the name of code to download and run.
 _CODE_KEYS = ("attn_implementation", "experts_implementation", "auto_map", "custom_generate")
@@ -31,6 +32,8 @@ def load_pretrained(
     dtype: torch.dtype | str | None = None,
     device_map: str | torch.device | dict[str, Any] | None = None,
     quantize: str | QuantizationConfig | None = None,
+    *,
+    activations: str = "float",
     **hf_options: Any,
 ) -> Any:
     """Loads a folder, a `.gguf` or `.pt` file or a hub id. Quantized weights stay packed.
@@ -38,9 +41,12 @@ def load_pretrained(
     dtype: of the activations and the dense tensors; by default the checkpoint's.
     device_map: as in transformers; by default the device of the backend that was set.
     quantize: a scheme or a QuantizationConfig, for a dense checkpoint. It is applied layer by layer.
+    activations: "int8" lets kernels quantize their inputs too; see `prepare`.
     hf_options: anything else that `from_pretrained` takes, such as `max_memory` or `revision`.
     """
     require("transformers", "load_pretrained")
+    check_activations(activations)
+    wants_info = hf_options.pop("output_loading_info", False)
     if hf_options.pop("trust_remote_code", False):
         raise InvalidValueError("qsdk never runs code from a checkpoint; build the model, then use quantize_model")
     where = {name: hf_options.pop(name) for name in (*HUB_OPTIONS, "subfolder", "gguf_file") if name in hf_options}
@@ -49,9 +55,10 @@ def load_pretrained(
     checkpoint = open_checkpoint(locate(path, **where))
     if checkpoint.method == DENSE and requested is not None:
         wanted = wanted or _options(requested)
-    model = load_checkpoint(checkpoint, dtype, device_map, wanted, **hf_options)
+    model, info = load_checkpoint(checkpoint, dtype, device_map, wanted, **hf_options)
     model.name_or_path = model.config.name_or_path = str(path)
-    return model
+    prepare(model, activations=activations)
+    return (model, info) if wants_info else model
 
 
 def _dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
@@ -81,7 +88,8 @@ def load_checkpoint(
     device_map: Any = None,
     quantize: QuantizationConfig | None = None,
     **hf_options: Any,
-) -> Any:
+) -> tuple[Any, Any]:
+    """The model, and transformers' account of loading it."""
     checkpoint.require_sound()
     if quantize and checkpoint.layers:
         raise InvalidValueError(f"{checkpoint.where} is already quantized ({checkpoint.method}); leave quantize unset")
@@ -102,7 +110,6 @@ def load_checkpoint(
         scratch = hf_options["offload_folder"] = tempfile.mkdtemp(prefix="qsdk-offload-")
     hf_options.setdefault("generation_config", _generation_config(checkpoint, config))
     hf_options.setdefault("use_kernels", False)  # transformers would download kernels, and knows few devices
-    wants_info = hf_options.pop("output_loading_info", False)
 
     shared, model = Loading(checkpoint), None
     token = loading.set(shared)
@@ -130,7 +137,7 @@ def load_checkpoint(
         raise CheckpointError(f"{checkpoint.where}: tensor {min(missing)} is missing")
     if not quantize and not checkpoint.layers:
         model.hf_quantizer.remove_quantization_config(model)
-    return (model, info) if wants_info else model
+    return model, info
 
 
 def describe_model(checkpoint: Checkpoint, config: Any = None, **options: Any) -> tuple[Any, Any, dict[str, Any]]:

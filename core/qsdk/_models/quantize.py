@@ -1,5 +1,6 @@
 """`quantize_model` and `prepare`."""
 
+import dataclasses
 import sys
 from collections import Counter
 from collections.abc import Iterable
@@ -14,6 +15,7 @@ from qsdk._models.plan import Job, check_skip, make_plan
 from qsdk._models.report import QuantizationReport
 from qsdk._models.swap import install, packed_layers, stand_ins
 from qsdk._progress import track
+from qsdk._spec.format import check_activations
 from qsdk._spec.quantizer import quantize
 from qsdk._spec.weight import QuantizedWeight
 from qsdk.nn import QuantizedLinear
@@ -32,12 +34,14 @@ def quantize_model(
     *,
     group_size: int | None = None,
     symmetric: bool = True,
+    activations: str = "float",
     quiet: bool = False,
 ) -> Model:
     """Replaces the model's linear layers with quantized ones, in place, and returns it.
 
     skip: module names or patterns to leave dense. None leaves the output head and expert routers; [] nothing.
     embeddings: also quantize the token embedding, and with it a head that is tied to it.
+    activations: "int8" lets kernels quantize their inputs too; see `prepare`.
     quiet: print neither progress nor the report, which is also kept as `model.quantization_report`.
 
     If anything fails, the model is left as it was.
@@ -49,6 +53,7 @@ def quantize_model(
     config = QuantizationConfig(
         scheme, group_size=group_size, symmetric=symmetric, skip=check_skip(skip), embeddings=embeddings
     )
+    check_activations(activations)
     plan = make_plan(model, check_skip(config.skip), embeddings)
 
     twins: dict[str, PackedModule] = {}
@@ -63,6 +68,8 @@ def quantize_model(
         twins.update(stand_ins(job.layers, qweight))
         sizes.append((dense.numel(), dense.nbytes, qweight.nbytes))
 
+    for twin in twins.values():
+        twin._allow(activations)
     install(model, twins)  # the first change to the model
     model.__dict__["quantization_report"] = report = QuantizationReport.of(plan, sizes)
     if twins and (saves := next((m for m in model.modules() if hasattr(m, "all_tied_weights_keys")), None)):
@@ -82,19 +89,29 @@ def quantize_job(job: Job, dense: Tensor, config: QuantizationConfig) -> Quantiz
         raise type(error)(f"cannot quantize {next(iter(job.layers))}: {error}") from None
 
 
-def prepare(target: Target) -> Target:
+def prepare(target: Target, *, activations: str | None = None) -> Target:
     """Puts a weight, or in place a model's layers, in the layout of the backend that will serve them.
 
     Only some vendors' libraries have a layout of their own; elsewhere nothing changes. Saving, moving and
     any other backend still get the spec's layout.
+
+    activations: "int8" lets kernels round their inputs to 8 bits, for speed at a looser error bound, and "float"
+    takes that back. None leaves it as it is. The choice is not saved.
     """
+    if activations is not None:
+        check_activations(activations)
     if isinstance(target, QuantizedWeight):
-        return prepare_weight(target)  # type: ignore[return-value]
+        weight: QuantizedWeight = target
+        if activations is not None:
+            weight = QuantizedWeight(dataclasses.replace(weight.format, activations=activations), weight.tensors, weight.dtype)
+        return prepare_weight(weight)  # type: ignore[return-value]
     if not isinstance(target, nn.Module):
         raise InvalidTypeError(f"prepare takes a QuantizedWeight or a model, not {type(target).__name__}")
     layers = dict.fromkeys(layer for _, layer in packed_layers(target))
     users = Counter(id(layer.format) for layer in layers)  # tied layers share their header too
     for layer in layers:
+        if activations is not None:
+            layer._allow(activations)
         # A tied weight stays one copy. An offloaded one is on meta, where nothing is prepared.
         if isinstance(layer, QuantizedLinear) and users[id(layer.format)] == 1:
             weight = layer.qweight

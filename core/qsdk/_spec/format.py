@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from qsdk._errors import InvalidTypeError, InvalidValueError
+from qsdk._errors import InvalidTypeError, InvalidValueError, unknown
 
 VERSION = 1
 TILE = 64  # outputs in a tile
@@ -42,6 +42,11 @@ def check_float(name: str, dtype: object) -> None:
         )
 
 
+def check_activations(activations: object) -> None:
+    if activations not in ("float", "int8"):
+        raise unknown("activations", activations, ("float", "int8"))
+
+
 class Part(NamedTuple):
     """One tensor of a weight."""
 
@@ -68,7 +73,9 @@ class Format:
     shape: tuple[int, int]
     scheme: str  # a label: who chose the codes
     permuted: bool = False
+    # These two say how the weight is run, and are never saved.
     layout: VendorLayout | None = None
+    activations: str = "float"  # "int8": the caller allows a product to quantize its input
 
     # Derived once, because every call reads them.
     text: str = field(init=False, repr=False, compare=False)
@@ -81,6 +88,7 @@ class Format:
         object.__setattr__(self, "shape", tuple(self.shape))
         for name, side in zip("NK", self.shape, strict=True):
             _check_range(name, side, 1, MAX_SIDE)
+        check_activations(self.activations)
         self._check()
         if self.layout:
             parts = {name: Part(shape, getattr(torch, dtype)) for name, shape, dtype in self.layout.parts}
@@ -100,6 +108,10 @@ class Format:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return parse_format, (self.text,)
+
+    def as_saved(self) -> Format:
+        plain = self.layout is None and self.activations == "float"
+        return self if plain else dataclasses.replace(self, layout=None, activations="float")
 
     def _check(self) -> None:
         raise NotImplementedError

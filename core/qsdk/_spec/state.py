@@ -23,6 +23,6 @@ def read_header(header: Tensor) -> Format:
             f"a format header is at most {MAX_HEADER_BYTES} bytes of uint8, not {header.dtype} {list(header.shape)}"
         )
     format = parse_format(bytes(header.tolist()).decode(errors="replace"))
-    if format.layout:
-        raise InvalidValueError("a saved weight is never in a vendor's layout")
+    if format != format.as_saved():
+        raise InvalidValueError("a saved weight's format has neither a layout nor activations")
     return format

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from qsdk._errors import InvalidTypeError, MismatchError
 from qsdk._ops import linear
+from qsdk._spec.format import check_activations
 from qsdk._spec.quantizer import quantize, zero_weight
 from qsdk._spec.weight import QuantizedWeight
 from qsdk.nn._packed import PackedModule
@@ -40,9 +41,16 @@ class QuantizedLinear(PackedModule, nn.Linear):  # type: ignore[override]
 
     @classmethod
     def from_linear(
-        cls, linear: nn.Module, scheme: str = "nf4", *, group_size: int | None = None, symmetric: bool = True
+        cls,
+        linear: nn.Module,
+        scheme: str = "nf4",
+        *,
+        group_size: int | None = None,
+        symmetric: bool = True,
+        activations: str = "float",
     ) -> QuantizedLinear:
-        """A quantized copy of an `nn.Linear` or a transformers `Conv1D`. Options are as for `qsdk.quantize`."""
+        """A quantized copy of an `nn.Linear` or a `Conv1D`. Options are as for `qsdk.quantize` and `qsdk.prepare`."""
+        check_activations(activations)
         if not (isinstance(linear, nn.Linear) or is_conv1d(linear)):
             raise InvalidTypeError(f"linear must be an nn.Linear or a Conv1D, not {type(linear).__name__}")
         weight, bias = linear.weight, linear.bias
@@ -52,7 +60,9 @@ class QuantizedLinear(PackedModule, nn.Linear):  # type: ignore[override]
             with torch.inference_mode(False):
                 bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
         qweight = quantize(dense, scheme, group_size=group_size, symmetric=symmetric)
-        return cls.from_qweight(qweight, bias).train(linear.training)
+        layer = cls.from_qweight(qweight, bias).train(linear.training)
+        layer._allow(activations)
+        return layer
 
     @classmethod
     def from_qweight(cls, qweight: QuantizedWeight, bias: Tensor | None = None) -> QuantizedLinear:

@@ -47,7 +47,7 @@ class PackedModule(nn.Module):
         self._format, self._dtype = weight.format, weight.dtype
         tensors = {self._parameter_name(name): tensor for name, tensor in weight.tensors.items()}
         with torch.inference_mode(False):
-            tensors[HEADER] = header_tensor(self._spec_format, weight.device)
+            tensors[HEADER] = header_tensor(self._format.as_saved(), weight.device)
             for name, tensor in tensors.items():
                 if tensor.is_inference():  # autograd could not save it for backward
                     tensor = tensor.clone()
@@ -58,10 +58,6 @@ class PackedModule(nn.Module):
     def _parameter_name(self, part: str) -> str:
         # A vendor's tensors get names of their own, so that nothing can refill them with the spec's.
         return f"prepared_{part}" if self._format.layout else part
-
-    @property
-    def _spec_format(self) -> Format:
-        return dataclasses.replace(self._format, layout=None) if self._format.layout else self._format
 
     @property
     def qweight(self) -> QuantizedWeight:
@@ -100,6 +96,9 @@ class PackedModule(nn.Module):
         if name == "_old_forward":  # accelerate is adding a hook, which may refill us from `state_dict`
             self._unprepare()
         super().__setattr__(name, value)
+
+    def _allow(self, activations: str) -> None:
+        self._format = dataclasses.replace(self._format, activations=activations)
 
     def _unprepare(self) -> None:
         if self._format.layout:
@@ -141,7 +140,7 @@ class PackedModule(nn.Module):
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
     ) -> None:
-        names = (*self._spec_format.parts, HEADER)
+        names = (*self._format.as_saved().parts, HEADER)
         given = {name: state[prefix + name] for name in names if prefix + name in state}
         # Tensors wait until all have come, in one state or several: new codes never meet old scales.
         arrived = {**(self._arrived or {}), **given}
@@ -167,7 +166,7 @@ class PackedModule(nn.Module):
             self._arrived = arrived
 
     def _check_arrived(self, arrived: Mapping[str, Tensor], complete: bool) -> None:
-        format = self._spec_format
+        format = self._format.as_saved()
         if HEADER in arrived and not arrived[HEADER].is_meta and (saved := read_header(arrived[HEADER])) != format:
             raise MismatchError(f"the state holds {saved}, but the layer is {format}; build it with that scheme")
         if complete:
@@ -177,4 +176,4 @@ class PackedModule(nn.Module):
             check_values(QuantizedWeight(format, arrived, self._dtype))
 
     def extra_repr(self) -> str:
-        return f"{self._format}, dtype={self._dtype}"
+        return f"{self._format}, dtype={self._dtype}" + ", activations=int8" * (self._format.activations == "int8")

@@ -12,7 +12,7 @@ constexpr int TILE = 64;
 
 enum Type : int64_t { FLOAT32, BFLOAT16, FLOAT16, E8M0 };
 enum Operation : int64_t { DEQUANTIZE, PRODUCT, BACKWARD };
-enum Status : int { OK, OUT_OF_MEMORY, BAD_PERMUTATION, NULL_TENSOR };
+enum Status : int { OK, OUT_OF_MEMORY, BAD_PERMUTATION, NULL_TENSOR, UNSUITED /* try another kernel */ };
 
 struct Call {
   // Fixed for a format.
@@ -20,6 +20,7 @@ struct Call {
   int64_t bits, group_size, super_size, zero_point;  // all 0 for a codebook weight
   int64_t codebooks, vector_length, index_bits, residual_bits, outlier_columns, outlier_length, outlier_bits;
   Type scale_type;  // of the scales, or of a codebook's values
+  int64_t int8_inputs;  // the caller allows x to be rounded to 8 bits
   int64_t present;  // bit i: tensors[i] belongs to the format
 
   Operation operation;
@@ -40,5 +41,6 @@ void run_on_threads(int64_t threads, void (*body)(void*), void* context);
 
 using Kernels = Status(const Call&);
 Kernels portable_kernels, avx2_kernels, avx512_kernels, avx512_bf16_kernels;
+Kernels neon_kernels, neon_dotprod_kernels, neon_i8mm_kernels, neon_bf16_kernels;
 
 }  // namespace qsdk

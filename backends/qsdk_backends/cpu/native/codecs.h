@@ -1,35 +1,39 @@
-// Codecs turn packed codes into numbers, in registers.
+// Codecs turn packed codes into the lanes that their Math multiplies, in registers.
 //
-// decode(codes, step, use) reads STEP columns, from column step * STEP on, of the LANES outputs that `codes`
-// points at, and calls use(j, values) for each of the STEP / Math::COLUMNS vectors.
+// fetch(codes, step) reads STEP columns, from column step * STEP on, of the LANES outputs that `codes` points at.
+// lanes(fetched, j) then gives each of their STEP / Math::COLUMNS vectors. A lane's number r stands for the level
+// `centre + unit * r`, where the caller that made the codec keeps track of centre and unit.
 #pragma once
+#include "arithmetic.h"
 #include "grouped.h"
 #include "work.h"
 
 namespace qsdk {
 namespace {
 
-// Integers of any width, by shifts.
+// The LENGTH bits of the stream from `bit` on, in the low bits. ALIGNED says that they never cross a word.
+template <int LENGTH, bool ALIGNED = 32 % LENGTH == 0>
+INLINE Words window(const uint32_t* codes, uint64_t bit) {
+  const int shift = LENGTH == 32 ? 0 : bit % 32;
+  const Words low = load<Words>(codes + bit / 32 * TILE) >> shift;
+  if (ALIGNED || shift + LENGTH <= 32) return low;
+  return low | load<Words>(codes + (bit / 32 + 1) * TILE) << (32 - shift);
+}
+
+// Flipping each field's top bit makes it code - 2 ** (BITS - 1), in two's complement.
+constexpr uint32_t top_bits(int bits, int fields) { return fields ? top_bits(bits, fields - 1) | 1u << (fields * bits - 1) : 0; }
+
+// Integers of any width as floats, by shifts.
 template <int BITS>
 struct IntegerCodec {
   using Math = FloatMath;
-  static constexpr int STEP = BITS <= 4 ? 8 : 4;  // as many as surely fit 32 bits
+  static constexpr int STEP = BITS <= 4 ? 8 : 4, STEP_BITS = STEP * BITS;
 
-  static constexpr uint32_t top_bits() {
-    uint32_t mask = 0;
-    for (int j = 0; j < STEP; j++) mask |= 1u << (j * BITS + BITS - 1);
-    return mask;
+  INLINE Words fetch(const uint32_t* codes, uint64_t step) const {
+    return window<STEP_BITS>(codes, step * STEP_BITS) ^ top_bits(BITS, STEP);
   }
-
-  template <class Use>
-  INLINE void decode(const uint32_t* codes, uint64_t step, const Use& use) const {
-    const uint64_t bit = step * (STEP * BITS);
-    const int shift = bit % 32;
-    Words window = load<Words>(codes + bit / 32 * TILE) >> shift;
-    if (32 % (STEP * BITS) && shift + STEP * BITS > 32)
-      window |= load<Words>(codes + (bit / 32 + 1) * TILE) << (32 - shift);
-    window ^= top_bits();  // each field is now code - centre, in two's complement
-    UNROLL for (int j = 0; j < STEP; j++) use(j, to_floats((Ints)(window << (32 - BITS - j * BITS)) >> (32 - BITS)));
+  INLINE Words lanes(Words fields, int j) const {
+    return (Words)to_floats((Ints)(fields << (32 - BITS - j * BITS)) >> (32 - BITS));
   }
 };
 
@@ -38,7 +42,9 @@ struct Levels {
   alignas(64) float value[16];
 
   explicit Levels(const Grouped& weight) {
-    for (int code = 0; code < 16; code++) value[code] = weight.table ? weight.table[code] : code - weight.centre;
+    if (weight.table) memcpy(value, weight.table, sizeof value);
+    else
+      for (int code = 0; code < 16; code++) value[code] = code - 8;
   }
 
   Levels in_bfloat16() const {
@@ -46,95 +52,105 @@ struct Levels {
     for (int i = 0; i < 16; i += LANES) store(rounded.value + i, to_bfloat16(load<Floats>(value + i)) << 16);
     return rounded;
   }
-
   bool fit_bfloat16() const { return memcmp(value, in_bfloat16().value, sizeof value) == 0; }
+  uint16_t half(int code, int which) const { return load<uint32_t>(value + code) >> (16 * which); }
 };
 
-#if defined(QSDK_AVX2)
-// AVX2's only fast lookup is of bytes, so the table is split into planes: the top PLANES bytes of each float.
-template <int PLANES>
-struct PlaneCodec {
+#if defined(QSDK_AVX2) || defined(QSDK_AVX512) || defined(QSDK_NEON)
+// Sixteen bytes, repeated to fill a vector.
+template <class Entry>
+INLINE Words byte_table(const Entry& entry) {
+  uint8_t bytes[4 * LANES];
+  for (int i = 0; i < 4 * LANES; i++) bytes[i] = entry(i % 16);
+  return load<Words>(bytes);
+}
+
+// Sixteen 16-bit entries, looked up for columns j and j + 4.
+template <class PairsMath>
+struct PairCodec {
+  using Math = PairsMath;
+  static constexpr int STEP = 8, STEP_BITS = 32;
+
+#if defined(QSDK_AVX512)
+  Words table;  // vpermw reads five bits of each index, so the entries stand twice
+
+  template <class Entry>
+  explicit PairCodec(const Entry& entry) {
+    uint16_t halves[32];
+    for (int i = 0; i < 32; i++) halves[i] = entry(i % 16);
+    table = load<Words>(halves);
+  }
+  INLINE Words fetch(const uint32_t* codes, uint64_t step) const { return load<Words>(codes + step * TILE); }
+  INLINE Words lanes(Words word, int j) const {
+    return (Words)_mm512_permutexvar_epi16((__m512i)(word >> (4 * j)), (__m512i)table);
+  }
+#else
+  Words low, high;  // the only fast lookup is of bytes
+
+  template <class Entry>
+  explicit PairCodec(const Entry& entry)
+      : low(byte_table([&](int i) { return entry(i); })), high(byte_table([&](int i) { return entry(i) >> 8; })) {}
+
+  INLINE Words fetch(const uint32_t* codes, uint64_t step) const {
+    // Interleaving moves bytes between lanes. This order makes each pair land in its own output's lane.
+    static constexpr uint8_t ORDER[32] = {0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15,
+                                          0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15};
+    return look_up_bytes(load<Words>(codes + step * TILE), load<Words>(ORDER));
+  }
+  INLINE Words lanes(Words word, int j) const {
+    const Words index = word >> (j % 2 * 4) & 0x0f0f0f0f;
+    return interleave_bytes(look_up_bytes(low, index), look_up_bytes(high, index), j / 2);
+  }
+  INLINE Ints level(const uint32_t* codes, uint64_t column) const {
+    const Words index = window<4>(codes, column * 4) & 15;
+    return (Ints)(look_up_bytes(high, index) << 24) >> 16 | (Ints)(look_up_bytes(low, index) & 255);
+  }
+#endif
+};
+#endif
+
+#if defined(QSDK_AVX2) || defined(QSDK_NEON)
+// Floats from a table, as one or both of their 16-bit halves. One is enough if the table fits bfloat16.
+template <int HALVES>
+struct SplitTableCodec {
   using Math = FloatMath;
-  static constexpr int STEP = 8;
-  __m256i plane[PLANES];
+  static constexpr int STEP = 8, STEP_BITS = 32;
+  PairCodec<void> top, bottom;
 
-  explicit PlaneCodec(const Levels& levels) {
-    for (int p = 0; p < PLANES; p++) {
-      uint8_t bytes[32];
-      for (int i = 0; i < 32; i++) bytes[i] = ((const uint8_t*)&levels.value[i % 16])[4 - PLANES + p];
-      plane[p] = load<__m256i>(bytes);
-    }
+  explicit SplitTableCodec(const Levels& levels)
+      : top([&](int i) { return levels.half(i, 1); }), bottom([&](int i) { return levels.half(i, 0); }) {}
+
+  INLINE Words fetch(const uint32_t* codes, uint64_t step) const {
+    if (HALVES == 1) return top.fetch(codes, step);
+    static constexpr uint8_t ORDER[32] = {0, 4, 8, 12, 2, 6, 10, 14, 1, 5, 9, 13, 3, 7, 11, 15,
+                                          0, 4, 8, 12, 2, 6, 10, 14, 1, 5, 9, 13, 3, 7, 11, 15};
+    return look_up_bytes(load<Words>(codes + step * TILE), load<Words>(ORDER));
   }
-
-  template <class Use>
-  INLINE void decode(const uint32_t* codes, uint64_t step, const Use& use) const {
-    // Interleaving the planes moves bytes between lanes; this order makes each land in its own output's lane.
-    const __m128i order = PLANES == 2 ? _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15)
-                                      : _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
-    const Words word = (Words)_mm256_shuffle_epi8(load<__m256i>(codes + step * TILE), _mm256_set_m128i(order, order));
-    UNROLL for (int nibble = 0; nibble < 2; nibble++) {
-      const __m256i index = (__m256i)(word >> (4 * nibble) & 0x0f0f0f0f);
-      __m256i bytes[PLANES];
-      UNROLL for (int p = 0; p < PLANES; p++) bytes[p] = _mm256_shuffle_epi8(plane[p], index);
-      UNROLL for (int half = 0; half < 2; half++) {
-        auto join = [&](int p) INLINED {
-          return half ? _mm256_unpackhi_epi8(bytes[p], bytes[p + 1]) : _mm256_unpacklo_epi8(bytes[p], bytes[p + 1]);
-        };
-        const __m256i top = join(PLANES - 2);
-        const int j = 4 * half + nibble;
-        if constexpr (PLANES == 2) {
-          use(j, (Floats)((Words)top << 16));
-          use(j + 2, (Floats)((Words)top & 0xffff0000));
-        } else {
-          use(j, (Floats)_mm256_unpacklo_epi16(join(0), top));
-          use(j + 2, (Floats)_mm256_unpackhi_epi16(join(0), top));
-        }
-      }
-    }
+  INLINE Words lanes(Words word, int j) const {
+    const Words pair = top.lanes(word, j % 4);
+    if (HALVES == 2) return interleave_halves(bottom.lanes(word, j % 4), pair, j / 4);
+    return j < 4 ? pair << 16 : pair & 0xffff0000;
   }
 };
-using TableCodec = PlaneCodec<4>;
+using TableCodec = SplitTableCodec<2>;
 
 #else
 struct TableCodec {
   using Math = FloatMath;
-  static constexpr int STEP = 8;
+  static constexpr int STEP = 8, STEP_BITS = 32;
   Levels levels;
 
   explicit TableCodec(const Levels& levels) : levels(levels) {}
 
-  template <class Use>
-  INLINE void decode(const uint32_t* codes, uint64_t step, const Use& use) const {
+  INLINE Words fetch(const uint32_t* codes, uint64_t step) const { return load<Words>(codes + step * TILE); }
+  INLINE Words lanes(Words word, int j) const {
+    word >>= 4 * j;
 #if defined(QSDK_AVX512)
-    const Words word = load<Words>(codes + step * TILE);
-    UNROLL for (int j = 0; j < STEP; j++)  // vpermps reads only the low four bits of each index
-      use(j, _mm512_permutexvar_ps((__m512i)(word >> (4 * j)), load<Floats>(levels.value)));
+    return (Words)_mm512_permutexvar_ps((__m512i)word, load<Floats>(levels.value));  // it reads only four bits
 #else
-    UNROLL for (int j = 0; j < STEP; j++) {
-      auto level = [&](int lane) INLINED { return levels.value[codes[step * TILE + lane] >> (4 * j) & 15]; };
-      use(j, Floats{level(0), level(1), level(2), level(3)});
-    }
+    const float* value = levels.value;
+    return (Words)Floats{value[word[0] & 15], value[word[1] & 15], value[word[2] & 15], value[word[3] & 15]};
 #endif
-  }
-};
-#endif
-
-#if defined(QSDK_AVX512_BF16)
-struct PairCodec {
-  using Math = PairMath;
-  static constexpr int STEP = 8;
-  __m512i table;  // vpermw reads five bits of each index, so the sixteen levels stand twice
-
-  explicit PairCodec(const Levels& levels) {
-    uint16_t halves[32];
-    for (int i = 0; i < 32; i++) halves[i] = load<uint32_t>(&levels.value[i % 16]) >> 16;
-    table = load<__m512i>(halves);
-  }
-
-  template <class Use>
-  INLINE void decode(const uint32_t* codes, uint64_t step, const Use& use) const {
-    const Words word = load<Words>(codes + step * TILE);
-    UNROLL for (int j = 0; j < 4; j++) use(j, (Floats)_mm512_permutexvar_epi16((__m512i)(word >> (4 * j)), table));
   }
 };
 #endif
@@ -147,15 +163,77 @@ INLINE auto with_float_codec(const Grouped& weight, [[maybe_unused]] bool may_ro
       return body(IntegerCodec<decltype(bits)::value>{});
     } else {
       const Levels levels(weight);
-#if defined(QSDK_AVX2)
-      if (may_round || levels.fit_bfloat16()) return body(PlaneCodec<2>(levels.in_bfloat16()));
+#if defined(QSDK_AVX2) || defined(QSDK_NEON)
+      if (may_round || levels.fit_bfloat16()) return body(SplitTableCodec<1>(levels.in_bfloat16()));
 #elif !defined(QSDK_AVX512)
-      if (weight.centre == 8) return body(IntegerCodec<4>{});
+      if (!weight.table) return body(IntegerCodec<4>{});
 #endif
       return body(TableCodec(levels));
     }
   });
 }
+
+#if defined(QSDK_AVX2)
+// Integers of any width as pairs of int16.
+template <int BITS>
+struct FixedCodec {
+  using Math = FixedMath;
+  static constexpr int STEP = 8, STEP_BITS = 8 * BITS, FIT = BITS <= 4 ? 4 : 2;  // fields that fit 16 bits
+
+  struct Fetched {
+    Words half[4 / FIT];  // FIT fields from column j in the low halves, and from column j + 4 in the high
+  };
+
+  INLINE Fetched fetch(const uint32_t* codes, uint64_t step) const {
+    constexpr uint32_t FLIP = top_bits(BITS, FIT) * 0x10001;
+    if constexpr (BITS == 4) return {{load<Words>(codes + step * TILE) ^ FLIP}};
+    const Words low = window<(BITS < 4 ? 8 : 4) * BITS>(codes, step * STEP_BITS);
+    const Words high = BITS < 4 ? low >> (4 * BITS % 32) : window<4 * BITS>(codes, step * STEP_BITS + 4 * BITS);
+    Fetched fetched;
+    UNROLL for (int h = 0; h < 4 / FIT; h++) {
+      const int skipped = h * FIT * BITS;
+      fetched.half[h] = (Words)_mm256_blend_epi16((__m256i)(low >> skipped), (__m256i)(high << (16 - skipped)), 0xaa) ^ FLIP;
+    }
+    return fetched;
+  }
+  INLINE Words lanes(const Fetched& fetched, int j) const {
+    const __m256i raised = _mm256_slli_epi16((__m256i)fetched.half[j / FIT], 16 - BITS - j % FIT * BITS);
+    return (Words)_mm256_srai_epi16(raised, 16 - BITS);
+  }
+  INLINE Ints level(const uint32_t* codes, uint64_t column) const {
+    return (Ints)(window<BITS>(codes, column * BITS) & ((1 << BITS) - 1)) - (1 << (BITS - 1));
+  }
+};
+#endif
+
+#if defined(QSDK_BYTE_MATH)
+// Bytes for 4-bit codes: the even columns, then the odd ones, as they are or through a table.
+template <class BytesMath, bool LOOK_UP>
+struct NibbleCodec {
+  using Math = BytesMath;
+  static constexpr int STEP = 8, STEP_BITS = 32;
+  Words table;
+
+  INLINE Words fetch(const uint32_t* codes, uint64_t step) const { return load<Words>(codes + step * TILE); }
+  INLINE Words lanes(Words word, int j) const {
+    const Words codes = word >> (4 * j) & 0x0f0f0f0f;
+    return LOOK_UP ? look_up_bytes(table, codes) : codes;
+  }
+};
+#endif
+
+// Lanes that are already decoded, [step][64]. So are 8-bit codes, for ByteMath.
+template <class LanesMath>
+struct PlainCodec {
+  using Math = LanesMath;
+  static constexpr int STEP = Math::COLUMNS, STEP_BITS = 32;
+
+  INLINE Words fetch(const uint32_t* codes, uint64_t step) const { return load<Words>(codes + step * TILE); }
+  INLINE Words lanes(Words word, int) const { return word; }
+  INLINE Ints level(const uint32_t* codes, uint64_t column) const {  // of int16 pairs
+    return (Ints)(fetch(codes, column / 8 * 4 + column % 4) << (column & 4 ? 0 : 16)) >> 16;
+  }
+};
 
 }  // namespace
 }  // namespace qsdk

@@ -5,11 +5,6 @@
 namespace qsdk {
 namespace {
 
-// Scale, zero and offset of one group, for the 64 outputs of a tile.
-struct Group {
-  alignas(64) float scale[TILE], zero[TILE], offset[TILE];
-};
-
 struct Grouped {
   const Call& call;
   const float* table;
@@ -22,7 +17,7 @@ struct Grouped {
     words = ceil_div(call.k, 32) * call.bits;
     groups = ceil_div(call.k, call.group_size);
     super_groups = call.super_size ? ceil_div(call.k, call.super_size) : 0;
-    centre = table ? 0 : call.bits == 4 && !call.tensors[ZEROS] ? call.zero_point : 1 << (call.bits - 1);
+    centre = table ? 0 : 1 << (call.bits - 1);
     has_zeros = call.tensors[ZEROS] || call.zero_point != centre;
     has_offsets = call.tensors[OFFSETS];
     span = groups == 1 ? 128 : min(128, call.group_size & -call.group_size);
@@ -31,14 +26,15 @@ struct Grouped {
 
   const uint32_t* codes(int64_t tile) const { return (const uint32_t*)call.tensors[CODES] + tile * words * TILE; }
 
-  INLINE void read_group(int64_t tile, int64_t group, Group& to) const {
-    read_factors(SCALES, SUPER_SCALES, tile, group, to.scale);
-    if (has_offsets) read_factors(OFFSETS, SUPER_OFFSETS, tile, group, to.offset);
+  // For the tile's 64 outputs. Zeros and offsets are written only if the weight has them.
+  INLINE void read_group(int64_t tile, int64_t group, float* scale, float* zero, float* offset) const {
+    read_factors(SCALES, SUPER_SCALES, tile, group, scale);
+    if (has_offsets) read_factors(OFFSETS, SUPER_OFFSETS, tile, group, offset);
     if (!has_zeros) return;
     auto* zeros = (const uint8_t*)call.tensors[ZEROS];
     UNROLL for (int i = 0; i < TILE; i += LANES) {
-      const Ints zero = zeros ? widen(zeros + (tile * groups + group) * TILE + i) : Ints{} + int(call.zero_point);
-      store(to.zero + i, to_floats(zero - centre));
+      const Ints stored = zeros ? widen(zeros + (tile * groups + group) * TILE + i) : Ints{} + int(call.zero_point);
+      store(zero + i, to_floats(stored - centre));
     }
   }
 

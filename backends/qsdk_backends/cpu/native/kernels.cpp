@@ -1,15 +1,98 @@
-// Compiled once for each instruction set, with QSDK_KERNELS naming its entry point.
+// Picks the kernel for a call. Compiled once for each instruction set, with QSDK_KERNELS naming its entry point.
 #include "codebook.h"
-#include "few_rows.h"
-#include "many_rows.h"
+#include "scale_after.h"
+#include "scale_first.h"
 
-qsdk::Status qsdk::QSDK_KERNELS(const Call& call) {
+namespace qsdk {
+namespace {
+
+[[maybe_unused]] inline float magnitude(float value) { return value < 0 ? -value : value; }
+[[maybe_unused]] inline float nearest(float value) { return value + 0x1.8p23f - 0x1.8p23f; }
+
+#if defined(QSDK_BYTE_MATH)
+// With inputs rounded to int8, which the caller has asked for.
+Status with_bytes(const Grouped& weight) {
+  Folding folding;
+  folding.span = ROUNDED_BLOCK;
+  folding.byte_centre = weight.centre;
+  if constexpr (ByteMath::TOP == 255)
+    if (weight.call.bits == 8) return scale_after(weight, PlainCodec<ByteMath>{}, folding);
+  if (weight.call.bits != 4) return UNSUITED;
+  folding.nibbles = true;
+  if (!weight.table) return scale_after(weight, NibbleCodec<NibbleMath, false>{}, folding);
+
+  // The table goes onto a grid of bytes that holds 0. Of the finest few, take the one that it fits best.
+  const Levels levels(weight);
+  float low = 0, high = 0, least = __builtin_inff();
+  for (float value : levels.value) low = value < low ? value : low, high = value > high ? value : high;
+  if (!(high - low > 0x1p-40f && high - low < 0x1p40f)) return UNSUITED;
+  for (int trial = 0; trial < 32; trial++) {
+    const float unit = (high - low) / ((ByteMath::TOP - 1) * (1 - trial / 160.f)), inverse = 1 / unit;
+    float error = 0;
+    for (float value : levels.value) error += (nearest(value * inverse) * unit - value) * (nearest(value * inverse) * unit - value);
+    if (!(error == error)) return UNSUITED;
+    if (error < least) least = error, folding.unit = unit;
+  }
+  folding.byte_centre = -nearest(low / folding.unit);
+  const Words table = byte_table([&](int code) { return int(nearest(levels.value[code] / folding.unit)) + folding.byte_centre; });
+  return scale_after(weight, NibbleCodec<ByteMath, true>{table}, folding);
+}
+#endif
+
+#if defined(QSDK_AVX2)
+// With bfloat16 inputs held exactly in fixed point.
+Status with_fixed_point(const Grouped& weight) {
+  if (!weight.table)
+    return with_constant<2, 8>(weight.call.bits, [&](auto bits) { return scale_after(weight, FixedCodec<decltype(bits)::value>{}, {}); });
+
+  // 32 columns of levels up to 2048 cannot overflow. NF4, rounded to bfloat16, is whole in units of 1 / 2048.
+  const Levels levels = Levels(weight).in_bfloat16();
+  Folding folding;
+  folding.span = 32;
+  folding.unit = 0x1p-20f;
+  for (float value : levels.value)
+    while (magnitude(value) > 2048 * folding.unit && folding.unit < 0x1p20f) folding.unit *= 2;
+  for (float value : levels.value)
+    if (nearest(value / folding.unit) * folding.unit != value || magnitude(value) > 2048 * folding.unit) return UNSUITED;
+  return scale_after(weight, PairCodec<FixedMath>([&](int code) { return int(levels.value[code] / folding.unit); }), folding);
+}
+#endif
+
+// Float sums keep the multipliers as busy as they can be, so beyond this it is best to scale the weights once.
+constexpr int FEW_ROWS = REGISTERS == 32 ? 32 : 8;
+
+Status product(const Grouped& weight) {
+  const Call& call = weight.call;
+  if (!weight.span) return scale_first(call, weight);
+  const bool bfloat16 = call.type == BFLOAT16;
+#if defined(QSDK_BYTE_MATH)
+  if (call.int8_inputs)
+    if (const Status status = with_bytes(weight); status != UNSUITED) return status;
+#endif
+#if defined(QSDK_AVX2)
+  if (bfloat16)
+    if (const Status status = with_fixed_point(weight); status != UNSUITED) return status;
+#endif
+  if (call.rows > FEW_ROWS) return scale_first(call, weight);
+#if defined(QSDK_PAIR_MATH)
+  if (bfloat16 && call.bits == 4) {
+    const Levels levels = Levels(weight).in_bfloat16();
+    return scale_after(weight, PairCodec<PairMath>([&](int code) { return levels.half(code, 1); }), {});
+  }
+#endif
+  return with_float_codec(weight, bfloat16, [&](const auto& codec) { return scale_after(weight, codec, {}); });
+}
+
+}  // namespace
+
+Status QSDK_KERNELS(const Call& call) {
   if (call.codebooks) {
     const Codebook weight{call};
-    return call.operation == DEQUANTIZE ? dequantize(call, weight) : many_rows(call, weight);
+    return call.operation == DEQUANTIZE ? dequantize(call, weight) : scale_first(call, weight);
   }
   const Grouped weight(call);
   if (call.operation == DEQUANTIZE) return dequantize(call, weight);
-  if (call.operation == PRODUCT && call.rows <= FEW_ROWS && weight.span) return few_rows(weight);
-  return many_rows(call, weight);
+  return call.operation == PRODUCT ? product(weight) : scale_first(call, weight);
 }
+
+}  // namespace qsdk

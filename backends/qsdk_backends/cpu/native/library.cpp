@@ -5,6 +5,10 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -18,7 +22,7 @@ struct Isa {
 };
 
 struct Isas {
-  Isa list[5] = {};
+  Isa list[6] = {};
   int count = 0;
 
   void add(bool runs_here, const char* name, Kernels* kernels) {
@@ -37,8 +41,23 @@ struct Isas {
     [[maybe_unused]] const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                                          __builtin_cpu_supports("avx512bw") &&
                                          __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
-    [[maybe_unused]] const bool bf16 = avx512 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
+    [[maybe_unused]] const bool bf16 = avx512 && __builtin_cpu_supports("avx512vnni") &&
+                                       __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
 #endif
+#elif defined(__aarch64__) && defined(__APPLE__)
+    auto has = [](const char* name) {
+      int value = 0;
+      size_t size = sizeof value;
+      return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value;
+    };
+    [[maybe_unused]] const bool dotprod = has("hw.optional.arm.FEAT_DotProd");
+    [[maybe_unused]] const bool i8mm = dotprod && has("hw.optional.arm.FEAT_I8MM"), bf16 = i8mm && has("hw.optional.arm.FEAT_BF16");
+#elif defined(__aarch64__) && defined(__linux__)
+    // HWCAP_ASIMDDP, HWCAP2_I8MM and HWCAP2_BF16, which older headers lack.
+    [[maybe_unused]] const bool dotprod = getauxval(AT_HWCAP) >> 20 & 1;
+    [[maybe_unused]] const bool i8mm = dotprod && (getauxval(AT_HWCAP2) >> 13 & 1), bf16 = i8mm && (getauxval(AT_HWCAP2) >> 14 & 1);
+#else
+    [[maybe_unused]] const bool dotprod = false, i8mm = false, bf16 = false;
 #endif
 #if defined(QSDK_HAS_AVX512_BF16)
     add(bf16, "avx512_bf16", avx512_bf16_kernels);
@@ -48,6 +67,18 @@ struct Isas {
 #endif
 #if defined(QSDK_HAS_AVX2)
     add(avx2, "avx2", avx2_kernels);
+#endif
+#if defined(QSDK_HAS_NEON_BF16)
+    add(bf16, "neon_bf16", neon_bf16_kernels);
+#endif
+#if defined(QSDK_HAS_NEON_I8MM)
+    add(i8mm, "neon_i8mm", neon_i8mm_kernels);
+#endif
+#if defined(QSDK_HAS_NEON_DOTPROD)
+    add(dotprod, "neon_dotprod", neon_dotprod_kernels);
+#endif
+#if defined(QSDK_HAS_NEON)
+    add(true, "neon", neon_kernels);
 #endif
     add(true, "portable", portable_kernels);
   }

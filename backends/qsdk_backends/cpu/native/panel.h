@@ -7,6 +7,10 @@ namespace {
 
 constexpr int CHUNK = 256;  // the most columns in a panel
 
+struct Group {
+  alignas(64) float scale[TILE], zero[TILE], offset[TILE];
+};
+
 template <bool SHIFTED, class Codec>
 INLINE void decode_steps(const Codec& codec, const uint32_t* codes, int64_t first, int64_t end, const Group& group,
                          float* panel) {
@@ -14,10 +18,13 @@ INLINE void decode_steps(const Codec& codec, const uint32_t* codes, int64_t firs
     const Floats scale = load<Floats>(group.scale + i);
     const Floats zero = load<Floats>(group.zero + i), offset = load<Floats>(group.offset + i);
     float* to = panel + i;
-    for (int64_t step = first; step < end; step++, to += Codec::STEP * TILE)
-      codec.decode(codes + i, step, [&](int j, Floats value) INLINED {
+    for (int64_t step = first; step < end; step++, to += Codec::STEP * TILE) {
+      const auto fetched = codec.fetch(codes + i, step);
+      UNROLL for (int j = 0; j < Codec::STEP; j++) {
+        const Floats value = (Floats)codec.lanes(fetched, j);
         store(to + j * TILE, SHIFTED ? (value - zero) * scale + offset : value * scale);
-      });
+      }
+    }
   }
 }
 
@@ -31,7 +38,7 @@ inline void decode_column(const Grouped& weight, const uint32_t* codes, int64_t 
     code &= (1 << bits) - 1;
     Floats value = to_floats((Ints)code - weight.centre);
     if (weight.table)
-      for (int lane = 0; lane < LANES; lane++) value[lane] = weight.table[code[lane]];
+      for (int lane = 0; lane < LANES; lane++) value[lane] = load<float>(weight.table + code[lane]);
     store(to + i, (value - load<Floats>(group.zero + i)) * load<Floats>(group.scale + i) + load<Floats>(group.offset + i));
   }
 }
@@ -45,7 +52,7 @@ inline void decode_panel(const Grouped& weight, int64_t tile, int64_t first, int
 
   auto for_each_group = [&](const auto& decode) INLINED {
     for (int64_t g = first / size; g * size < end; g++) {
-      weight.read_group(tile, g, group);
+      weight.read_group(tile, g, group.scale, group.zero, group.offset);
       const int64_t from = max(first, g * size);
       decode(from, min(end, (g + 1) * size), panel + (from - first) * TILE);
     }

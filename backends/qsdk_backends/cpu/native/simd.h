@@ -5,31 +5,52 @@
 
 #include "abi.h"
 
-#if defined(QSDK_AVX512_BF16)
+// Each instruction set includes the ones before it.
+#if defined(QSDK_AVX512_BF16)  // and VNNI
 #define QSDK_AVX512
 #endif
+#if defined(QSDK_NEON_BF16)
+#define QSDK_NEON_I8MM
+#endif
+#if defined(QSDK_NEON_I8MM)
+#define QSDK_NEON_DOTPROD
+#endif
+#if defined(QSDK_NEON_DOTPROD)
+#define QSDK_NEON
+#endif
+
 #if defined(QSDK_AVX2) || defined(QSDK_AVX512)
 #include <immintrin.h>
+#elif defined(QSDK_NEON)
+#include <arm_neon.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
 #define INLINED __attribute__((always_inline))
+#if defined(__SANITIZE_ADDRESS__) || defined(QSDK_EMULATED_AVX512)  // builds for tests, which compile faster so
+#define UNROLL
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 namespace qsdk {
 namespace {
 
 #if defined(QSDK_AVX512)
-constexpr int LANES = 16;
+constexpr int LANES = 16, REGISTERS = 32;
 #elif defined(QSDK_AVX2)
-constexpr int LANES = 8;
+constexpr int LANES = 8, REGISTERS = 16;
+#elif defined(QSDK_NEON)
+constexpr int LANES = 4, REGISTERS = 32;
 #else
-constexpr int LANES = 4;
+constexpr int LANES = 4, REGISTERS = 16;
 #endif
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Shorts __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 
 constexpr int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -60,6 +81,8 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
   return _mm512_fmadd_ps(a, b, sum);
 #elif defined(QSDK_AVX2)
   return _mm256_fmadd_ps(a, b, sum);
+#elif defined(QSDK_NEON)
+  return vfmaq_f32(sum, a, b);
 #else
   return a * b + sum;
 #endif
@@ -88,6 +111,8 @@ INLINE Floats load_float16(const uint16_t* from) {
   return _mm512_cvtph_ps(load<__m256i>(from));
 #elif defined(QSDK_AVX2)
   return _mm256_cvtph_ps(load<__m128i>(from));
+#elif defined(QSDK_NEON)
+  return vcvt_f32_f16(vreinterpret_f16_u16(load<uint16x4_t>(from)));
 #else
   const Words bits = (Words)widen(from), magnitude = bits & 0x7fff;
   const Words normal = (magnitude << 13) + (112 << 23), special = magnitude << 13 | 0x7f800000;
@@ -102,6 +127,8 @@ INLINE Halves to_float16(Floats value) {
   return (Halves)_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
 #elif defined(QSDK_AVX2)
   return (Halves)_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(QSDK_NEON)
+  return vreinterpret_u16_f16(vcvt_f16_f32(value));
 #else
   const Words bits = (Words)value, magnitude = bits & 0x7fffffff;
   // Adding 0.5 leaves float16's subnormal step as the last place, so the adder does the rounding.
@@ -177,21 +204,25 @@ inline void transpose(const float* from, int64_t from_stride, float* to, int64_t
 #endif
 }
 
-// How a product multiplies. Each 32-bit lane holds COLUMNS consecutive steps of the sum.
-struct FloatMath {
-  static constexpr int COLUMNS = 1;
-  static INLINE Floats step(Floats weights, const float* x, Floats sum) { return multiply_add(weights, splat(*x), sum); }
-};
-
-#if defined(QSDK_AVX512_BF16)
-// Two bfloat16 to a lane: columns j and j + 4 of each eight, as one shift of a word of nibbles yields them.
-struct PairMath {
-  static constexpr int COLUMNS = 2;
-  static INLINE Floats pair(Floats low, Floats high) { return (Floats)(to_bfloat16(low) | to_bfloat16(high) << 16); }
-  static INLINE Floats step(Floats weights, const float* x, Floats sum) {
-    return _mm512_dpbf16_ps(sum, (__m512bh)weights, (__m512bh)(Words{} + load<uint32_t>(x)));
-  }
-};
+// These work within each 16 bytes of a vector. Interleaving takes the low or the high half of both.
+#if defined(QSDK_AVX512)
+INLINE Words look_up_bytes(Words table, Words index) { return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)index); }
+#elif defined(QSDK_AVX2)
+INLINE Words look_up_bytes(Words table, Words index) { return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)index); }
+INLINE Words interleave_bytes(Words a, Words b, bool high) {
+  return (Words)(high ? _mm256_unpackhi_epi8((__m256i)a, (__m256i)b) : _mm256_unpacklo_epi8((__m256i)a, (__m256i)b));
+}
+INLINE Words interleave_halves(Words a, Words b, bool high) {
+  return (Words)(high ? _mm256_unpackhi_epi16((__m256i)a, (__m256i)b) : _mm256_unpacklo_epi16((__m256i)a, (__m256i)b));
+}
+#elif defined(QSDK_NEON)
+INLINE Words look_up_bytes(Words table, Words index) { return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)index); }
+INLINE Words interleave_bytes(Words a, Words b, bool high) {
+  return (Words)(high ? vzip2q_u8((uint8x16_t)a, (uint8x16_t)b) : vzip1q_u8((uint8x16_t)a, (uint8x16_t)b));
+}
+INLINE Words interleave_halves(Words a, Words b, bool high) {
+  return (Words)(high ? vzip2q_u16((uint16x8_t)a, (uint16x8_t)b) : vzip1q_u16((uint16x8_t)a, (uint16x8_t)b));
+}
 #endif
 
 }  // namespace

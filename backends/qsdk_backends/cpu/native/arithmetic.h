@@ -1,0 +1,117 @@
+// The ways to multiply. In each, a 32-bit lane holds COLUMNS consecutive steps of one output's sum, and
+// `step` adds their products with as many inputs, which are broadcast from one word.
+#pragma once
+#include "simd.h"
+
+namespace qsdk {
+namespace {
+
+enum class Input {
+  FLOAT,    // exact
+  PAIRS,    // exact: bfloat16, columns j and j + 4 of each eight in word j
+  FIXED,    // exact: int16 in that order, times a power of two for the row; what does not fit is added apart
+  ROUNDED,  // asked for by the caller: int8, with a scale for each 32 columns
+};
+
+INLINE Words broadcast(const float* word) { return Words{} + load<uint32_t>(word); }
+
+// Keeps the compiler from regrouping an integer sum, which it does at the cost of spilling it.
+INLINE Ints pinned(Ints sum) {
+#if defined(QSDK_AVX2) || (defined(QSDK_AVX512) && !defined(QSDK_EMULATED_AVX512))
+  asm("" : "+v"(sum));
+#endif
+  return sum;
+}
+
+struct FloatMath {
+  using Sum = Floats;
+  static constexpr Input INPUT = Input::FLOAT;
+  static constexpr int COLUMNS = 1;
+  static INLINE Sum step(Words weights, const float* x, Sum sum) { return multiply_add((Floats)weights, splat(*x), sum); }
+  static INLINE Floats finish(Sum sum) { return sum; }
+};
+
+#if defined(QSDK_AVX512_BF16) || defined(QSDK_NEON_BF16)
+#define QSDK_PAIR_MATH
+struct PairMath {
+  using Sum = Floats;
+  static constexpr Input INPUT = Input::PAIRS;
+  static constexpr int COLUMNS = 2;
+  static INLINE Words pair(Floats low, Floats high) { return to_bfloat16(low) | to_bfloat16(high) << 16; }
+  static INLINE Sum step(Words weights, const float* x, Sum sum) {
+#if defined(QSDK_AVX512)
+    return _mm512_dpbf16_ps(sum, (__m512bh)weights, (__m512bh)broadcast(x));
+#else
+    return vbfdotq_f32(sum, vreinterpretq_bf16_u32(weights), vreinterpretq_bf16_u32(broadcast(x)));
+#endif
+  }
+  static INLINE Floats finish(Sum sum) { return sum; }
+};
+#endif
+
+#if defined(QSDK_AVX2)
+// AVX2 has no bfloat16 product, but multiplies int16 1.6 times as fast as float32, and without rounding.
+struct FixedMath {
+  using Sum = Ints;
+  static constexpr Input INPUT = Input::FIXED;
+  static constexpr int COLUMNS = 2;
+  static INLINE Sum step(Words weights, const float* x, Sum sum) {
+    return pinned(sum + (Ints)_mm256_madd_epi16((__m256i)weights, (__m256i)broadcast(x)));
+  }
+  static INLINE Floats finish(Sum sum) { return to_floats(sum); }
+};
+#endif
+
+#if defined(QSDK_AVX2) || defined(QSDK_AVX512)
+#if defined(QSDK_AVX2)
+INLINE Shorts add_byte_products(Words a, Words b) { return (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
+INLINE Ints add_halves(Shorts a) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)(Shorts{} + 1)); }
+#else
+INLINE Shorts add_byte_products(Words a, Words b) { return (Shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
+INLINE Ints add_halves(Shorts a) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)(Shorts{} + 1)); }
+#endif
+#endif
+
+#if defined(QSDK_AVX2) || defined(QSDK_AVX512) || defined(QSDK_NEON_DOTPROD)
+#define QSDK_BYTE_MATH
+// Unsigned weights up to TOP, by signed inputs.
+struct ByteMath {
+  using Sum = Ints;
+  static constexpr Input INPUT = Input::ROUNDED;
+  static constexpr int COLUMNS = 4;
+#if defined(QSDK_AVX512_BF16) || defined(QSDK_NEON_I8MM)
+  static constexpr int TOP = 255;
+#else
+  static constexpr int TOP = 127;  // above that, x86's pairs of products saturate, and sdot sees a sign
+#endif
+  static INLINE Sum step(Words weights, const float* x, Sum sum) {
+#if defined(QSDK_AVX512_BF16)
+    return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)broadcast(x));
+#elif defined(QSDK_NEON_I8MM)
+    return vusdotq_s32(sum, vreinterpretq_u8_u32(weights), vreinterpretq_s8_u32(broadcast(x)));
+#elif defined(QSDK_NEON)
+    return vdotq_s32(sum, vreinterpretq_s8_u32(weights), vreinterpretq_s8_u32(broadcast(x)));
+#else
+    return pinned(sum + add_halves(add_byte_products(weights, broadcast(x))));
+#endif
+  }
+  static INLINE Floats finish(Sum sum) { return to_floats(sum); }
+  static INLINE uint32_t first_word(int sum) { return sum; }
+};
+
+#if defined(QSDK_AVX512_BF16) || defined(QSDK_NEON)
+using NibbleMath = ByteMath;
+#else
+// With weights up to 15, the sum of 32 columns fits two int16 exactly, which saves widening at each step.
+struct NibbleMath : ByteMath {
+  static INLINE Sum step(Words weights, const float* x, Sum sum) {
+    return pinned((Ints)((Shorts)sum + add_byte_products(weights, broadcast(x))));
+  }
+  static INLINE Floats finish(Sum sum) { return to_floats(add_halves((Shorts)sum)); }
+  static INLINE uint32_t first_word(int sum) { return uint16_t(sum); }
+};
+#endif
+#endif
+
+}  // namespace
+}  // namespace qsdk

@@ -1,0 +1,51 @@
+// How a product is cut up: into batches of rows, then tiles for the threads, then blocks of rows for the registers.
+#pragma once
+#include "activations.h"
+
+namespace qsdk {
+namespace {
+
+// A block of sums that fills the registers, when weights come from a panel.
+constexpr int BLOCK_ROWS = 6, BLOCK_VECTORS = REGISTERS / 8;
+constexpr int BATCH_ROWS = 96 * BLOCK_ROWS;  // rows converted at a time, which bounds the working memory
+
+// Calls body(row, Constant<size>) for blocks of up to MOST rows.
+template <int MOST, class Body>
+INLINE void for_each_block(int rows, const Body& body) {
+  for (int row = 0; row < rows;) {
+    // Too few sums in flight leave the multipliers waiting, so the last two blocks share their rows evenly.
+    const int left = rows - row, size = left <= MOST ? left : min(MOST, (left + 1) / 2);
+    with_constant<1, MOST>(size, [&](auto constant) INLINED { body(row, constant); });
+    row += size;
+  }
+}
+
+// Calls add(x, tile, first_row, rows, totals, scratch) for each share of the work, then writes the totals out.
+template <class Math, class Add>
+Status multiply(const Call& call, Folding folding, int64_t scratch_floats, const Add& add) {
+  const int64_t tiles = ceil_div(call.operation == BACKWARD ? call.k : call.n, TILE);
+  const int64_t batch = ceil_div(call.rows, ceil_div(call.rows, BATCH_ROWS));
+  for (int64_t first_row = 0; first_row < call.rows; first_row += batch) {
+    Activations<Math> x(call, first_row, min(batch, call.rows - first_row), folding);
+    if (const Status status = x.fill()) return status;
+    // With too few tiles to go round, threads share out the rows as well, at the cost of decoding again.
+    const int64_t threads = threads_for(call, (x.rows + 1) * call.n * call.k);
+    const int64_t wanted = tiles % threads ? min(ceil_div(8 * threads, tiles), ceil_div(x.rows, 64)) : 1;
+    const int64_t share = round_up(ceil_div(x.rows, wanted), BLOCK_ROWS), shares = ceil_div(x.rows, share);
+    const Status status = for_each_item(threads, tiles * shares, scratch_floats + share * TILE, [&](int64_t item, float* scratch) {
+      const int64_t tile = item / shares, first = item % shares * share, rows = min(share, x.rows - first);
+      float* totals = scratch + scratch_floats;
+      memset(totals, 0, rows * TILE * sizeof(float));
+      add(x, tile, first, int(rows), totals, scratch);
+      for (int row = 0; row < rows; row++) x.write(first + row, tile * TILE, totals + row * TILE);
+    });
+    if (status) return status;
+  }
+  return OK;
+}
+
+// A prefetch past the end of a buffer does no harm, but a pointer there would.
+INLINE void prefetch(const void* base, int64_t bytes) { __builtin_prefetch((const void*)((uintptr_t)base + bytes)); }
+
+}  // namespace
+}  // namespace qsdk

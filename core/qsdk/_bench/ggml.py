@@ -1,0 +1,121 @@
+"""ggml, as llama-cpp-python built it for this processor, with its weights repacked as llama.cpp does."""
+
+import ctypes
+import functools
+import importlib.util
+import weakref
+from collections.abc import Callable
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qsdk._bench.contender import Contender, Run, Unavailable
+
+TYPES = {"Q4_0": (2, 32, 18), "Q4_K": (12, 256, 144)}  # ggml's number, and a block's values and bytes
+_F32 = 0
+_POINTER_RESULTS: tuple[str, ...] = ("init", "new_tensor_2d", "mul_mat", "new_graph_custom", "backend_cpu_init", "backend_get_device")
+_POINTER_RESULTS += ("backend_dev_backend_reg", "backend_reg_get_proc_address", "backend_cpu_buffer_type")
+_POINTER_RESULTS += ("backend_alloc_ctx_tensors_from_buft", "get_data", "backend_buft_name")
+
+
+class _InitParams(ctypes.Structure):
+    _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
+
+
+@functools.cache
+def _api() -> Callable[..., Any]:
+    spec = importlib.util.find_spec("llama_cpp")
+    if not spec or not spec.origin:
+        raise ModuleNotFoundError(name="llama-cpp-python")
+    library = ctypes.CDLL(str(next(Path(spec.origin).parent.glob("lib/*ggml-cpu.*"))))
+
+    @functools.cache
+    def find(name: str) -> Any:
+        function = getattr(library, f"ggml_{name}", None) or getattr(library, name)
+        function.restype = c_void_p if name in _POINTER_RESULTS else c_int
+        return function
+
+    def call(name: str, *arguments: Any) -> Any:
+        result = find(name)(*arguments)
+        return c_void_p(result) if name in _POINTER_RESULTS else result
+
+    return call
+
+
+@functools.cache
+def _backend() -> tuple[c_void_p, c_void_p]:
+    """The CPU backend, and its buffer type that repacks weights."""
+    ggml = _api()
+    backend = ggml("backend_cpu_init")
+    device = ggml("backend_get_device", backend)
+    address = ggml("backend_reg_get_proc_address", ggml("backend_dev_backend_reg", device), b"ggml_backend_dev_get_extra_bufts")
+    kinds = ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)(address.value)(device)
+    for kind in iter(iter(kinds).__next__, None):
+        if b"REPACK" in (ctypes.cast(ggml("backend_buft_name", c_void_p(kind)), c_char_p).value or b""):
+            return backend, c_void_p(kind)
+    raise Unavailable("this build of ggml does not repack weights")
+
+
+class _Memory:
+    """A ggml context, and the buffer behind its tensors."""
+
+    def __init__(self) -> None:
+        self.context = _api()("init", _InitParams(2**16, None, True))
+        weakref.finalize(self, _api(), "free", self.context)
+
+    def matrix(self, kind: int, rows: int, columns: int) -> c_void_p:
+        return _api()("new_tensor_2d", self.context, kind, c_int64(columns), c_int64(rows))
+
+    def allocate(self, buffer_type: c_void_p) -> None:
+        buffer = _api()("backend_alloc_ctx_tensors_from_buft", self.context, buffer_type)
+        weakref.finalize(self, _api(), "backend_buffer_free", buffer)
+
+
+def quantize(name: str, weight: Tensor) -> Tensor:
+    """ggml's own blocks, as bytes [N, bytes in a row]."""
+    (kind, values, size), (n, k) = TYPES[name], weight.shape
+    source, blocks = weight.float().contiguous(), torch.empty(n, k // values * size, dtype=torch.uint8)
+    pointers = c_void_p(source.data_ptr()), c_void_p(blocks.data_ptr())
+    _api()("quantize_chunk", kind, *pointers, c_int64(0), c_int64(n), c_int64(k), None)
+    return blocks
+
+
+def contender(name: str, weight: Tensor) -> Contender:
+    ggml, (backend, repacking), (kind, values, _), (n, k) = _api(), _backend(), TYPES[name], weight.shape
+    if not weight.is_cpu or k % values or n % 8:
+        raise Unavailable(f"it needs the CPU, N in multiples of 8 and K in multiples of {values}")
+    ggml("backend_cpu_set_n_threads", backend, torch.get_num_threads())
+    blocks = quantize(name, weight)
+    dense = torch.empty(n, k, dtype=torch.float32)
+    ggml(f"dequantize_row_q{name[1:]}", c_void_p(blocks.data_ptr()), c_void_p(dense.data_ptr()), c_int64(n * k))
+
+    def new_copy() -> Run:
+        held = _Memory()
+        matrix = held.matrix(kind, n, k)
+        held.allocate(repacking)
+        ggml("backend_tensor_set", matrix, c_void_p(blocks.data_ptr()), c_size_t(0), c_size_t(blocks.nbytes))
+
+        @functools.lru_cache(maxsize=1)
+        def graph_for(rows: int) -> tuple[Any, ...]:
+            memory = _Memory()
+            x = memory.matrix(_F32, rows, k)
+            out, graph = ggml("mul_mat", memory.context, matrix, x), ggml("new_graph_custom", memory.context, c_size_t(8), False)
+            ggml("build_forward_expand", graph, out)
+            memory.allocate(ggml("backend_cpu_buffer_type"))
+            views = ((ctypes.c_float * (rows * width)).from_address(ggml("get_data", t).value) for t, width in ((x, k), (out, n)))
+            return graph, *(torch.frombuffer(view, dtype=torch.float32).view(rows, -1) for view in views), (memory, held), [None]
+
+        def run(x: Tensor) -> Tensor:
+            graph, source, result, _, loaded = graph_for(len(x))
+            if loaded[0] is not x:  # in llama.cpp the input is already there, so its copy is not timed
+                loaded[0] = x
+                source.copy_(x)
+            ggml("backend_graph_compute", backend, graph)
+            return result
+
+        return run
+
+    return Contender(dense, blocks.nbytes, new_copy, Tensor.float)
