@@ -8,11 +8,11 @@
 namespace emulated {
 namespace {
 
-typedef float f32x16 __attribute__((vector_size(64)));
 typedef int32_t i32x16 __attribute__((vector_size(64)));
 typedef uint16_t u16x32 __attribute__((vector_size(64)));
 typedef uint16_t u16x16 __attribute__((vector_size(32)));
 typedef uint8_t u8x16 __attribute__((vector_size(16)));
+typedef uint8_t u8x64 __attribute__((vector_size(64)));
 typedef int8_t i8x16 __attribute__((vector_size(16)));
 
 #define EMULATE __attribute__((noinline, unused))
@@ -25,6 +25,16 @@ EMULATE __m512 fmadd_ps(__m512 a, __m512 b, __m512 c) {
 template <class Narrow, class From>
 EMULATE __m512i extend(From from) {
   return (__m512i) __builtin_convertvector((Narrow)from, i32x16);
+}
+
+// For an instruction that AVX2 has at half the width.
+template <class Half>
+EMULATE __m512i by_halves(__m512i a, __m512i b, Half half) {
+  __m256i x[2], y[2];
+  memcpy(x, &a, 64), memcpy(y, &b, 64);
+  for (int i = 0; i < 2; i++) x[i] = half(x[i], y[i]);
+  memcpy(&a, x, 64);
+  return a;
 }
 
 EMULATE __m512 cvtph_ps(__m256i halves) {
@@ -48,6 +58,14 @@ EMULATE __m512 permutexvar_ps(__m512i index, __m512 table) {
 EMULATE __m512i permutexvar_epi16(__m512i index, __m512i table) {
   u16x32 out = {};
   for (int i = 0; i < 32; i++) out[i] = ((u16x32)table)[((u16x32)index)[i] & 31];
+  return (__m512i)out;
+}
+
+inline int byte_product(__m512i a, __m512i b, int i) { return ((u8x64)a)[i] * int8_t(((u8x64)b)[i]); }
+
+EMULATE __m512i dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {
+  i32x16 out = (i32x16)sum;
+  for (int i = 0; i < 64; i++) out[i / 4] += byte_product(a, b, i);
   return (__m512i)out;
 }
 
@@ -82,3 +100,8 @@ EMULATE __m512 dpbf16_ps(__m512 sum, u16x32 a, u16x32 b) {
 #define _mm512_permutexvar_ps emulated::permutexvar_ps
 #define _mm512_permutexvar_epi16 emulated::permutexvar_epi16
 #define _mm512_dpbf16_ps emulated::dpbf16_ps
+#define _mm512_dpbusd_epi32 emulated::dpbusd_epi32
+#define BY_HALVES(name, a, b) emulated::by_halves(a, b, [](__m256i x, __m256i y) { return name(x, y); })
+#define _mm512_shuffle_epi8(a, b) BY_HALVES(_mm256_shuffle_epi8, a, b)
+#define _mm512_maddubs_epi16(a, b) BY_HALVES(_mm256_maddubs_epi16, a, b)
+#define _mm512_madd_epi16(a, b) BY_HALVES(_mm256_madd_epi16, a, b)

@@ -55,9 +55,8 @@ class CpuBackend(Backend):
         "column_norms",
     )
 
-    def __init__(self) -> None:
-        self._library = Library(_library_path())
-        self._packers: dict[str, Callable[..., bytes]] = {}
+    def __init__(self, library: Library | None = None) -> None:
+        self._library = library or Library(_library_path())
         self.emulated = self._library.emulated
         isas = self._library.isas
         self.isa = os.environ.get("QSDK_CPU_ISA", "").strip().lower() or isas[0]
@@ -82,37 +81,47 @@ class CpuBackend(Backend):
         rows = grad.shape[0]
         return self._run(_BACKWARD, weight, rows, grad, None, grad.new_empty(rows, weight.format.shape[1]))
 
+    def bind(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        described = self._describe(_PRODUCT, weight, x.numel() // x.shape[-1], bias, x.dtype)
+        shape, run = (*x.shape[:-1], weight.format.shape[0]), self._library.run
+
+        def product(x: Tensor) -> Tensor:
+            out = x.new_empty(*shape)
+            if status := run(described + _pack_buffers(torch.get_num_threads(), x.data_ptr(), out.data_ptr())):
+                raise _failure(status)
+            return out
+
+        return product
+
     def _run(
         self, operation: int, weight: QuantizedWeight, rows: int, x: Tensor, bias: Tensor | None, out: Tensor
     ) -> Tensor:
-        pack = self._packers.get(weight.format.text) or self._packer(weight.format)
-        call = pack(
-            operation,
-            torch.get_num_threads(),
-            _TYPES[out.dtype],
-            rows,
-            x.data_ptr(),
-            0 if bias is None else bias.data_ptr(),
-            out.data_ptr(),
-            *map(Tensor.data_ptr, weight.tensors.values()),
-        )
-        if status := self._library.run(call):
-            error, message = _FAILURES[status]
-            raise error(message)
+        described = self._describe(operation, weight, rows, bias, out.dtype)
+        if status := self._library.run(described + _pack_buffers(torch.get_num_threads(), x.data_ptr(), out.data_ptr())):
+            raise _failure(status)
         return out
 
-    def _packer(self, format: Format) -> Callable[..., bytes]:
-        """A function from what varies between calls to the bytes of a `Call`."""
-        slots = _POINTERS[format.kind]
-        real = next(
-            format.parts[name].dtype for name in ("centroids", "super_scales", "scales") if name in format.parts
-        )
-        sizes = (*format.shape, *(getattr(format, name, 0) for name in _SIZES))
-        present = sum(1 << slots.index(name) for name in format.parts)
-        fixed = (self._library.isas.index(self.isa), *sizes, _TYPES[real], format.activations == "int8", present)
-        pointers = "".join("Q" if name in format.parts else "8x" for name in slots)
-        if len(self._packers) > 4096:
-            self._packers.clear()
-        pack = functools.partial(struct.Struct(f"={len(fixed) + 4}q3Q{pointers}").pack, *fixed)
-        self._packers[format.text] = pack
-        return pack
+    def _describe(self, operation: int, weight: QuantizedWeight, rows: int, bias: Tensor | None, dtype: torch.dtype) -> bytes:
+        """The bytes of a `Call`, up to its last three fields."""
+        pack = _packer(self._library.isas.index(self.isa), weight.format)
+        addresses = map(Tensor.data_ptr, weight.tensors.values())
+        return pack(operation, _TYPES[dtype], rows, 0 if bias is None else bias.data_ptr(), *addresses)
+
+
+_pack_buffers = struct.Struct("=qQQ").pack
+
+
+@functools.lru_cache(maxsize=4096)
+def _packer(isa: int, format: Format) -> Callable[..., bytes]:
+    slots = _POINTERS[format.kind]
+    real = next(format.parts[name].dtype for name in ("centroids", "super_scales", "scales") if name in format.parts)
+    sizes = (*format.shape, *(getattr(format, name, 0) for name in _SIZES))
+    present = sum(1 << slots.index(name) for name in format.parts)
+    fixed = (isa, *sizes, _TYPES[real], format.activations == "int8", present)
+    pointers = "".join("Q" if name in format.parts else "8x" for name in slots)
+    return functools.partial(struct.Struct(f"={len(fixed) + 3}qQ{pointers}").pack, *fixed)
+
+
+def _failure(status: int) -> Exception:
+    error, message = _FAILURES[status]
+    return error(message)

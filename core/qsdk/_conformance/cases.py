@@ -137,6 +137,18 @@ def _standard() -> Iterator[Case]:
     yield from _kernels("format", few=1, weight=["nf4", "int3", "int8-asym"], group=[1, 4, 7, 24, 48, 96, 100], k=300)
     yield from _grid("format", operator="embedding", weight=[*core, "q4_k", "gptq"], dtype=dtypes, lead=(2, 9), n=200)
 
+    # Inputs far apart in size must each keep their own precision.
+    yield from _grid("format", operator="linear", weight=list(RECIPES), data="spread", lead=_rows(1, 7, 19), k=544)
+    yield from _grid("format", operator="linear", weight=core, data="sparse", dtype=dtypes, lead=_rows(1, 7, 19), k=544)
+
+    # activations="int8"
+    rounded = [*core, "int4-asym", "int8-asym", "mxfp4", "gptq", "q4_k", "q6_k", "table4", "everything"]
+    yield from _grid("int8", operator="linear", weight=rounded, data=both, lead=_rows(1, 4, 7, 19, 37), k=544, bias=True)
+    yield from _grid("int8", operator="linear", weight=core, dtype=dtypes, group=[16, 64, -1], size=[(65, 77), (3, 1)], layout="fenced")
+    extremes = ["outliers", "positive", "zero-groups", "nan-row", "inf-row", "huge-inputs", "tiny-inputs"]
+    yield from _grid("int8", operator="linear", weight=core, data=extremes, lead=_rows(3, 37))
+    yield from _grid("int8", operator="linear", weight=core, data="overflow", dtype="fp16", lead=_rows(3, 37))
+
     # F23
     leads = [(1,), (2, 5), (37,)]
     yield from _grid("gradient", operator="backward", weight=core, dtype=dtypes, lead=leads, data=both, bias=True)

@@ -36,6 +36,8 @@ def expect_product(got: Tensor, operands: Operands, backward: bool = False) -> N
         got, x = got[torch.from_numpy(~broken)], x[~broken]
     dense = operands.dense.T if backward else operands.dense
     bound = None if operands.exact else oracle.product_bound(x, dense, bias, got.dtype, operands.random_signs)
+    if bound is not None and not backward and operands.weight.format.activations == "int8":
+        bound = bound + oracle.int8_allowance(x, operands.weight, dense, operands.random_signs)
     model = functools.partial(_product, x, backward)
     _expect(got, model, bound, operands, bias)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import zlib
@@ -65,11 +66,23 @@ def make_operands(case: Case) -> Operands:
             x *= 2.0**12
         case "outliers":
             x[:, ::37] *= 200
+        case "spread":  # inputs of every size, as real ones are
+            x *= 2.0 ** (draw(*x.shape) * (1 + torch.arange(len(x)) % 2)[:, None]).round().clamp(-10, 6)
+        case "sparse":  # tiny inputs meet the only weights that are not zero, so rounding them away shows
+            x[:, 5::32] *= 2.0**-11
         case "positive":
             x.abs_()
         case "nan-row" | "inf-row":
             x[1, 0] = x[1, -1] = torch.nan if case.data == "nan-row" else torch.inf
+    if case.category == "int8":
+        weight = QuantizedWeight(dataclasses.replace(weight.format, activations="int8"), weight.tensors, dtype)
+        if case.data == "exact":  # a 127 in each block makes its step a power of two, and rounding then changes nothing
+            order = weight.tensors.get("permutation", torch.arange(case.k))
+            x[:, order[:: oracle.INT8_BLOCK]] = 127
+            x[:, order[oracle.INT8_BLOCK : 2 * oracle.INT8_BLOCK]] /= 4
+        exact = case.data == "exact" and not getattr(weight.format, "table", False)
     if case.layout == "expanded":
         x = x[:1].repeat(len(x), 1)
     bias = draw(case.n).to(dtype) if case.bias else None
-    return Operands(weight.to(dtype), dense, x.to(dtype), bias, exact, case.data != "positive")
+    random_signs = case.data != "positive" and (case.category != "int8" or case.data not in EXACT_DATA)
+    return Operands(weight.to(dtype), dense, x.to(dtype), bias, exact, random_signs)

@@ -19,6 +19,7 @@ UNIT_ROUNDOFF = {torch.float32: 2.0**-24, torch.bfloat16: 2.0**-8, torch.float16
 # What underflow may cost: half of float16's last place, or a float32 subnormal flushed to zero.
 UNDERFLOW = {torch.float32: 2.0**-126, torch.bfloat16: 2.0**-126, torch.float16: 2.0**-25}
 SUM_ROUNDOFF = 2.0**-23  # twice float32's, because matrix units truncate their sums
+INT8_BLOCK = 32
 SIGMAS = 7  # by Hoeffding's inequality, a right element fails less than once in 10**10
 
 
@@ -141,6 +142,20 @@ def product_bound(x: Array, weight: Dense, bias: Array | None, dtype: torch.dtyp
         error = np.minimum(error, SIGMAS * spread)
     error = error + (depth**0.5 if random_signs else depth) * SUM_ROUNDOFF * added
     return error + u * (np.abs(product(x, weight, bias)) + error) + UNDERFLOW[dtype]
+
+
+def int8_allowance(x: Array, weight: QuantizedWeight, dense: Dense, random_signs: bool) -> Array:
+    """What activations="int8" adds to the bound, for x's own rounding and the table's."""
+    k = x.shape[1]
+    order = arrays(weight)["permutation"] if weight.format.permuted else np.arange(k)
+    sizes = np.pad(np.abs(x[:, order]), ((0, 0), (0, -k % INT8_BLOCK))).reshape(len(x), -1, INT8_BLOCK)
+    x_error = np.repeat(sizes.max(2), INT8_BLOCK, 1)[:, :k][:, np.argsort(order)] / 254 * (1 + 2.0**-10)
+    table_error = dense.reach / 100 * getattr(weight.format, "table", False)
+    # Rounding x is symmetric about zero, so its errors have random signs if x does.
+    factors = ((x_error, np.abs(dense.values) + table_error), (np.abs(x), table_error))
+    worst = sum(_times(a, b) for a, b in factors)
+    spread = np.sqrt(_times(x_error**2, factors[0][1] ** 2)) + np.sqrt(_times(x**2, table_error**2))
+    return (1 + 2.0**-7) * (np.minimum(worst, SIGMAS * spread) if random_signs else worst)
 
 
 def _times(x: Array, matrix: Array) -> Array:

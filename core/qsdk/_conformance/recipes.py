@@ -144,6 +144,10 @@ def _shape_for(data: str, parts: dict[str, Tensor], format: GroupedFormat) -> No
         parts["codes"][:, 0::2], parts["codes"][:, 1::2] = top - 1, 0
         parts["zeros"][:] = top // 2
         scales[:] = 2.0 ** (-9 if data == "overflow" else 0) / (1 if format.table else top // 2)
+    elif data == "sparse":
+        kept = parts["codes"][:, 5::32].clone()
+        parts["codes"][:] = 7 if format.table else top // 2
+        parts["codes"][:, 5::32] = kept
     elif data == "zero-groups":
         scales[::2], scales[:, ::3] = 0, 0
     elif data in ("tiny", "huge-weights"):

@@ -46,6 +46,7 @@ class Choice:
     explanation: Explanation
     run: Callable[..., Tensor]  # takes the arguments of the Backend method
     strided_input: bool
+    bind: Callable[..., Callable[[Tensor], Tensor]] | None
 
 
 def choose(
@@ -64,7 +65,10 @@ def choose(
     for entry in candidates:
         offer = entry.problem() or _ask(entry, operator, Call("", format, dtype, rows, device))
         if not isinstance(offer, str):
-            return Choice(Explanation(entry.name, offer[0], declined), offer[1], entry.backend.strided_input)
+            (kernel, run), backend = offer, entry.backend
+            direct = implements(backend, "bind") and run == getattr(backend, kernel, None)
+            explanation = Explanation(entry.name, kernel, declined)
+            return Choice(explanation, run, backend.strided_input, backend.bind if direct else None)
         declined[entry.name] = offer
     why = "; ".join(f"{name} declined: {reason}" for name, reason in declined.items())
     fix = " (strict=True allows no fallback)" if selection.strict else ""

@@ -90,6 +90,14 @@ class Backend:
         """[M, N] -> [M, K]: grad @ W."""
         raise NotImplementedError
 
+    def bind(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        """A faster way to repeat a product that this backend has just served, [..., K] -> [..., N].
+
+        It is called only with a contiguous input like `x`, while the weight and bias stay at their addresses.
+        Keep those addresses, and never the tensors or their values.
+        """
+        raise NotImplementedError
+
     def prepare(self, weight: QuantizedWeight) -> Mapping[str, Tensor]:
         """The weight's tensors in the vendor's own layout. Kernels see them when `format.layout` is set."""
         raise NotImplementedError

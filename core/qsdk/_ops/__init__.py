@@ -19,7 +19,7 @@ def dequantize(qweight: QuantizedWeight, dtype: torch.dtype | None = None) -> Te
     check_weight(qweight)
     dtype = qweight.dtype if dtype is None else dtype
     check_float("the requested result", dtype)
-    if _is_plain(qweight):
+    if is_plain(qweight):
         return run_dequantize(qweight, dtype)
     return library.ops.dequantize(list(qweight.tensors.values()), qweight.format.text, dtype)
 
@@ -45,7 +45,7 @@ def matmul_4bit(x: Tensor, qweight: QuantizedWeight, bias: Tensor | None = None)
 def embedding(indices: Tensor, qweight: QuantizedWeight) -> Tensor:
     """W[indices] -> [..., K], in the weight's dtype."""
     check_indices(indices, qweight)
-    if _is_plain(qweight, indices):
+    if is_plain(qweight, indices):
         return run_embedding(indices, qweight)
     return library.ops.embedding(indices, list(qweight.tensors.values()), qweight.format.text, qweight.dtype)
 
@@ -66,7 +66,7 @@ def _product(operator: str, x: Tensor, weight: QuantizedWeight, bias: Tensor | N
         x = x.to(cast)
     if bias is not None and bias.dtype is not x.dtype:
         bias = bias.to(x.dtype)
-    if not cast and _is_plain(weight, x, bias):
+    if not cast and is_plain(weight, x, bias):
         return run_product(operator, x, weight, bias)
     return getattr(library.ops, operator)(x, list(weight.tensors.values()), weight.format.text, bias)
 
@@ -74,14 +74,19 @@ def _product(operator: str, x: Tensor, weight: QuantizedWeight, bias: Tensor | N
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
-def _is_plain(weight: QuantizedWeight, *inputs: Tensor | None) -> bool:
-    """True if nothing (a tracer, autograd, a tensor subclass) needs to see the call as a torch op."""
-    if (
+def is_traced() -> bool:
+    return bool(
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-    ):
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def is_plain(weight: QuantizedWeight, *inputs: Tensor | None) -> bool:
+    """True if nothing (a tracer, autograd, a tensor subclass) needs to see the call as a torch op."""
+    if is_traced():
         return False
     for tensor in inputs:
         if tensor is not None and (

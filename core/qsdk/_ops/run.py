@@ -38,7 +38,7 @@ def run_embedding(indices: Tensor, weight: QuantizedWeight) -> Tensor:
         flat = flat.masked_fill(outside, n + TILE)
     elif outside.any():
         raise OutOfRangeError(f"index {flat[outside][0].item()} is out of range for an embedding of {n} rows")
-    return _unsafe_view(run_dequantize(take_rows(weight, flat), weight.dtype), (*indices.shape, k))
+    return run_dequantize(take_rows(weight, flat), weight.dtype).resize_(*indices.shape, k)
 
 
 def run_product(operator: str, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
@@ -59,7 +59,4 @@ def run_product(operator: str, x: Tensor, weight: QuantizedWeight, bias: Tensor 
         out = choice.run(flat, weight, None if bias is None else bias.contiguous())
     out = out.contiguous()
     # Not `view`: autograd forbids changing in place a view that was made inside an op.
-    return out if len(shape) == 2 else _unsafe_view(out, (*shape[:-1], width))
-
-
-_unsafe_view = torch.ops.aten._unsafe_view.default
+    return out if len(shape) == 2 else out.resize_(*shape[:-1], width)

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from qsdk._errors import InvalidTypeError, MismatchError
 from qsdk._ops import linear
+from qsdk._ops.shortcut import Shortcut
 from qsdk._spec.format import check_activations
 from qsdk._spec.quantizer import quantize, zero_weight
 from qsdk._spec.weight import QuantizedWeight
@@ -78,8 +79,16 @@ class QuantizedLinear(PackedModule, nn.Linear):  # type: ignore[override]
         self.register_parameter("bias", bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(bias))
 
     def forward(self, input: Tensor) -> Tensor:
-        parameters = self._parameters  # skips Module.__getattr__, unless a wrapper has moved the bias away
-        return linear(input, self.qweight, parameters["bias"] if "bias" in parameters else self.bias)  # noqa: SIM401
+        if torch.compiler.is_compiling():
+            return linear(input, self.qweight, self.bias)
+        if self._shortcut and (out := self._shortcut.run(input, self._parameters)) is not None:
+            return out
+        weight = self.qweight
+        out = linear(input, weight, self.bias)
+        if "bias" in self._parameters and not self._arrived:  # a wrapper may have moved the bias elsewhere
+            names = [self._parameter_name(name) for name in weight.tensors]
+            self.__dict__["_shortcut"] = Shortcut.find(input, weight, self._parameters, names)
+        return out
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, bias={self.bias is not None}"

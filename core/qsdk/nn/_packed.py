@@ -1,7 +1,7 @@
 """What every quantized layer shares: how its weight is held, moved, saved and loaded.
 
 The tensors are frozen integer parameters. Parameters, because accelerate and FSDP move those and not buffers;
-integers, because `.half()` leaves those alone. Nothing derived from them is kept, so nothing can go stale.
+integers, because `.half()` leaves those alone. None of their values is cached, so nothing can go stale.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from qsdk._dispatch.prepare import unprepare
 from qsdk._errors import MismatchError, QsdkError, ReadOnlyError
 from qsdk._ops import dequantize
 from qsdk._ops.checks import check_weight
+from qsdk._ops.shortcut import Shortcut
 from qsdk._spec.format import FLOAT_DTYPES, Format
 from qsdk._spec.state import HEADER, header_tensor, read_header
 from qsdk._spec.weight import QuantizedWeight, check_values
@@ -30,6 +31,7 @@ class PackedModule(nn.Module):
     _format: Format
     _dtype: torch.dtype
     _arrived: Mapping[str, Tensor] | None = None  # tensors of a load that still waits for the rest
+    _shortcut: Shortcut | None = None
     _is_hf_initialized = True  # keeps transformers from initializing a loaded layer
 
     @classmethod
@@ -63,8 +65,8 @@ class PackedModule(nn.Module):
     def qweight(self) -> QuantizedWeight:
         """The layer's weight. It shares the layer's memory. Assigning one of the same shape replaces it."""
         format, tensors = self._format, self._parameters
-        if format.layout:
-            tensors = {name: tensors[self._parameter_name(name)] for name in format.parts}
+        if format.layout or HEADER not in tensors:  # DataParallel's replicas hold plain attributes
+            tensors = {name: getattr(self, self._parameter_name(name)) for name in format.parts}
         if self._arrived and not torch.compiler.is_compiling():
             warnings.warn(
                 f"a quantized layer was given only {', '.join(self._arrived)} by load_state_dict, "
@@ -93,6 +95,8 @@ class PackedModule(nn.Module):
             if isinstance(value, WeightView) and value.shows(self.qweight):  # peft hands a layer its own weight
                 return
             raise ReadOnlyError(READ_ONLY)
+        if name in ("_format", "_arrived"):
+            self.__dict__.pop("_shortcut", None)
         if name == "_old_forward":  # accelerate is adding a hook, which may refill us from `state_dict`
             self._unprepare()
         super().__setattr__(name, value)
@@ -123,6 +127,7 @@ class PackedModule(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
+        state.pop("_shortcut", None)
         if self._format.layout:  # a pickle must open where the vendor's backend is absent
             plain = self._holding(unprepare(self.qweight))
             kept = {name: p for name, p in self._parameters.items() if not name.startswith("prepared_")}

@@ -24,13 +24,14 @@ struct Call {
   int64_t present;  // bit i: tensors[i] belongs to the format
 
   Operation operation;
-  int64_t threads;
   Type type;  // of x, bias and out
   int64_t rows;
-  const void* x;
   const void* bias;
-  void* out;
   const void* tensors[8];
+
+  int64_t threads;
+  const void* x;
+  void* out;
 };
 
 enum Part { CODES, SCALES, ZEROS, OFFSETS, SUPER_SCALES, SUPER_OFFSETS, TABLE, PERMUTATION, PARTS };

@@ -15,10 +15,11 @@ enum class Input {
 
 INLINE Words broadcast(const float* word) { return Words{} + load<uint32_t>(word); }
 
-// Keeps the compiler from regrouping an integer sum, which it does at the cost of spilling it.
-INLINE Ints pinned(Ints sum) {
+// Keeps the steps of a sum in their order. Left to itself, the compiler regroups them and spills registers.
+template <class Sum>
+INLINE Sum pinned(Sum sum) {
 #if defined(QSDK_AVX2) || (defined(QSDK_AVX512) && !defined(QSDK_EMULATED_AVX512))
-  asm("" : "+v"(sum));
+  asm volatile("" : "+v"(sum));
 #endif
   return sum;
 }
@@ -27,7 +28,7 @@ struct FloatMath {
   using Sum = Floats;
   static constexpr Input INPUT = Input::FLOAT;
   static constexpr int COLUMNS = 1;
-  static INLINE Sum step(Words weights, const float* x, Sum sum) { return multiply_add((Floats)weights, splat(*x), sum); }
+  static INLINE Sum step(Words weights, const float* x, Sum sum) { return pinned(multiply_add((Floats)weights, splat(*x), sum)); }
   static INLINE Floats finish(Sum sum) { return sum; }
 };
 

@@ -44,8 +44,5 @@ Status multiply(const Call& call, Folding folding, int64_t scratch_floats, const
   return OK;
 }
 
-// A prefetch past the end of a buffer does no harm, but a pointer there would.
-INLINE void prefetch(const void* base, int64_t bytes) { __builtin_prefetch((const void*)((uintptr_t)base + bytes)); }
-
 }  // namespace
 }  // namespace qsdk

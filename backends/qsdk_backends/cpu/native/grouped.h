@@ -32,6 +32,7 @@ struct Grouped {
     if (has_offsets) read_factors(OFFSETS, SUPER_OFFSETS, tile, group, offset);
     if (!has_zeros) return;
     auto* zeros = (const uint8_t*)call.tensors[ZEROS];
+    if (zeros) prefetch(zeros, (tile * groups + group + AHEAD) * TILE);
     UNROLL for (int i = 0; i < TILE; i += LANES) {
       const Ints stored = zeros ? widen(zeros + (tile * groups + group) * TILE + i) : Ints{} + int(call.zero_point);
       store(zero + i, to_floats(stored - centre));
@@ -39,8 +40,11 @@ struct Grouped {
   }
 
  private:
+  static constexpr int AHEAD = 16;  // groups
+
   static INLINE void read_reals(Type type, const void* base, int64_t index, float* to) {
     auto read = [&](Type known) INLINED {
+      UNROLL for (int line = 0; line < TILE * size_of(known); line += 64) prefetch(base, (index + AHEAD * TILE) * size_of(known) + line);
       UNROLL for (int i = 0; i < TILE; i += LANES) store(to + i, load_as(known, base, index + i));
     };
     type == BFLOAT16 ? read(BFLOAT16) : type == FLOAT16 ? read(FLOAT16) : type == FLOAT32 ? read(FLOAT32) : read(E8M0);
@@ -49,6 +53,7 @@ struct Grouped {
   INLINE void read_factors(Part part, Part super_part, int64_t tile, int64_t group, float* to) const {
     const int64_t index = (tile * groups + group) * TILE;
     if (!super_groups) return read_reals(call.scale_type, call.tensors[part], index, to);
+    prefetch(call.tensors[part], index + AHEAD * TILE);
     const int64_t super_group = uint32_t(group * call.group_size) / uint32_t(call.super_size);
     read_reals(call.scale_type, call.tensors[super_part], (tile * super_groups + super_group) * TILE, to);
     UNROLL for (int i = 0; i < TILE; i += LANES)

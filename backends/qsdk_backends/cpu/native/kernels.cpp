@@ -63,7 +63,7 @@ constexpr int FEW_ROWS = REGISTERS == 32 ? 32 : 8;
 
 Status product(const Grouped& weight) {
   const Call& call = weight.call;
-  if (!weight.span) return scale_first(call, weight);
+  if (weight.span < 16) return scale_first(call, weight);
   const bool bfloat16 = call.type == BFLOAT16;
 #if defined(QSDK_BYTE_MATH)
   if (call.int8_inputs)

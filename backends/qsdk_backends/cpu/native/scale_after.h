@@ -11,15 +11,15 @@ template <class Codec>
 struct Shape {
   using Math = typename Codec::Math;
   static constexpr bool PLAIN = Codec::STEP == Math::COLUMNS, INTEGER = Math::INPUT >= Input::FIXED;
-  static constexpr int ROWS = PLAIN ? BLOCK_ROWS : REGISTERS == 32 ? 4 : 8;
-  static constexpr int vectors(int rows) { return PLAIN || REGISTERS == 32 ? BLOCK_VECTORS : INTEGER && rows <= 2 ? 2 : 1; }
+  static constexpr int ROWS = PLAIN ? BLOCK_ROWS : 4;
+  static constexpr int VECTORS = PLAIN || INTEGER || REGISTERS == 32 ? BLOCK_VECTORS : 1;
   // A float sum takes four cycles a step, so a small block keeps several going for each output.
-  static constexpr int chains(int rows) { return INTEGER ? 1 : min(Codec::STEP / Math::COLUMNS, ceil_div(LANES == 16 ? 8 : 4, rows * vectors(rows))); }
+  static constexpr int chains(int rows) { return INTEGER ? 1 : min(Codec::STEP / Math::COLUMNS, ceil_div(LANES == 16 ? 8 : 4, rows * VECTORS)); }
 };
 
 // Each span's scale, and its shift: the offset less the scaled zero.
 struct ChunkFactors {
-  alignas(64) float scale[CHUNK / 8][TILE], shift[CHUNK / 8][TILE];
+  alignas(64) float scale[CHUNK / 16][TILE], shift[CHUNK / 16][TILE];
 };
 
 template <class Math>
@@ -27,7 +27,7 @@ struct Chunk {
   const Activations<Math>& x;
   const ChunkFactors& factors;
   int64_t index;
-  int columns;  // a multiple of 8
+  int columns;  // a multiple of 32
 };
 
 template <int ROWS, bool STREAMING, class Codec>
@@ -35,55 +35,68 @@ __attribute__((noinline)) void add_chunk(const Codec codec, const uint32_t* code
                                          int64_t row, float* totals) {
   using Math = typename Codec::Math;
   using Sum = typename Math::Sum;
-  constexpr int VECTORS = Shape<Codec>::vectors(ROWS), CHAINS = Shape<Codec>::chains(ROWS), PER_STEP = Codec::STEP / Math::COLUMNS;
+  constexpr int VECTORS = Shape<Codec>::VECTORS, CHAINS = Shape<Codec>::chains(ROWS), PER_STEP = Codec::STEP / Math::COLUMNS;
   constexpr int STRIDE = Activations<Math>::STRIDE, CHUNK_BYTES = CHUNK / Codec::STEP * Codec::STEP_BITS * TILE / 8;
-  constexpr int EIGHT = 8 / Codec::STEP;
+  constexpr int PASSES = TILE / (VECTORS * LANES), STEPS = 32 / Codec::STEP;
   constexpr bool ROUNDED = Math::INPUT == Input::ROUNDED;
-  const int span_steps = chunk.x.folding.span / Codec::STEP, steps = chunk.columns / Codec::STEP, spans = chunk.x.spans;
+  const int span = chunk.x.folding.span, spans = chunk.x.spans, columns = chunk.columns;
   const float* inputs = chunk.x.at(row, chunk.index);
+  // What comes next lies right after this chunk's codes, or this block's rows. Fetch it in order, a little each turn.
+  constexpr int NEXT_BYTES = STREAMING ? CHUNK_BYTES : 4 * ROWS * STRIDE, TURN_BYTES = NEXT_BYTES / (CHUNK / 32 * PASSES);
+  uintptr_t ahead = (STREAMING ? (uintptr_t)codes : (uintptr_t)inputs) + NEXT_BYTES;
 
   NO_UNROLL for (int i = 0; i < TILE; i += VECTORS * LANES) {
-    const float* x = inputs;
-    const float* scales = chunk.factors.scale[0] + i;
-    const SpanInput* span = chunk.x.span_inputs(row, chunk.index);
-    NO_UNROLL for (int step = 0; step < steps; scales += TILE, span += ROUNDED) {
-      Sum sums[CHAINS][ROWS][VECTORS] = {};
-      if constexpr (ROUNDED)
+    const uint32_t* block = codes + i;
+    const float *x = inputs, *scales = chunk.factors.scale[0] + i;
+    const SpanInput* input = chunk.x.span_inputs(row, chunk.index);
+    Sum sums[CHAINS][ROWS][VECTORS];
+
+    auto begin_span = [&]() INLINED {
+      UNROLL for (int chain = 0; chain < CHAINS; chain++)
         UNROLL for (int r = 0; r < ROWS; r++)
-          UNROLL for (int v = 0; v < VECTORS; v++) sums[0][r][v] = (Sum)(Words{} + span[r * spans].first_word);
-
-      const int end = min(steps, step + span_steps);
-      NO_UNROLL do {
-        if (!STREAMING) prefetch(x, 4 * ROWS * STRIDE + (i * ROWS / TILE) * 4 * STRIDE);  // the next block's rows
-        UNROLL for (int repeat = 0; repeat < EIGHT; repeat++, step++, x += PER_STEP) {
-          if (STREAMING && (Codec::STEP_BITS >= 32 || repeat == 0))
-            UNROLL for (int line = 0; line < VECTORS * LANES * 4; line += 64)
-              UNROLL for (int word = 0; word < ceil_div(EIGHT * Codec::STEP_BITS, 32); word++)
-                prefetch(codes + i, CHUNK_BYTES + (uint32_t(step) * Codec::STEP_BITS / 32 + word) * TILE * 4 + line);
-          decltype(codec.fetch(codes, 0)) fetched[VECTORS];
-          UNROLL for (int v = 0; v < VECTORS; v++) fetched[v] = codec.fetch(codes + i + v * LANES, uint32_t(step));
-          UNROLL for (int turn = 0; turn < PER_STEP; turn++) {
-            // In bit-reversed order, vectors that share a table lookup come together, and free its registers.
-            const int j = PER_STEP == 8 ? (turn & 1) << 2 | (turn & 2) | turn >> 2 : PER_STEP == 4 ? (turn & 1) << 1 | turn >> 1 : turn;
-            Words lanes[VECTORS];
-            UNROLL for (int v = 0; v < VECTORS; v++) lanes[v] = codec.lanes(fetched[v], j);
-            UNROLL for (int r = 0; r < ROWS; r++)
-              UNROLL for (int v = 0; v < VECTORS; v++) {
-                Sum& sum = sums[turn % CHAINS][r][v];
-                sum = Math::step(lanes[v], x + r * STRIDE + j, sum);
-              }
-          }
-        }
-      } while (step < end);
-
+          UNROLL for (int v = 0; v < VECTORS; v++) sums[chain][r][v] = (Sum)(Words{} + (ROUNDED ? input[r * spans].first_word : 0));
+    };
+    auto end_span = [&]() INLINED {
       UNROLL for (int r = 0; r < ROWS; r++)
         UNROLL for (int v = 0; v < VECTORS; v++) {
           UNROLL for (int chain = 1; chain < CHAINS; chain++) sums[0][r][v] += sums[chain][r][v];
           Floats scale = load<Floats>(scales + v * LANES);
-          if constexpr (ROUNDED) scale *= span[r * spans].scale;
+          if constexpr (ROUNDED) scale *= input[r * spans].scale;
           float* total = totals + r * TILE + i + v * LANES;
           store(total, multiply_add(Math::finish(sums[0][r][v]), scale, load<Floats>(total)));
         }
+      scales += TILE, input += ROUNDED;
+      asm volatile("" ::: "memory");  // or the totals would be kept in registers that the sums need
+    };
+    auto add_steps = [&](int first, int end) INLINED {
+      UNROLL for (int step = first; step < end; step++) {
+        decltype(codec.fetch(codes, 0)) fetched[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; v++) fetched[v] = codec.fetch(block + v * LANES, step);
+        UNROLL for (int turn = 0; turn < PER_STEP; turn++) {
+          // In bit-reversed order, vectors that share a table lookup come together, and free its registers.
+          const int j = PER_STEP == 8 ? (turn & 1) << 2 | (turn & 2) | turn >> 2 : PER_STEP == 4 ? (turn & 1) << 1 | turn >> 1 : turn;
+          Words lanes[VECTORS];
+          UNROLL for (int v = 0; v < VECTORS; v++) lanes[v] = codec.lanes(fetched[v], j);
+          UNROLL for (int r = 0; r < ROWS; r++)
+            UNROLL for (int v = 0; v < VECTORS; v++) {
+              Sum& sum = sums[turn % CHAINS][r][v];
+              sum = Math::step(lanes[v], x + r * STRIDE + step * PER_STEP + j, sum);
+            }
+        }
+      }
+    };
+
+    // 32 columns fill whole words at every width, so within them every shift is a constant.
+    NO_UNROLL for (int column = 0; column < columns;) {
+      begin_span();
+      NO_UNROLL do {
+        UNROLL for (int line = 0; line < TURN_BYTES; line += 64) prefetch((const void*)ahead, line);
+        add_steps(0, STEPS / 2);
+        if (__builtin_expect(span == 16, 0)) end_span(), begin_span();
+        add_steps(STEPS / 2, STEPS);
+        ahead += TURN_BYTES, block += STEPS * Codec::STEP_BITS / 32 * TILE, x += STEPS * PER_STEP, column += 32;
+      } while (column & (span - 1) && column < columns);
+      end_span();
     }
   }
 }
@@ -126,13 +139,10 @@ INLINE void add_rows(const Codec& codec, const uint32_t* codes, const Chunk<type
 
 inline void read_factors(const Grouped& weight, int64_t tile, int64_t first, int columns, int span, ChunkFactors& to) {
   const Call& call = weight.call;
-  const int scale_bytes = TILE * (call.super_size ? 1 : size_of(call.scale_type));
   int64_t group = uint32_t(first) / uint32_t(call.group_size);
   alignas(64) float zero[TILE];
   for (int s = 0; s * span < columns; s++) {
-    group += first + s * span == (group + 1) * call.group_size;
-    for (int line = 0; line < scale_bytes; line += 64)
-      prefetch(call.tensors[SCALES], (tile * weight.groups + group + 16) * scale_bytes + line);
+    group += first + s * span < call.k && first + s * span == (group + 1) * call.group_size;
     weight.read_group(tile, group, to.scale[s], zero, to.shift[s]);
     if (weight.has_zeros)
       UNROLL for (int i = 0; i < TILE; i += LANES) {
@@ -143,7 +153,7 @@ inline void read_factors(const Grouped& weight, int64_t tile, int64_t first, int
 }
 
 // Above this many rows it pays to decode into a panel.
-constexpr int STREAMED_ROWS = REGISTERS == 32 ? 32 : 16;
+constexpr int STREAMED_ROWS = REGISTERS == 32 ? 16 : 8;
 
 template <class Codec>
 Status scale_after(const Grouped& weight, const Codec& codec, Folding folding) {
@@ -158,7 +168,7 @@ Status scale_after(const Grouped& weight, const Codec& codec, Folding folding) {
   return multiply<Math>(call, folding, scratch_floats, [&](const auto& x, int64_t tile, int64_t first_row, int rows, float* totals, float* scratch) {
     ChunkFactors& factors = *(ChunkFactors*)scratch;
     for (int64_t index = 0; index < x.chunks; index++) {
-      const Chunk<Math> chunk = {x, factors, index, int(round_up(min(CHUNK, call.k - index * CHUNK), 8))};
+      const Chunk<Math> chunk = {x, factors, index, int(round_up(min(CHUNK, call.k - index * CHUNK), 32))};
       const uint32_t* codes = weight.codes(tile) + index * (CHUNK / 32 * call.bits * TILE);
       read_factors(weight, tile, index * CHUNK, chunk.columns, folding.span, factors);
       if constexpr (MAY_STORE)

@@ -72,6 +72,9 @@ INLINE void store(void* to, V value) {
   memcpy(to, &value, sizeof value);
 }
 
+// A prefetch past the end of a buffer does no harm, but a pointer there would.
+INLINE void prefetch(const void* base, int64_t bytes) { __builtin_prefetch((const void*)((uintptr_t)base + bytes)); }
+
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
 INLINE Words select(Ints mask, Words yes, Words no) { return ((Words)mask & yes) | (~(Words)mask & no); }

@@ -1,0 +1,63 @@
+"""Lets a layer repeat its last call without checking and dispatching it again.
+
+A shortcut holds addresses and sizes, never tensors, and compares them on every call. So it cannot keep an
+offloaded weight alive, and whatever replaces, moves or frees a tensor only makes it miss.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qsdk._dispatch.choice import kernel_for
+from qsdk._dispatch.selection import current
+from qsdk._ops import is_plain, is_traced
+from qsdk._ops.run import autocast_dtype
+from qsdk._spec.weight import QuantizedWeight
+
+_address, _size = Tensor.data_ptr, operator.attrgetter("nbytes")
+
+
+class Shortcut:
+    __slots__ = ("_fetch", "_run", "_seen")
+
+    @classmethod
+    def find(cls, x: Tensor, weight: QuantizedWeight, parameters: Mapping[str, Any], names: Sequence[str]) -> Shortcut | None:
+        """For a call that has just succeeded. `names` are those of the weight's tensors in `parameters`."""
+        bias = parameters["bias"]
+        if not (x.numel() and is_plain(weight, x, bias) and x.is_contiguous()) or x.is_neg() or autocast_dtype(x.device):
+            return None
+        if bias is not None and (bias.dtype != x.dtype or not bias.is_contiguous()):
+            return None
+        choice = kernel_for("linear", weight, x.dtype, x.numel() // x.shape[-1])
+        if not choice.bind or any(parameters[name] is not t for name, t in zip(names, weight.tensors.values(), strict=True)):
+            return None
+        shortcut = cls()
+        shortcut._fetch = operator.itemgetter(*names, *["bias"] * (bias is not None))
+        shortcut._run = choice.bind(x, weight, bias)
+        shortcut._seen = shortcut._signature(x, parameters, bias)
+        return shortcut
+
+    def _signature(self, x: Tensor, parameters: Mapping[str, Any], bias: Tensor | None) -> tuple[Any, ...]:
+        tensors = self._fetch(parameters)
+        return (
+            x.shape, x.dtype, x.device, x.is_contiguous(), x.is_neg(), current(), bias is None or bias.dtype,
+            *map(_address, tensors), *map(_size, tensors),
+        )  # fmt: skip
+
+    def run(self, x: Tensor, parameters: Mapping[str, Any]) -> Tensor | None:
+        """None if anything differs from the call that it was made for."""
+        if type(x) is not Tensor or is_traced() or torch._C._is_any_autocast_enabled():
+            return None
+        try:
+            bias = parameters["bias"]
+            if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+                return None
+            same = self._signature(x, parameters, bias) == self._seen
+        except (KeyError, TypeError, RuntimeError):  # a tensor is gone, or has no address
+            return None
+        return self._run(x) if same else None
