@@ -2,50 +2,83 @@
 
     python ci/cpu_builds.py emulated    AVX-512 done in software, where the processor lacks it
     python ci/cpu_builds.py sanitized   with AddressSanitizer and UBSan
+    python ci/cpu_builds.py arm         cross-compiled, and run under qemu-user; also compiled with clang
 
-Further arguments go to `qsdk conformance`; {isa} in them becomes the instruction set's name.
+Further arguments go to `qsdk conformance`; {isa} in them becomes the instruction set's name. With --quick, an
+Arm variant runs only the cases that reach what it adds.
 """
 
 import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from qsdk_backends.cpu import build
 from qsdk_backends.cpu.library import INSTALLED, Library
 
-SHIM = Path(__file__).parent.parent / "tests" / "avx512_emulation"
+ROOT = Path(__file__).parent.parent
 NATIVE = Library(INSTALLED).isas
-MISSING = [isa for isa in build.X86_FLAGS if isa not in NATIVE] if "avx2" in NATIVE else []
+# The cases that reach what an instruction set adds to the one before it.
+ADDS = {"neon_dotprod": "int8/linear", "neon_i8mm": "int8/linear", "neon_bf16": "format/*/bf16"}
+Runs = Iterator[tuple[str, str, dict[str, str]]]  # backend, instruction set, environment
 
 
-def emulated(library: Path) -> tuple[list[str], dict[str, str]]:
-    if MISSING:
-        flags = ["-O1", "-DQSDK_EMULATED_AVX512", "-isystem", str(SHIM)]
-        build.build(library, flags, dict.fromkeys(MISSING, build.X86_FLAGS["avx2"]))
-    return MISSING, {}
+def emulated(library: Path) -> Runs:
+    missing = [isa for isa in build.X86_FLAGS if isa not in NATIVE and "avx2" in NATIVE]
+    flags = ["-O1", "-DQSDK_NO_UNROLL", "-DQSDK_EMULATED_AVX512", "-isystem", str(ROOT / "tests" / "avx512_emulation")]
+    build.build(library, flags, dict.fromkeys(missing, build.X86_FLAGS["avx2"]))
+    for isa in missing:
+        yield "cpu", isa, {"QSDK_CPU_LIBRARY": str(library)}
 
 
-def sanitized(library: Path) -> tuple[list[str], dict[str, str]]:
-    flags = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fno-sanitize=vptr"]
+def sanitized(library: Path) -> Runs:
+    flags = ["-O1", "-g1", "-DQSDK_NO_UNROLL", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     build.build(library, flags, {isa: options for isa, options in build.X86_FLAGS.items() if isa in NATIVE})
     runtimes = [
         subprocess.check_output([*build.find_compiler(), f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")  # the second, so that the first can intercept exceptions
     ]
-    return NATIVE, {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    environment = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    for isa in NATIVE:
+        yield "cpu", isa, {**environment, "QSDK_CPU_LIBRARY": str(library)}
+
+
+def arm(library: Path) -> Runs:
+    for isa, flags in build.ARM_FLAGS.items():  # Apple's machines use clang
+        defines = [f"-DQSDK_{isa.upper()}", f"-DQSDK_KERNELS={isa}_kernels", "-DQSDK_NO_UNROLL"]
+        source = ["-c", str(build.SOURCES / "kernels.cpp"), "-o", os.devnull]
+        subprocess.check_call(["clang++", "--target=aarch64-linux-gnu", "-std=c++17", *flags, *defines, *source])
+
+    os.environ["CXX"] = compiler = "aarch64-linux-gnu-g++"
+    build.build(library, ["-O2", "-DQSDK_NO_UNROLL"], build.ARM_FLAGS)
+    del os.environ["CXX"]
+    driver, info = library.with_name("driver"), library.with_name("qsdk_arm-1.dist-info")
+    subprocess.check_call([compiler, "-I", build.SOURCES, ROOT / "ci" / "arm" / "driver.cpp", library, "-o", driver])
+    info.mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: qsdk-arm\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[qsdk]\narm = qsdk_arm\n")
+
+    # Each runs on the oldest processor that has it, where a stray newer instruction is a crash.
+    for isa, processor in zip(build.ARM_FLAGS, ("cortex-a53", "neoverse-n1", "max", "max"), strict=True):
+        command = f"qemu-aarch64 -cpu {processor} -L /usr/aarch64-linux-gnu {driver}"
+        best = subprocess.check_output(command.split(), stdin=subprocess.DEVNULL, text=True).split()[0]
+        if best != ("neon_bf16" if processor == "max" else isa):
+            sys.exit(f"on {processor} the library chose {best}")
+        yield "arm", isa, {"QSDK_ARM_DRIVER": command, "PYTHONPATH": f"{ROOT / 'ci' / 'arm'}:{library.parent}"}
 
 
 def main(kind: str, *options: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, build.LIBRARY_NAME)
-        isas, environment = {"emulated": emulated, "sanitized": sanitized}[kind](library)
-        for isa in isas:
+        runs = {"emulated": emulated, "sanitized": sanitized, "arm": arm}[kind](Path(folder, build.LIBRARY_NAME))
+        for backend, isa, environment in runs:
             print(f"== {isa}, {kind}", flush=True)
-            command = [sys.executable, "-m", "qsdk", "conformance", "--backend", "cpu"]
-            settings = {**os.environ, **environment, "QSDK_CPU_LIBRARY": str(library), "QSDK_CPU_ISA": isa}
-            if subprocess.call([*command, *(option.format(isa=isa) for option in options)], env=settings):
+            command = [sys.executable, "-m", "qsdk", "conformance", "--backend", backend]
+            arguments = [option.format(isa=isa) for option in options if option != "--quick"]
+            if "--quick" in options and isa in ADDS:
+                arguments += ["-k", ADDS[isa]]
+            if subprocess.call([*command, *arguments], env={**os.environ, **environment, "QSDK_CPU_ISA": isa}):
                 sys.exit(1)
 
 

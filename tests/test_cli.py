@@ -58,6 +58,14 @@ def test_bench_checks_and_times_each_library(qsdk_command):
     assert all(0 < timings[name]["error"] < 0.01 for name in ("qsdk", "dense", "torch int4"))
 
 
+def test_bench_times_a_whole_model(tmp_path):
+    tiny_llama(tied=True).save_pretrained(tmp_path)
+    done = run_qsdk("bench", "--model", tmp_path, "--peers", "none", "--rounds", "1", "--prompt-tokens", "8", "--json")
+    timings = json.loads(done.stdout)["timings"]
+    assert [timing["library"] for timing in timings] == ["qsdk", "qsdk int8 activations"]
+    assert all(timing["decode_tokens_per_second"] > 0 < timing["prefill_tokens_per_second"] for timing in timings)
+
+
 def test_bench_never_times_a_wrong_result(qsdk_command, monkeypatch):
     from qsdk_backends.cpu.backend import CpuBackend
 

@@ -45,7 +45,7 @@ def test_a_right_backend_is_not_accused_over_20_seeds(cls):
 
 def test_the_required_set_is_fixed_for_api_version_1():
     ids = sorted(case.id for case in CASES if case.required)
-    assert (len(ids), hashlib.sha256("\n".join(ids).encode()).hexdigest()[:16]) == (0, "")
+    assert (len(ids), hashlib.sha256("\n".join(ids).encode()).hexdigest()[:16]) == (1860, "14a19b8153088df8")
 
 
 def test_seeds_change_only_the_random_cases():

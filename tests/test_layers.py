@@ -300,3 +300,41 @@ def test_embedding(backend):
             layer(torch.tensor([outside]))
     with pytest.raises(TypeError, match="int64 or int32"):
         layer(torch.ones(1))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer, other: layer.load_state_dict(other.state_dict()),
+        lambda layer, other: layer.load_state_dict(other.state_dict(), assign=True),
+        lambda layer, other: setattr(layer.scales, "data", other.scales.data),
+        lambda layer, other: setattr(layer, "qweight", qsdk.quantize(torch.randn(64, 256), "int8")),
+        lambda layer, other: setattr(layer, "bias", None),
+        lambda layer, other: layer.bias.data.mul_(2),
+        lambda layer, other: layer.half().bfloat16(),
+    ],
+)
+@torch.no_grad()
+def test_a_repeated_call_sees_every_change(change):
+    layer, x = make_layer(dtype=torch.float16), torch.randn(1, 2, 256).half()
+    layer(x)
+    assert layer._shortcut.run(x, layer._parameters) is not None
+    change(layer, make_layer(dtype=torch.float16))
+    for same_shape in (x, x, x.transpose(1, 2).contiguous().transpose(1, 2)):
+        assert_layer(layer, same_shape)
+
+
+def test_a_repeated_call_sees_gradients_autocast_and_the_backend():
+    layer, x = make_layer().requires_grad_(False), torch.randn(2, 256)
+    layer(x)
+    assert layer(x.clone().requires_grad_()).requires_grad
+    layer(x)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert layer(x).dtype == torch.bfloat16
+    layer(x)
+    with qsdk.use_backend("reference"):
+        assert torch.equal(layer(x), qsdk.linear(x, layer.qweight, layer.bias))
+    layer(x)
+    layer.codes.data = layer.codes.data[:, :1]
+    with pytest.raises(ValueError, match="codes has shape"):
+        layer(x)

@@ -162,3 +162,14 @@ def test_meta_tensors_give_shapes():
     weight = qsdk.quantize(torch.empty(7, 40, device="meta"))
     assert qsdk.linear(torch.empty(2, 3, 40, device="meta"), weight).shape == (2, 3, 7)
     assert qsdk.dequantize(weight).shape == (7, 40)
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("scheme", ["nf4", "int2", "mxfp4"])
+def test_bfloat16_inputs_of_any_size_are_used_exactly(scheme, rows):
+    """Each output picks out one input, which must come back to the bit beside neighbours far larger or smaller."""
+    weight = qsdk.quantize(torch.eye(512), scheme)
+    for spread in (0, 1, 8):  # few inputs, some, and most outside one window of fixed point
+        x = (torch.randn(rows, 512) * 2 ** (spread * torch.randn(rows, 512))).bfloat16()
+        x[0, :3] = torch.tensor([1e-6, 3e4, 0])
+        assert torch.equal(qsdk.linear(x, weight), x)

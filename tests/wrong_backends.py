@@ -270,6 +270,21 @@ class QuantizesActivations(Right):
         return super().sums((x / step).round() * step, w)
 
 
+@wrong()
+class RoundsInputsToFixedPoint(Right):
+    def sums(self, x, w):
+        if x.dtype != torch.bfloat16 or not x.isfinite().all():
+            return super().sums(x, w)
+        step = 2 ** (x.float().abs().amax(1, keepdim=True).clamp(min=1e-30).log2().floor() - 14)
+        return super().sums((x / step).round() * step, w)
+
+
+@wrong()
+class Int8WithOneScaleARow(Right):
+    def sums(self, x, w):
+        return QuantizesActivations().sums(x, w) if w.format.activations == "int8" else super().sums(x, w)
+
+
 @wrong("lost precision")
 class TruncatesTheResult(Right):
     def matmul(self, x, w, bias):

@@ -97,11 +97,15 @@ class CpuBackend(Backend):
         self, operation: int, weight: QuantizedWeight, rows: int, x: Tensor, bias: Tensor | None, out: Tensor
     ) -> Tensor:
         described = self._describe(operation, weight, rows, bias, out.dtype)
-        if status := self._library.run(described + _pack_buffers(torch.get_num_threads(), x.data_ptr(), out.data_ptr())):
+        if status := self._library.run(
+            described + _pack_buffers(torch.get_num_threads(), x.data_ptr(), out.data_ptr())
+        ):
             raise _failure(status)
         return out
 
-    def _describe(self, operation: int, weight: QuantizedWeight, rows: int, bias: Tensor | None, dtype: torch.dtype) -> bytes:
+    def _describe(
+        self, operation: int, weight: QuantizedWeight, rows: int, bias: Tensor | None, dtype: torch.dtype
+    ) -> bytes:
         """The bytes of a `Call`, up to its last three fields."""
         pack = _packer(self._library.isas.index(self.isa), weight.format)
         addresses = map(Tensor.data_ptr, weight.tensors.values())

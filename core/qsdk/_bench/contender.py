@@ -5,11 +5,19 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from qsdk._errors import describe
+
 Run = Callable[[Tensor], Tensor]
 
 
 class Unavailable(Exception):
     """The contender is not installed, or does not take this shape or device."""
+
+
+def why_absent(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return f"{error.name} is not installed"
+    return str(error) if isinstance(error, Unavailable) else describe(error).splitlines()[0]
 
 
 @dataclass
@@ -18,3 +26,4 @@ class Contender:
     nbytes: int  # what one product reads
     new_copy: Callable[[], Run]  # the product, on weights in memory of their own
     adapt: Callable[[Tensor], Tensor] = lambda x: x  # converts the input, outside the timing
+    builds_graphs: bool = False  # each copy sets itself up the first time that it sees an input

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -17,9 +18,13 @@ from qsdk.nn import QuantizedLinear
 PEER_GROUP = 32  # with a 16-bit scale, 4.5 bits a weight, like qsdk's default
 
 
-def qsdk_layer(qweight: QuantizedWeight) -> Contender:
+def qsdk_layer(qweight: QuantizedWeight, activations: str) -> Contender:
     layer = QuantizedLinear.from_qweight(qweight)
-    return Contender(dequantize(qweight, torch.float32), qweight.nbytes, lambda: prepare(copy.deepcopy(layer)))
+    return Contender(
+        dequantize(qweight, torch.float32),
+        qweight.nbytes,
+        lambda: prepare(copy.deepcopy(layer), activations=activations),
+    )
 
 
 def memory_read(qweight: QuantizedWeight) -> Contender:
@@ -39,6 +44,11 @@ def dense(weight: Tensor) -> Contender:
 
 
 def bitsandbytes(weight: Tensor) -> Contender:
+    new_copy, dequantized, nbytes = bitsandbytes_maker(weight)
+    return Contender(dequantized(), nbytes, new_copy)
+
+
+def bitsandbytes_maker(weight: Tensor) -> tuple[Callable[[], Run], Callable[[], Tensor], int]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         import bitsandbytes as bnb
@@ -53,7 +63,7 @@ def bitsandbytes(weight: Tensor) -> Contender:
         )
         return layer.eval()
 
-    return Contender(bnb.functional.dequantize_4bit(packed, state), packed.nbytes + state.absmax.nbytes, new_copy)
+    return new_copy, lambda: bnb.functional.dequantize_4bit(packed, state), packed.nbytes + state.absmax.nbytes
 
 
 def symmetric_int4(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -16,9 +16,17 @@ from qsdk._bench.contender import Contender, Run, Unavailable
 
 TYPES = {"Q4_0": (2, 32, 18), "Q4_K": (12, 256, 144)}  # ggml's number, and a block's values and bytes
 _F32 = 0
-_POINTER_RESULTS: tuple[str, ...] = ("init", "new_tensor_2d", "mul_mat", "new_graph_custom", "backend_cpu_init", "backend_get_device")
-_POINTER_RESULTS += ("backend_dev_backend_reg", "backend_reg_get_proc_address", "backend_cpu_buffer_type")
-_POINTER_RESULTS += ("backend_alloc_ctx_tensors_from_buft", "get_data", "backend_buft_name")
+_SILENT = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
+_POINTER_RESULTS: tuple[str, ...] = (
+    "init",
+    "new_tensor_2d",
+    "mul_mat",
+    "new_graph_custom",
+    "backend_cpu_init",
+    "backend_get_device",
+)
+_POINTER_RESULTS += ("backend_dev_backend_reg", "backend_reg_get_proc_address", "backend_cpu_buffer_from_ptr")
+_POINTER_RESULTS += ("backend_alloc_ctx_tensors_from_buft", "backend_buft_name")
 
 
 class _InitParams(ctypes.Structure):
@@ -49,9 +57,12 @@ def _api() -> Callable[..., Any]:
 def _backend() -> tuple[c_void_p, c_void_p]:
     """The CPU backend, and its buffer type that repacks weights."""
     ggml = _api()
+    ggml("log_set", _SILENT, None)
     backend = ggml("backend_cpu_init")
     device = ggml("backend_get_device", backend)
-    address = ggml("backend_reg_get_proc_address", ggml("backend_dev_backend_reg", device), b"ggml_backend_dev_get_extra_bufts")
+    address = ggml(
+        "backend_reg_get_proc_address", ggml("backend_dev_backend_reg", device), b"ggml_backend_dev_get_extra_bufts"
+    )
     kinds = ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)(address.value)(device)
     for kind in iter(iter(kinds).__next__, None):
         if b"REPACK" in (ctypes.cast(ggml("backend_buft_name", c_void_p(kind)), c_char_p).value or b""):
@@ -68,6 +79,12 @@ class _Memory:
 
     def matrix(self, kind: int, rows: int, columns: int) -> c_void_p:
         return _api()("new_tensor_2d", self.context, kind, c_int64(columns), c_int64(rows))
+
+    def place(self, matrix: c_void_p, data: Tensor) -> None:
+        address = c_void_p(data.data_ptr())
+        buffer = _api()("backend_cpu_buffer_from_ptr", address, c_size_t(data.nbytes))
+        _api()("backend_tensor_alloc", buffer, matrix, address)
+        weakref.finalize(self, _api(), "backend_buffer_free", buffer)
 
     def allocate(self, buffer_type: c_void_p) -> None:
         buffer = _api()("backend_alloc_ctx_tensors_from_buft", self.context, buffer_type)
@@ -92,6 +109,14 @@ def contender(name: str, weight: Tensor) -> Contender:
     dense = torch.empty(n, k, dtype=torch.float32)
     ggml(f"dequantize_row_q{name[1:]}", c_void_p(blocks.data_ptr()), c_void_p(dense.data_ptr()), c_int64(n * k))
 
+    @functools.lru_cache(maxsize=1)
+    def operands(x: Tensor) -> tuple[_Memory, c_void_p, Tensor]:
+        """All copies share one input and one result, which is how a model's layers find them: already in place."""
+        memory = _Memory()
+        source, out = memory.matrix(_F32, len(x), k), torch.empty(len(x), n, dtype=torch.float32)
+        memory.place(source, x)
+        return memory, source, out
+
     def new_copy() -> Run:
         held = _Memory()
         matrix = held.matrix(kind, n, k)
@@ -99,23 +124,21 @@ def contender(name: str, weight: Tensor) -> Contender:
         ggml("backend_tensor_set", matrix, c_void_p(blocks.data_ptr()), c_size_t(0), c_size_t(blocks.nbytes))
 
         @functools.lru_cache(maxsize=1)
-        def graph_for(rows: int) -> tuple[Any, ...]:
-            memory = _Memory()
-            x = memory.matrix(_F32, rows, k)
-            out, graph = ggml("mul_mat", memory.context, matrix, x), ggml("new_graph_custom", memory.context, c_size_t(8), False)
-            ggml("build_forward_expand", graph, out)
-            memory.allocate(ggml("backend_cpu_buffer_type"))
-            views = ((ctypes.c_float * (rows * width)).from_address(ggml("get_data", t).value) for t, width in ((x, k), (out, n)))
-            return graph, *(torch.frombuffer(view, dtype=torch.float32).view(rows, -1) for view in views), (memory, held), [None]
+        def graph_for(x: Tensor) -> tuple[c_void_p, Tensor, object]:
+            memory, (shared, source, out) = _Memory(), operands(x)
+            product = ggml("mul_mat", memory.context, matrix, source)
+            memory.place(product, out)
+            graph = ggml("new_graph_custom", memory.context, c_size_t(8), False)
+            ggml("build_forward_expand", graph, product)
+            return graph, out, (memory, shared, held)
 
         def run(x: Tensor) -> Tensor:
-            graph, source, result, _, loaded = graph_for(len(x))
-            if loaded[0] is not x:  # in llama.cpp the input is already there, so its copy is not timed
-                loaded[0] = x
-                source.copy_(x)
+            graph, out, _ = graph_for(x)
             ggml("backend_graph_compute", backend, graph)
-            return result
+            return out
 
         return run
 
-    return Contender(dense, blocks.nbytes, new_copy, Tensor.float)
+    return Contender(
+        dense, blocks.nbytes, new_copy, functools.lru_cache(maxsize=1)(lambda x: x.to(torch.float32, copy=True)), True
+    )

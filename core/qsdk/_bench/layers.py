@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from qsdk._bench import contenders, ggml, onnxruntime
-from qsdk._bench.contender import Contender, Run, Unavailable
-from qsdk._errors import BackendError, describe
+from qsdk._bench.contender import Contender, Run, why_absent
+from qsdk._bench.idle import wait_until_idle
+from qsdk._errors import BackendError
 from qsdk._spec.format import ceil_div
 from qsdk._spec.quantizer import quantize
 
-QSDK, MEMORY_READ, DENSE = "qsdk", "memory read", "dense"
+QSDK, QSDK_INT8, MEMORY_READ, DENSE = "qsdk", "qsdk int8 activations", "memory read", "dense"
 PEERS: dict[str, Callable[[Tensor], Contender]] = {
     DENSE: contenders.dense,
     "bitsandbytes": contenders.bitsandbytes,
@@ -57,6 +58,7 @@ class Timing:
 class _Entrant:
     contender: Contender
     copies: Iterator[Run]
+    count: int
 
 
 @torch.no_grad()
@@ -66,7 +68,8 @@ def bench_shape(n: int, k: int, row_counts: Sequence[int], settings: Settings) -
     qweight = quantize(weight, settings.scheme)
     makers: dict[str, Callable[[], Contender]] = {
         MEMORY_READ: lambda: contenders.memory_read(qweight),
-        QSDK: lambda: contenders.qsdk_layer(qweight),
+        QSDK: lambda: contenders.qsdk_layer(qweight, "float"),
+        QSDK_INT8: lambda: contenders.qsdk_layer(qweight, "int8"),
         **{name: functools.partial(PEERS[name], weight) for name in settings.peers},
     }
     entrants: dict[str, _Entrant | str] = {name: _enter(name, make, settings) for name, make in makers.items()}
@@ -92,13 +95,11 @@ def _enter(name: str, make: Callable[[], Contender], settings: Settings) -> _Ent
         x = torch.zeros(1, 1 if contender.weight is None else contender.weight.shape[1])
         for run in copies:  # some libraries repack on their first call
             run(contender.adapt(x.to(settings.device, settings.dtype)))
-    except ModuleNotFoundError as error:
-        return f"{error.name} is not installed"
     except Exception as error:
-        if name == QSDK:
+        if name.startswith(QSDK):
             raise
-        return str(error) if isinstance(error, Unavailable) else describe(error).splitlines()[0]
-    return _Entrant(contender, itertools.cycle(copies))
+        return why_absent(error)
+    return _Entrant(contender, itertools.cycle(copies), count)
 
 
 def _check(entrant: _Entrant | str, x: Tensor, timing: Timing) -> bool:
@@ -106,6 +107,9 @@ def _check(entrant: _Entrant | str, x: Tensor, timing: Timing) -> bool:
         timing.note = entrant
         return False
     contender = entrant.contender
+    if contender.builds_graphs and len(x) <= 32:  # with more rows, building one is lost in the product
+        for run in itertools.islice(entrant.copies, entrant.count):
+            run(contender.adapt(x))
     if contender.weight is not None:
         picked = torch.linspace(0, len(x) - 1, min(len(x), 16)).long()
         got = next(entrant.copies)(contender.adapt(x)).cpu()[picked].float()
@@ -132,7 +136,8 @@ def _burst(entrant: _Entrant, x: Tensor) -> float:
         finish()
         return (time.perf_counter() - start) / calls
 
-    # The first calls wake this library's threads while the last one's go to sleep. A slow call needs no such care.
+    wait_until_idle()
+    # The first calls only wake this library's threads. A slow call needs no such care.
     start, first = time.perf_counter(), seconds(1)
     if first > 10 * BURST_SECONDS:
         return first

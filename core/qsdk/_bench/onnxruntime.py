@@ -18,12 +18,19 @@ def contender(weight: Tensor) -> Contender:
     n, k = weight.shape
     codes, scales, values = symmetric_int4(weight)
     pairs = (codes[:, ::2] | codes[:, 1::2] << 4).to(torch.uint8).view(n, -1, PEER_GROUP // 2)
-    constants = [numpy_helper.from_array(pairs.numpy(), "codes"), numpy_helper.from_array(scales.float().numpy(), "scales")]
+    constants = [
+        numpy_helper.from_array(pairs.numpy(), "codes"),
+        numpy_helper.from_array(scales.float().numpy(), "scales"),
+    ]
     sizes = {"K": k, "N": n, "bits": 4, "block_size": PEER_GROUP, "accuracy_level": 4}
     node = helper.make_node("MatMulNBits", ["x", "codes", "scales"], ["y"], domain="com.microsoft", **sizes)
-    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["rows", width]) for name, width in (("x", k), ("y", n)))
+    x, y = (
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, ["rows", width]) for name, width in (("x", k), ("y", n))
+    )
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
-    model = helper.make_model(helper.make_graph([node], "layer", [x], [y], constants), opset_imports=opsets, ir_version=10)
+    model = helper.make_model(
+        helper.make_graph([node], "layer", [x], [y], constants), opset_imports=opsets, ir_version=10
+    )
 
     # One pool for all copies, as a model's layers have, so that its threads stay awake from one to the next.
     _share_threads()
@@ -34,7 +41,7 @@ def contender(weight: Tensor) -> Contender:
         session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
         return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
 
-    return Contender(values, pairs.nbytes + 4 * scales.numel(), new_copy, Tensor.float)
+    return Contender(values, pairs.nbytes + 4 * scales.numel(), new_copy, Tensor.float, True)
 
 
 @functools.cache

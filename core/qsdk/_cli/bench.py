@@ -1,15 +1,21 @@
 import dataclasses
+import importlib.util
 import re
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from qsdk._bench.layers import MEMORY_READ, PEERS, QSDK, Settings, Timing, bench_shape
+from qsdk._bench.engines import ENGINES, Job
+from qsdk._bench.layers import MEMORY_READ, PEERS, QSDK, QSDK_INT8, Settings, Timing, bench_shape
+from qsdk._bench.models import SHAPES, bench_model
+from qsdk._bench.plot import plot as draw
 from qsdk._cli.options import BackendOption, SchemeOption, parse_dtype, select
 from qsdk._cli.output import JsonFlag, plain, print_json, print_table
 from qsdk._dispatch.selection import default_device
 from qsdk._environment import environment
-from qsdk._errors import InvalidValueError, unknown
+from qsdk._errors import InvalidValueError, MissingPackageError, unknown
+from qsdk._files import check_writable
 from qsdk._progress import track
 from qsdk._spec.schemes import check_options
 
@@ -22,25 +28,56 @@ def bench(
     scheme: SchemeOption = "nf4",
     dtype: Annotated[str, typer.Option(help="Of the input: bf16, fp16 or fp32.")] = "bf16",
     backend: BackendOption = None,
-    peers: Annotated[str, typer.Option(help=f"all, none, or some of: {', '.join(PEERS)}.")] = "all",
+    peers: Annotated[
+        str, typer.Option(help=f"all, none, or some of: {', '.join(PEERS)}; llama.cpp for a model.")
+    ] = "all",
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each library gets; the median is shown.")] = 7,
     pool: Annotated[int, typer.Option(min=0, help="MB of weights that each library cycles through.")] = 300,
+    plot: Annotated[Path | None, typer.Option(help="Draw the result to this .png or .svg file.")] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(help=f"Time a whole model of this one's shape: a folder, a hub id or {', '.join(SHAPES)}."),
+    ] = None,
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="The length of a whole model's prefill.")] = 512,
     json: JsonFlag = False,
 ) -> None:
-    """Time a layer in qsdk and its peers, interleaved, with weights out of cache."""
+    """Time a layer, or a whole model, in qsdk and its peers: interleaved, and with weights out of cache."""
     sizes = [_numbers("--shape", shape, "4096x4096", count=2) for shape in shapes or ["4096x4096"]]
     row_counts = _numbers("--rows", rows, "1,8,512")
     check_options(scheme, None, True)
     served = select(backend)
-    settings = Settings(scheme, parse_dtype(dtype), default_device(), _peers(peers), rounds, pool * 10**6)
+    facts = {"backend": served, "scheme": scheme, "dtype": dtype, "rounds": rounds, "environment": environment()}
+    title = f"{scheme} on {served}, {dtype} input"
+    if model:
+        job = Job(scheme, parse_dtype(dtype), backend, prompt_tokens)
+        others = _peers(peers, [name for name in ENGINES if not name.startswith(QSDK)])
+        results = [dataclasses.asdict(t) for t in bench_model(model, [QSDK, QSDK_INT8, *others], job, rounds)]
+        if json:
+            return print_json({**facts, "model": model, "prompt_tokens": prompt_tokens, "timings": results})
+        print(plain(f"{model}'s shape with random weights; {title}"))
+        columns = ("library", "decode, tokens/s", f"prefill of {prompt_tokens}, tokens/s", "peak memory, MB", "")
+        return print_table(columns, (["-" if value is None else value for value in row.values()] for row in results))
+
+    if plot:
+        _check_plot(plot)
+    settings = Settings(scheme, parse_dtype(dtype), default_device(), _peers(peers, list(PEERS)), rounds, pool * 10**6)
     timings = [t for n, k in track(sizes, "Timing") for t in bench_shape(n, k, row_counts, settings)]
+    if plot:
+        draw(timings, title, plot)
     if json:
-        facts = {"backend": served, "scheme": scheme, "dtype": dtype, "rounds": rounds, "pool_mb": pool}
-        print_json({**facts, "environment": environment(), "timings": [dataclasses.asdict(t) for t in timings]})
-        return
-    print(plain(f"{scheme} on {served}; {dtype} input; median microseconds, and in brackets times qsdk's"))
+        return print_json({**facts, "pool_mb": pool, "timings": [dataclasses.asdict(t) for t in timings]})
+    print(plain(f"{title}; median microseconds, and in brackets times qsdk's"))
     for n, k in sizes:
         _print_shape([timing for timing in timings if (timing.n, timing.k) == (n, k)], row_counts)
+    return None
+
+
+def _check_plot(path: Path) -> None:
+    check_writable(path)
+    if path.suffix.lower() not in (".png", ".svg"):
+        raise InvalidValueError(f"--plot {path} must end in .png or .svg")
+    if not importlib.util.find_spec("matplotlib"):
+        raise MissingPackageError("--plot needs matplotlib; install qsdk with its bench extra")
 
 
 def _numbers(option: str, text: str, example: str, count: int | None = None) -> list[int]:
@@ -50,11 +87,11 @@ def _numbers(option: str, text: str, example: str, count: int | None = None) -> 
     return [int(part) for part in parts]
 
 
-def _peers(text: str) -> list[str]:
-    names = {"all": list(PEERS), "none": []}.get(text, [name.strip() for name in text.split(",")])
+def _peers(text: str, known: list[str]) -> list[str]:
+    names = {"all": known, "none": []}.get(text, [name.strip() for name in text.split(",")])
     for name in names:
-        if name not in PEERS:
-            raise unknown("peer", name, PEERS)
+        if name not in known:
+            raise unknown("peer", name, known)
     return names
 
 

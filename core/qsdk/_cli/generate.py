@@ -27,9 +27,9 @@ from qsdk._cli.tokenizer import load_tokenizer
 from qsdk._errors import InvalidValueError
 from qsdk._models.loading import load_checkpoint
 from qsdk._models.quantize import prepare
-from qsdk._spec.format import check_activations
 from qsdk._models.swap import packed_layers
 from qsdk._ops import explain
+from qsdk._spec.format import check_activations
 from qsdk.nn import QuantizedLinear
 
 

@@ -143,8 +143,18 @@ def _standard() -> Iterator[Case]:
 
     # activations="int8"
     rounded = [*core, "int4-asym", "int8-asym", "mxfp4", "gptq", "q4_k", "q6_k", "table4", "everything"]
-    yield from _grid("int8", operator="linear", weight=rounded, data=both, lead=_rows(1, 4, 7, 19, 37), k=544, bias=True)
-    yield from _grid("int8", operator="linear", weight=core, dtype=dtypes, group=[16, 64, -1], size=[(65, 77), (3, 1)], layout="fenced")
+    yield from _grid(
+        "int8", operator="linear", weight=rounded, data=both, lead=_rows(1, 4, 7, 19, 37), k=544, bias=True
+    )
+    yield from _grid(
+        "int8",
+        operator="linear",
+        weight=core,
+        dtype=dtypes,
+        group=[16, 64, -1],
+        size=[(65, 77), (3, 1)],
+        layout="fenced",
+    )
     extremes = ["outliers", "positive", "zero-groups", "nan-row", "inf-row", "huge-inputs", "tiny-inputs"]
     yield from _grid("int8", operator="linear", weight=core, data=extremes, lead=_rows(3, 37))
     yield from _grid("int8", operator="linear", weight=core, data="overflow", dtype="fp16", lead=_rows(3, 37))

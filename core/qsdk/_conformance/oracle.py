@@ -150,10 +150,10 @@ def int8_allowance(x: Array, weight: QuantizedWeight, dense: Dense, random_signs
     order = arrays(weight)["permutation"] if weight.format.permuted else np.arange(k)
     sizes = np.pad(np.abs(x[:, order]), ((0, 0), (0, -k % INT8_BLOCK))).reshape(len(x), -1, INT8_BLOCK)
     x_error = np.repeat(sizes.max(2), INT8_BLOCK, 1)[:, :k][:, np.argsort(order)] / 254 * (1 + 2.0**-10)
-    table_error = dense.reach / 100 * getattr(weight.format, "table", False)
+    table_error = dense.reach / 125 * getattr(weight.format, "table", False)
     # Rounding x is symmetric about zero, so its errors have random signs if x does.
     factors = ((x_error, np.abs(dense.values) + table_error), (np.abs(x), table_error))
-    worst = sum(_times(a, b) for a, b in factors)
+    worst = _times(*factors[0]) + _times(*factors[1])
     spread = np.sqrt(_times(x_error**2, factors[0][1] ** 2)) + np.sqrt(_times(x**2, table_error**2))
     return (1 + 2.0**-7) * (np.minimum(worst, SIGMAS * spread) if random_signs else worst)
 

@@ -136,7 +136,7 @@ def why_no_simulation(name: str) -> str | None:
     from torch.utils import backend_registration
 
     if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
-        return f"torch {torch.__version__} cannot simulate a device; use torch 2.10 or later"
+        return f"torch {torch.__version__} cannot simulate a device; upgrade torch"
     owner = torch._C._get_privateuse1_backend_name()
     if owner != "privateuseone" and name not in _libraries:
         return f"torch's one slot for an out-of-tree device is taken by {owner!r}"

@@ -103,7 +103,9 @@ def prepare(target: Target, *, activations: str | None = None) -> Target:
     if isinstance(target, QuantizedWeight):
         weight: QuantizedWeight = target
         if activations is not None:
-            weight = QuantizedWeight(dataclasses.replace(weight.format, activations=activations), weight.tensors, weight.dtype)
+            weight = QuantizedWeight(
+                dataclasses.replace(weight.format, activations=activations), weight.tensors, weight.dtype
+            )
         return prepare_weight(weight)  # type: ignore[return-value]
     if not isinstance(target, nn.Module):
         raise InvalidTypeError(f"prepare takes a QuantizedWeight or a model, not {type(target).__name__}")

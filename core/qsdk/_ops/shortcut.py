@@ -7,7 +7,7 @@ offloaded weight alive, and whatever replaces, moves or frees a tensor only make
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,16 +25,28 @@ _address, _size = Tensor.data_ptr, operator.attrgetter("nbytes")
 class Shortcut:
     __slots__ = ("_fetch", "_run", "_seen")
 
+    _fetch: Callable[[Mapping[str, Any]], tuple[Tensor, ...]]
+    _run: Callable[[Tensor], Tensor]
+    _seen: tuple[Any, ...]
+
     @classmethod
-    def find(cls, x: Tensor, weight: QuantizedWeight, parameters: Mapping[str, Any], names: Sequence[str]) -> Shortcut | None:
+    def find(
+        cls, x: Tensor, weight: QuantizedWeight, parameters: Mapping[str, Any], names: Sequence[str]
+    ) -> Shortcut | None:
         """For a call that has just succeeded. `names` are those of the weight's tensors in `parameters`."""
         bias = parameters["bias"]
-        if not (x.numel() and is_plain(weight, x, bias) and x.is_contiguous()) or x.is_neg() or autocast_dtype(x.device):
+        if (
+            not (x.numel() and is_plain(weight, x, bias) and x.is_contiguous())
+            or x.is_neg()
+            or autocast_dtype(x.device)
+        ):
             return None
         if bias is not None and (bias.dtype != x.dtype or not bias.is_contiguous()):
             return None
         choice = kernel_for("linear", weight, x.dtype, x.numel() // x.shape[-1])
-        if not choice.bind or any(parameters[name] is not t for name, t in zip(names, weight.tensors.values(), strict=True)):
+        if not choice.bind or any(
+            parameters[name] is not t for name, t in zip(names, weight.tensors.values(), strict=True)
+        ):
             return None
         shortcut = cls()
         shortcut._fetch = operator.itemgetter(*names, *["bias"] * (bias is not None))

@@ -19,9 +19,9 @@ struct Call {
   int64_t isa, n, k;
   int64_t bits, group_size, super_size, zero_point;  // all 0 for a codebook weight
   int64_t codebooks, vector_length, index_bits, residual_bits, outlier_columns, outlier_length, outlier_bits;
-  Type scale_type;  // of the scales, or of a codebook's values
+  Type scale_type;      // of the scales, or of a codebook's values
   int64_t int8_inputs;  // the caller allows x to be rounded to 8 bits
-  int64_t present;  // bit i: tensors[i] belongs to the format
+  int64_t present;      // bit i: tensors[i] belongs to the format
 
   Operation operation;
   Type type;  // of x, bias and out

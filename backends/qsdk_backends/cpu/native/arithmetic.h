@@ -28,7 +28,9 @@ struct FloatMath {
   using Sum = Floats;
   static constexpr Input INPUT = Input::FLOAT;
   static constexpr int COLUMNS = 1;
-  static INLINE Sum step(Words weights, const float* x, Sum sum) { return pinned(multiply_add((Floats)weights, splat(*x), sum)); }
+  static INLINE Sum step(Words weights, const float* x, Sum sum) {
+    return pinned(multiply_add((Floats)weights, splat(*x), sum));
+  }
   static INLINE Floats finish(Sum sum) { return sum; }
 };
 

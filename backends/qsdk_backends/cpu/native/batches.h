@@ -32,13 +32,14 @@ Status multiply(const Call& call, Folding folding, int64_t scratch_floats, const
     const int64_t threads = threads_for(call, (x.rows + 1) * call.n * call.k);
     const int64_t wanted = tiles % threads ? min(ceil_div(8 * threads, tiles), ceil_div(x.rows, 64)) : 1;
     const int64_t share = round_up(ceil_div(x.rows, wanted), BLOCK_ROWS), shares = ceil_div(x.rows, share);
-    const Status status = for_each_item(threads, tiles * shares, scratch_floats + share * TILE, [&](int64_t item, float* scratch) {
-      const int64_t tile = item / shares, first = item % shares * share, rows = min(share, x.rows - first);
-      float* totals = scratch + scratch_floats;
-      memset(totals, 0, rows * TILE * sizeof(float));
-      add(x, tile, first, int(rows), totals, scratch);
-      for (int row = 0; row < rows; row++) x.write(first + row, tile * TILE, totals + row * TILE);
-    });
+    const Status status =
+        for_each_item(threads, tiles * shares, scratch_floats + share * TILE, [&](int64_t item, float* scratch) {
+          const int64_t tile = item / shares, first = item % shares * share, rows = min(share, x.rows - first);
+          float* totals = scratch + scratch_floats;
+          memset(totals, 0, rows * TILE * sizeof(float));
+          add(x, tile, first, int(rows), totals, scratch);
+          for (int row = 0; row < rows; row++) x.write(first + row, tile * TILE, totals + row * TILE);
+        });
     if (status) return status;
   }
   return OK;

@@ -25,8 +25,8 @@ struct Vectors {
 };
 
 // Decodes one column's field from each stream of `words` words that the tile's outputs fall in.
-inline void decode_vectors(const Call& call, int64_t tile, const uint32_t* streams, int64_t words, int64_t column, int bits,
-                           const Vectors& main, const Vectors* residual, float* to) {
+inline void decode_vectors(const Call& call, int64_t tile, const uint32_t* streams, int64_t words, int64_t column,
+                           int bits, const Vectors& main, const Vectors* residual, float* to) {
   // Vectors straddle tiles, and each is written a whole register at a time, so they go through a wider buffer.
   alignas(64) float buffer[4 * TILE];
   const int length = main.length, shift = column * bits % 32;
@@ -47,7 +47,8 @@ inline void decode_vectors(const Call& call, int64_t tile, const uint32_t* strea
 inline void decode_panel(const Codebook& weight, int64_t tile, int64_t first, int count, bool, float* panel) {
   const Call& call = weight.call;
   auto table = [&](CodebookPart part, int64_t book, int64_t books, int64_t bits, int64_t length) {
-    return Vectors{call.scale_type, call.tensors[part], book * length << bits, length, (1 << bits) - 1, books * length << bits};
+    return Vectors{call.scale_type, call.tensors[part], book * length << bits,
+                   length,          (1 << bits) - 1,    books * length << bits};
   };
   const int bits = call.index_bits + call.residual_bits;
   const uint32_t width = (call.k - call.outlier_columns) / call.codebooks;
@@ -62,15 +63,15 @@ inline void decode_panel(const Codebook& weight, int64_t tile, int64_t first, in
     } else {
       const uint32_t inner = column - call.outlier_columns, book = inner / width;
       const Vectors residual = table(RESIDUALS, book, call.codebooks, call.residual_bits, call.vector_length);
-      decode_vectors(call, tile, (const uint32_t*)call.tensors[INDICES] + book * words, call.codebooks * words, inner % width,
-                     bits, table(CENTROIDS, book, call.codebooks, call.index_bits, call.vector_length),
+      decode_vectors(call, tile, (const uint32_t*)call.tensors[INDICES] + book * words, call.codebooks * words,
+                     inner % width, bits, table(CENTROIDS, book, call.codebooks, call.index_bits, call.vector_length),
                      call.residual_bits ? &residual : nullptr, panel);
     }
     if (!call.tensors[COLUMN_SCALES]) continue;
     float scale[LANES], offset[LANES];
     read_values(call.scale_type, call.tensors[COLUMN_SCALES], permutation ? permutation[column] : column, 1, scale);
     read_values(call.scale_type, call.tensors[COLUMN_OFFSETS], permutation ? permutation[column] : column, 1, offset);
-    UNROLL for (int i = 0; i < TILE; i += LANES) store(panel + i, load<Floats>(panel + i) * scale[0] + offset[0]);
+    UNROLLED_FOR (int i = 0; i < TILE; i += LANES) store(panel + i, load<Floats>(panel + i) * scale[0] + offset[0]);
   }
   memset(panel, 0, (round_up(count, 8) - count) * TILE * sizeof(float));
 }

@@ -21,7 +21,9 @@ INLINE Words window(const uint32_t* codes, uint64_t bit) {
 }
 
 // Flipping each field's top bit makes it code - 2 ** (BITS - 1), in two's complement.
-constexpr uint32_t top_bits(int bits, int fields) { return fields ? top_bits(bits, fields - 1) | 1u << (fields * bits - 1) : 0; }
+constexpr uint32_t top_bits(int bits, int fields) {
+  return fields ? top_bits(bits, fields - 1) | 1u << (fields * bits - 1) : 0;
+}
 
 // Integers of any width as floats, by shifts.
 template <int BITS>
@@ -190,9 +192,10 @@ struct FixedCodec {
     const Words low = window<(BITS < 4 ? 8 : 4) * BITS>(codes, step * STEP_BITS);
     const Words high = BITS < 4 ? low >> (4 * BITS % 32) : window<4 * BITS>(codes, step * STEP_BITS + 4 * BITS);
     Fetched fetched;
-    UNROLL for (int h = 0; h < 4 / FIT; h++) {
+    UNROLLED_FOR (int h = 0; h < 4 / FIT; h++) {
       const int skipped = h * FIT * BITS;
-      fetched.half[h] = (Words)_mm256_blend_epi16((__m256i)(low >> skipped), (__m256i)(high << (16 - skipped)), 0xaa) ^ FLIP;
+      fetched.half[h] =
+          (Words)_mm256_blend_epi16((__m256i)(low >> skipped), (__m256i)(high << (16 - skipped)), 0xaa) ^ FLIP;
     }
     return fetched;
   }

@@ -33,7 +33,7 @@ struct Grouped {
     if (!has_zeros) return;
     auto* zeros = (const uint8_t*)call.tensors[ZEROS];
     if (zeros) prefetch(zeros, (tile * groups + group + AHEAD) * TILE);
-    UNROLL for (int i = 0; i < TILE; i += LANES) {
+    UNROLLED_FOR (int i = 0; i < TILE; i += LANES) {
       const Ints stored = zeros ? widen(zeros + (tile * groups + group) * TILE + i) : Ints{} + int(call.zero_point);
       store(zero + i, to_floats(stored - centre));
     }
@@ -44,8 +44,9 @@ struct Grouped {
 
   static INLINE void read_reals(Type type, const void* base, int64_t index, float* to) {
     auto read = [&](Type known) INLINED {
-      UNROLL for (int line = 0; line < TILE * size_of(known); line += 64) prefetch(base, (index + AHEAD * TILE) * size_of(known) + line);
-      UNROLL for (int i = 0; i < TILE; i += LANES) store(to + i, load_as(known, base, index + i));
+      UNROLLED_FOR (int line = 0; line < TILE * size_of(known); line += 64)
+        prefetch(base, (index + AHEAD * TILE) * size_of(known) + line);
+      UNROLLED_FOR (int i = 0; i < TILE; i += LANES) store(to + i, load_as(known, base, index + i));
     };
     type == BFLOAT16 ? read(BFLOAT16) : type == FLOAT16 ? read(FLOAT16) : type == FLOAT32 ? read(FLOAT32) : read(E8M0);
   }
@@ -56,7 +57,7 @@ struct Grouped {
     prefetch(call.tensors[part], index + AHEAD * TILE);
     const int64_t super_group = uint32_t(group * call.group_size) / uint32_t(call.super_size);
     read_reals(call.scale_type, call.tensors[super_part], (tile * super_groups + super_group) * TILE, to);
-    UNROLL for (int i = 0; i < TILE; i += LANES)
+    UNROLLED_FOR (int i = 0; i < TILE; i += LANES)
       store(to + i, load<Floats>(to + i) * to_floats(widen((const int8_t*)call.tensors[part] + index + i)));
   }
 };

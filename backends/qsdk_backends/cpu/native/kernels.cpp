@@ -21,20 +21,18 @@ Status with_bytes(const Grouped& weight) {
   folding.nibbles = true;
   if (!weight.table) return scale_after(weight, NibbleCodec<NibbleMath, false>{}, folding);
 
-  // The table goes onto a grid of bytes that holds 0. Of the finest few, take the one that it fits best.
+  // The table goes onto a grid of bytes that holds 0.
   const Levels levels(weight);
-  float low = 0, high = 0, least = __builtin_inff();
-  for (float value : levels.value) low = value < low ? value : low, high = value > high ? value : high;
-  if (!(high - low > 0x1p-40f && high - low < 0x1p40f)) return UNSUITED;
-  for (int trial = 0; trial < 32; trial++) {
-    const float unit = (high - low) / ((ByteMath::TOP - 1) * (1 - trial / 160.f)), inverse = 1 / unit;
-    float error = 0;
-    for (float value : levels.value) error += (nearest(value * inverse) * unit - value) * (nearest(value * inverse) * unit - value);
-    if (!(error == error)) return UNSUITED;
-    if (error < least) least = error, folding.unit = unit;
+  float low = 0, high = 0;
+  for (float value : levels.value) {
+    if (!(magnitude(value) < 0x1p40f)) return UNSUITED;
+    low = value < low ? value : low, high = value > high ? value : high;
   }
+  if (high - low < 0x1p-40f) return UNSUITED;
+  folding.unit = (high - low) / (ByteMath::TOP - 1);
   folding.byte_centre = -nearest(low / folding.unit);
-  const Words table = byte_table([&](int code) { return int(nearest(levels.value[code] / folding.unit)) + folding.byte_centre; });
+  const Words table =
+      byte_table([&](int code) { return int(nearest(levels.value[code] / folding.unit)) + folding.byte_centre; });
   return scale_after(weight, NibbleCodec<ByteMath, true>{table}, folding);
 }
 #endif
@@ -43,7 +41,8 @@ Status with_bytes(const Grouped& weight) {
 // With bfloat16 inputs held exactly in fixed point.
 Status with_fixed_point(const Grouped& weight) {
   if (!weight.table)
-    return with_constant<2, 8>(weight.call.bits, [&](auto bits) { return scale_after(weight, FixedCodec<decltype(bits)::value>{}, {}); });
+    return with_constant<2, 8>(weight.call.bits,
+                               [&](auto bits) { return scale_after(weight, FixedCodec<decltype(bits)::value>{}, {}); });
 
   // 32 columns of levels up to 2048 cannot overflow. NF4, rounded to bfloat16, is whole in units of 1 / 2048.
   const Levels levels = Levels(weight).in_bfloat16();
@@ -53,13 +52,15 @@ Status with_fixed_point(const Grouped& weight) {
   for (float value : levels.value)
     while (magnitude(value) > 2048 * folding.unit && folding.unit < 0x1p20f) folding.unit *= 2;
   for (float value : levels.value)
-    if (nearest(value / folding.unit) * folding.unit != value || magnitude(value) > 2048 * folding.unit) return UNSUITED;
-  return scale_after(weight, PairCodec<FixedMath>([&](int code) { return int(levels.value[code] / folding.unit); }), folding);
+    if (nearest(value / folding.unit) * folding.unit != value || magnitude(value) > 2048 * folding.unit)
+      return UNSUITED;
+  return scale_after(weight, PairCodec<FixedMath>([&](int code) { return int(levels.value[code] / folding.unit); }),
+                     folding);
 }
 #endif
 
-// Float sums keep the multipliers as busy as they can be, so beyond this it is best to scale the weights once.
-constexpr int FEW_ROWS = REGISTERS == 32 ? 32 : 8;
+// Beyond this many rows of floats, decoding again for each block costs more than a panel does.
+constexpr int FEW_ROWS = 8;
 
 Status product(const Grouped& weight) {
   const Call& call = weight.call;
@@ -73,13 +74,13 @@ Status product(const Grouped& weight) {
   if (bfloat16)
     if (const Status status = with_fixed_point(weight); status != UNSUITED) return status;
 #endif
-  if (call.rows > FEW_ROWS) return scale_first(call, weight);
 #if defined(QSDK_PAIR_MATH)
-  if (bfloat16 && call.bits == 4) {
+  if (bfloat16 && call.bits == 4 && call.rows <= 4 * FEW_ROWS) {  // pairs are far cheaper to decode
     const Levels levels = Levels(weight).in_bfloat16();
     return scale_after(weight, PairCodec<PairMath>([&](int code) { return levels.half(code, 1); }), {});
   }
 #endif
+  if (call.rows > FEW_ROWS) return scale_first(call, weight);
   return with_float_codec(weight, bfloat16, [&](const auto& codec) { return scale_after(weight, codec, {}); });
 }
 

@@ -39,10 +39,10 @@ struct Isas {
     const bool avx512 = avx2, bf16 = avx2;
 #else
     [[maybe_unused]] const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
-                                         __builtin_cpu_supports("avx512bw") &&
-                                         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
-    [[maybe_unused]] const bool bf16 = avx512 && __builtin_cpu_supports("avx512vnni") &&
-                                       __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
+                                         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+                                         __builtin_cpu_supports("avx512dq");
+    [[maybe_unused]] const bool bf16 =
+        avx512 && __builtin_cpu_supports("avx512vnni") && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
 #endif
 #elif defined(__aarch64__) && defined(__APPLE__)
     auto has = [](const char* name) {
@@ -51,11 +51,13 @@ struct Isas {
       return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value;
     };
     [[maybe_unused]] const bool dotprod = has("hw.optional.arm.FEAT_DotProd");
-    [[maybe_unused]] const bool i8mm = dotprod && has("hw.optional.arm.FEAT_I8MM"), bf16 = i8mm && has("hw.optional.arm.FEAT_BF16");
+    [[maybe_unused]] const bool i8mm = dotprod && has("hw.optional.arm.FEAT_I8MM"),
+                                bf16 = i8mm && has("hw.optional.arm.FEAT_BF16");
 #elif defined(__aarch64__) && defined(__linux__)
     // HWCAP_ASIMDDP, HWCAP2_I8MM and HWCAP2_BF16, which older headers lack.
     [[maybe_unused]] const bool dotprod = getauxval(AT_HWCAP) >> 20 & 1;
-    [[maybe_unused]] const bool i8mm = dotprod && (getauxval(AT_HWCAP2) >> 13 & 1), bf16 = i8mm && (getauxval(AT_HWCAP2) >> 14 & 1);
+    [[maybe_unused]] const bool i8mm = dotprod && (getauxval(AT_HWCAP2) >> 13 & 1),
+                                bf16 = i8mm && (getauxval(AT_HWCAP2) >> 14 & 1);
 #else
     [[maybe_unused]] const bool dotprod = false, i8mm = false, bf16 = false;
 #endif

@@ -20,7 +20,7 @@ INLINE void decode_steps(const Codec& codec, const uint32_t* codes, int64_t firs
     float* to = panel + i;
     for (int64_t step = first; step < end; step++, to += Codec::STEP * TILE) {
       const auto fetched = codec.fetch(codes + i, step);
-      UNROLL for (int j = 0; j < Codec::STEP; j++) {
+      UNROLLED_FOR (int j = 0; j < Codec::STEP; j++) {
         const Floats value = (Floats)codec.lanes(fetched, j);
         store(to + j * TILE, SHIFTED ? (value - zero) * scale + offset : value * scale);
       }
@@ -39,7 +39,8 @@ inline void decode_column(const Grouped& weight, const uint32_t* codes, int64_t 
     Floats value = to_floats((Ints)code - weight.centre);
     if (weight.table)
       for (int lane = 0; lane < LANES; lane++) value[lane] = load<float>(weight.table + code[lane]);
-    store(to + i, (value - load<Floats>(group.zero + i)) * load<Floats>(group.scale + i) + load<Floats>(group.offset + i));
+    store(to + i,
+          (value - load<Floats>(group.zero + i)) * load<Floats>(group.scale + i) + load<Floats>(group.offset + i));
   }
 }
 

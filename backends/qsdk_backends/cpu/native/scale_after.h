@@ -14,7 +14,9 @@ struct Shape {
   static constexpr int ROWS = PLAIN ? BLOCK_ROWS : 4;
   static constexpr int VECTORS = PLAIN || INTEGER || REGISTERS == 32 ? BLOCK_VECTORS : 1;
   // A float sum takes four cycles a step, so a small block keeps several going for each output.
-  static constexpr int chains(int rows) { return INTEGER ? 1 : min(Codec::STEP / Math::COLUMNS, ceil_div(LANES == 16 ? 8 : 4, rows * VECTORS)); }
+  static constexpr int chains(int rows) {
+    return INTEGER ? 1 : min(Codec::STEP / Math::COLUMNS, ceil_div(LANES == 16 ? 8 : 4, rows * VECTORS));
+  }
 };
 
 // Each span's scale, and its shift: the offset less the scaled zero.
@@ -31,35 +33,38 @@ struct Chunk {
 };
 
 template <int ROWS, bool STREAMING, class Codec>
-__attribute__((noinline)) void add_chunk(const Codec codec, const uint32_t* codes, const Chunk<typename Codec::Math>& chunk,
-                                         int64_t row, float* totals) {
+__attribute__((noinline)) void add_chunk(const Codec codec, const uint32_t* codes,
+                                         const Chunk<typename Codec::Math>& chunk, int64_t row, float* totals) {
   using Math = typename Codec::Math;
   using Sum = typename Math::Sum;
-  constexpr int VECTORS = Shape<Codec>::VECTORS, CHAINS = Shape<Codec>::chains(ROWS), PER_STEP = Codec::STEP / Math::COLUMNS;
+  constexpr int VECTORS = Shape<Codec>::VECTORS, CHAINS = Shape<Codec>::chains(ROWS),
+                PER_STEP = Codec::STEP / Math::COLUMNS;
   constexpr int STRIDE = Activations<Math>::STRIDE, CHUNK_BYTES = CHUNK / Codec::STEP * Codec::STEP_BITS * TILE / 8;
   constexpr int PASSES = TILE / (VECTORS * LANES), STEPS = 32 / Codec::STEP;
   constexpr bool ROUNDED = Math::INPUT == Input::ROUNDED;
   const int span = chunk.x.folding.span, spans = chunk.x.spans, columns = chunk.columns;
   const float* inputs = chunk.x.at(row, chunk.index);
   // What comes next lies right after this chunk's codes, or this block's rows. Fetch it in order, a little each turn.
-  constexpr int NEXT_BYTES = STREAMING ? CHUNK_BYTES : 4 * ROWS * STRIDE, TURN_BYTES = NEXT_BYTES / (CHUNK / 32 * PASSES);
+  constexpr int NEXT_BYTES = STREAMING ? CHUNK_BYTES : 4 * ROWS * STRIDE,
+                TURN_BYTES = NEXT_BYTES / (CHUNK / 32 * PASSES);
   uintptr_t ahead = (STREAMING ? (uintptr_t)codes : (uintptr_t)inputs) + NEXT_BYTES;
 
-  NO_UNROLL for (int i = 0; i < TILE; i += VECTORS * LANES) {
+  ROLLED_FOR (int i = 0; i < TILE; i += VECTORS * LANES) {
     const uint32_t* block = codes + i;
     const float *x = inputs, *scales = chunk.factors.scale[0] + i;
     const SpanInput* input = chunk.x.span_inputs(row, chunk.index);
     Sum sums[CHAINS][ROWS][VECTORS];
 
     auto begin_span = [&]() INLINED {
-      UNROLL for (int chain = 0; chain < CHAINS; chain++)
-        UNROLL for (int r = 0; r < ROWS; r++)
-          UNROLL for (int v = 0; v < VECTORS; v++) sums[chain][r][v] = (Sum)(Words{} + (ROUNDED ? input[r * spans].first_word : 0));
+      UNROLLED_FOR (int chain = 0; chain < CHAINS; chain++)
+        UNROLLED_FOR (int r = 0; r < ROWS; r++)
+          UNROLLED_FOR (int v = 0; v < VECTORS; v++)
+            sums[chain][r][v] = (Sum)(Words{} + (ROUNDED ? input[r * spans].first_word : 0));
     };
     auto end_span = [&]() INLINED {
-      UNROLL for (int r = 0; r < ROWS; r++)
-        UNROLL for (int v = 0; v < VECTORS; v++) {
-          UNROLL for (int chain = 1; chain < CHAINS; chain++) sums[0][r][v] += sums[chain][r][v];
+      UNROLLED_FOR (int r = 0; r < ROWS; r++)
+        UNROLLED_FOR (int v = 0; v < VECTORS; v++) {
+          UNROLLED_FOR (int chain = 1; chain < CHAINS; chain++) sums[0][r][v] += sums[chain][r][v];
           Floats scale = load<Floats>(scales + v * LANES);
           if constexpr (ROUNDED) scale *= input[r * spans].scale;
           float* total = totals + r * TILE + i + v * LANES;
@@ -69,16 +74,18 @@ __attribute__((noinline)) void add_chunk(const Codec codec, const uint32_t* code
       asm volatile("" ::: "memory");  // or the totals would be kept in registers that the sums need
     };
     auto add_steps = [&](int first, int end) INLINED {
-      UNROLL for (int step = first; step < end; step++) {
+      UNROLLED_FOR (int step = first; step < end; step++) {
         decltype(codec.fetch(codes, 0)) fetched[VECTORS];
-        UNROLL for (int v = 0; v < VECTORS; v++) fetched[v] = codec.fetch(block + v * LANES, step);
-        UNROLL for (int turn = 0; turn < PER_STEP; turn++) {
+        UNROLLED_FOR (int v = 0; v < VECTORS; v++) fetched[v] = codec.fetch(block + v * LANES, step);
+        UNROLLED_FOR (int turn = 0; turn < PER_STEP; turn++) {
           // In bit-reversed order, vectors that share a table lookup come together, and free its registers.
-          const int j = PER_STEP == 8 ? (turn & 1) << 2 | (turn & 2) | turn >> 2 : PER_STEP == 4 ? (turn & 1) << 1 | turn >> 1 : turn;
+          const int j = PER_STEP == 8   ? (turn & 1) << 2 | (turn & 2) | turn >> 2
+                        : PER_STEP == 4 ? (turn & 1) << 1 | turn >> 1
+                                        : turn;
           Words lanes[VECTORS];
-          UNROLL for (int v = 0; v < VECTORS; v++) lanes[v] = codec.lanes(fetched[v], j);
-          UNROLL for (int r = 0; r < ROWS; r++)
-            UNROLL for (int v = 0; v < VECTORS; v++) {
+          UNROLLED_FOR (int v = 0; v < VECTORS; v++) lanes[v] = codec.lanes(fetched[v], j);
+          UNROLLED_FOR (int r = 0; r < ROWS; r++)
+            UNROLLED_FOR (int v = 0; v < VECTORS; v++) {
               Sum& sum = sums[turn % CHAINS][r][v];
               sum = Math::step(lanes[v], x + r * STRIDE + step * PER_STEP + j, sum);
             }
@@ -87,10 +94,10 @@ __attribute__((noinline)) void add_chunk(const Codec codec, const uint32_t* code
     };
 
     // 32 columns fill whole words at every width, so within them every shift is a constant.
-    NO_UNROLL for (int column = 0; column < columns;) {
+    ROLLED_FOR (int column = 0; column < columns;) {
       begin_span();
-      NO_UNROLL do {
-        UNROLL for (int line = 0; line < TURN_BYTES; line += 64) prefetch((const void*)ahead, line);
+      do {
+        UNROLLED_FOR (int line = 0; line < TURN_BYTES; line += 64) prefetch((const void*)ahead, line);
         add_steps(0, STEPS / 2);
         if (__builtin_expect(span == 16, 0)) end_span(), begin_span();
         add_steps(STEPS / 2, STEPS);
@@ -110,26 +117,27 @@ INLINE void add_extras(const Codec& codec, const uint32_t* codes, const Chunk<ty
   const int span_bits = __builtin_ctz(x.folding.span);
   for (int i = 0; i < TILE; i += VECTORS * LANES) {
     Floats sums[VECTORS];
-    UNROLL for (int v = 0; v < VECTORS; v++) sums[v] = load<Floats>(totals + i + v * LANES);
+    UNROLLED_FOR (int v = 0; v < VECTORS; v++) sums[v] = load<Floats>(totals + i + v * LANES);
     for (int s = 0; x.folding.shifts && s << span_bits < chunk.columns; s++) {
       const Floats sum = splat(x.span_inputs(row, chunk.index)[s].sum);
-      UNROLL for (int v = 0; v < VECTORS; v++) sums[v] = multiply_add(load<Floats>(chunk.factors.shift[s] + i + v * LANES), sum, sums[v]);
+      UNROLLED_FOR (int v = 0; v < VECTORS; v++)
+        sums[v] = multiply_add(load<Floats>(chunk.factors.shift[s] + i + v * LANES), sum, sums[v]);
     }
     if constexpr (Codec::Math::INPUT == Input::FIXED)
       for (auto *left = x.leftovers(row, chunk.index), *end = x.leftovers(row, chunk.index + 1); left < end; left++) {
         const float* scales = chunk.factors.scale[left->column >> span_bits] + i;
-        UNROLL for (int v = 0; v < VECTORS; v++) {
+        UNROLLED_FOR (int v = 0; v < VECTORS; v++) {
           const Floats level = to_floats(codec.level(codes + i + v * LANES, left->column));
           sums[v] = multiply_add(level * left->value, load<Floats>(scales + v * LANES), sums[v]);
         }
       }
-    UNROLL for (int v = 0; v < VECTORS; v++) store(totals + i + v * LANES, sums[v]);
+    UNROLLED_FOR (int v = 0; v < VECTORS; v++) store(totals + i + v * LANES, sums[v]);
   }
 }
 
 template <bool STREAMING, class Codec>
-INLINE void add_rows(const Codec& codec, const uint32_t* codes, const Chunk<typename Codec::Math>& chunk, int64_t first_row,
-                     int rows, float* totals) {
+INLINE void add_rows(const Codec& codec, const uint32_t* codes, const Chunk<typename Codec::Math>& chunk,
+                     int64_t first_row, int rows, float* totals) {
   for_each_block<Shape<Codec>::ROWS>(rows, [&](int row, auto size) INLINED {
     add_chunk<decltype(size)::value, STREAMING>(codec, codes, chunk, first_row + row, totals + row * TILE);
   });
@@ -145,7 +153,7 @@ inline void read_factors(const Grouped& weight, int64_t tile, int64_t first, int
     group += first + s * span < call.k && first + s * span == (group + 1) * call.group_size;
     weight.read_group(tile, group, to.scale[s], zero, to.shift[s]);
     if (weight.has_zeros)
-      UNROLL for (int i = 0; i < TILE; i += LANES) {
+      UNROLLED_FOR (int i = 0; i < TILE; i += LANES) {
         const Floats offset = weight.has_offsets ? load<Floats>(to.shift[s] + i) : Floats{};
         store(to.shift[s] + i, multiply_add(-load<Floats>(zero + i), load<Floats>(to.scale[s] + i), offset));
       }
@@ -163,29 +171,34 @@ Status scale_after(const Grouped& weight, const Codec& codec, Folding folding) {
   folding.shifts = weight.has_zeros || weight.has_offsets;
   constexpr int PER_STEP = Codec::STEP / Math::COLUMNS, FACTOR_FLOATS = sizeof(ChunkFactors) / sizeof(float);
   constexpr bool MAY_STORE = Shape<Codec>::INTEGER && !Shape<Codec>::PLAIN;
-  const int64_t scratch_floats = FACTOR_FLOATS + (MAY_STORE && call.rows > STREAMED_ROWS ? TILE * CHUNK / Math::COLUMNS : 0);
+  const int64_t scratch_floats =
+      FACTOR_FLOATS + (MAY_STORE && call.rows > STREAMED_ROWS ? TILE * CHUNK / Math::COLUMNS : 0);
 
-  return multiply<Math>(call, folding, scratch_floats, [&](const auto& x, int64_t tile, int64_t first_row, int rows, float* totals, float* scratch) {
-    ChunkFactors& factors = *(ChunkFactors*)scratch;
-    for (int64_t index = 0; index < x.chunks; index++) {
-      const Chunk<Math> chunk = {x, factors, index, int(round_up(min(CHUNK, call.k - index * CHUNK), 32))};
-      const uint32_t* codes = weight.codes(tile) + index * (CHUNK / 32 * call.bits * TILE);
-      read_factors(weight, tile, index * CHUNK, chunk.columns, folding.span, factors);
-      if constexpr (MAY_STORE)
-        if (rows > STREAMED_ROWS) {
-          auto* panel = (uint32_t*)scratch + FACTOR_FLOATS;
-          for (int step = 0; step < chunk.columns / Codec::STEP; step++)
-            UNROLL for (int i = 0; i < TILE; i += LANES) {
-              if (i % 16 == 0) prefetch(codes + i, (CHUNK + step * Codec::STEP) * call.bits / 32 * TILE * 4);
-              const auto fetched = codec.fetch(codes + i, step);
-              UNROLL for (int j = 0; j < PER_STEP; j++) store(panel + (step * PER_STEP + j) * TILE + i, codec.lanes(fetched, j));
-            }
-          add_rows<false>(PlainCodec<Math>{}, panel, chunk, first_row, rows, totals);
-          continue;
-        }
-      add_rows<true>(codec, codes, chunk, first_row, rows, totals);
-    }
-  });
+  return multiply<Math>(call, folding, scratch_floats,
+                        [&](const auto& x, int64_t tile, int64_t first_row, int rows, float* totals, float* scratch) {
+                          ChunkFactors& factors = *(ChunkFactors*)scratch;
+                          for (int64_t index = 0; index < x.chunks; index++) {
+                            const Chunk<Math> chunk = {x, factors, index,
+                                                       int(round_up(min(CHUNK, call.k - index * CHUNK), 32))};
+                            const uint32_t* codes = weight.codes(tile) + index * (CHUNK / 32 * call.bits * TILE);
+                            read_factors(weight, tile, index * CHUNK, chunk.columns, folding.span, factors);
+                            if constexpr (MAY_STORE)
+                              if (rows > STREAMED_ROWS) {
+                                auto* panel = (uint32_t*)scratch + FACTOR_FLOATS;
+                                for (int step = 0; step < chunk.columns / Codec::STEP; step++)
+                                  UNROLLED_FOR (int i = 0; i < TILE; i += LANES) {
+                                    if (i % 16 == 0)
+                                      prefetch(codes + i, (CHUNK + step * Codec::STEP) * call.bits / 32 * TILE * 4);
+                                    const auto fetched = codec.fetch(codes + i, step);
+                                    UNROLLED_FOR (int j = 0; j < PER_STEP; j++)
+                                      store(panel + (step * PER_STEP + j) * TILE + i, codec.lanes(fetched, j));
+                                  }
+                                add_rows<false>(PlainCodec<Math>{}, panel, chunk, first_row, rows, totals);
+                                continue;
+                              }
+                            add_rows<true>(codec, codes, chunk, first_row, rows, totals);
+                          }
+                        });
 }
 
 }  // namespace

@@ -10,22 +10,24 @@ namespace {
 template <int ROWS, class Math>
 __attribute__((noinline)) void add_block(const float* x, const float* panel, int steps, float* totals) {
   constexpr int STRIDE = Activations<Math>::STRIDE;
-  NO_UNROLL for (int i = 0; i < TILE; i += BLOCK_VECTORS * LANES) {
+  ROLLED_FOR (int i = 0; i < TILE; i += BLOCK_VECTORS * LANES) {
     Floats sums[ROWS][BLOCK_VECTORS] = {};
-    NO_UNROLL for (int s = 0; s < steps; s += 4) {
+    ROLLED_FOR (int s = 0; s < steps; s += 4) {
       // The next block's rows follow these in memory; each pass fetches its share of them.
       constexpr int SHARE = ROWS * BLOCK_VECTORS * LANES / TILE + 1;
-      UNROLL for (int line = 0; line < SHARE * 4; line += 16)
+      UNROLLED_FOR (int line = 0; line < SHARE * 4; line += 16)
         prefetch(x, 4 * (ROWS * STRIDE + i * ROWS * STRIDE / TILE + s * SHARE + line));
-      UNROLL for (int j = 0; j < 4; j++) {
+      UNROLLED_FOR (int j = 0; j < 4; j++) {
         Words weights[BLOCK_VECTORS];
-        UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) weights[v] = load<Words>(panel + (s + j) * TILE + i + v * LANES);
-        UNROLL for (int r = 0; r < ROWS; r++)
-          UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) sums[r][v] = Math::step(weights[v], x + r * STRIDE + s + j, sums[r][v]);
+        UNROLLED_FOR (int v = 0; v < BLOCK_VECTORS; v++)
+          weights[v] = load<Words>(panel + (s + j) * TILE + i + v * LANES);
+        UNROLLED_FOR (int r = 0; r < ROWS; r++)
+          UNROLLED_FOR (int v = 0; v < BLOCK_VECTORS; v++)
+            sums[r][v] = Math::step(weights[v], x + r * STRIDE + s + j, sums[r][v]);
       }
     }
-    UNROLL for (int r = 0; r < ROWS; r++)
-      UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
+    UNROLLED_FOR (int r = 0; r < ROWS; r++)
+      UNROLLED_FOR (int v = 0; v < BLOCK_VECTORS; v++) {
         float* total = totals + r * TILE + i + v * LANES;
         store(total, load<Floats>(total) + sums[r][v]);
       }
@@ -59,17 +61,19 @@ template <class Math, class Weight>
 Status scale_first_with(const Call& call, const Weight& weight) {
   // Pairs round the whole weight, and the contract allows only one rounding.
   const bool may_round = call.type == BFLOAT16 && Math::COLUMNS == 1;
-  return multiply<Math>(call, {}, CHUNK * TILE, [&](const auto& x, int64_t tile, int64_t first_row, int rows, float* totals, float* panel) {
-    for (int64_t chunk = 0; chunk < x.chunks; chunk++) {
-      const int count = min(CHUNK, x.depth - chunk * CHUNK), steps = round_up(count, 8) / Math::COLUMNS;
-      if (call.operation == BACKWARD) decode_transposed(weight, tile, chunk * CHUNK, count, may_round, panel);
-      else decode_panel(weight, tile, chunk * CHUNK, count, may_round, panel);
-      pack_panel<Math>(panel, count);
-      for_each_block<BLOCK_ROWS>(rows, [&](int row, auto size) INLINED {
-        add_block<decltype(size)::value, Math>(x.at(first_row + row, chunk), panel, steps, totals + row * TILE);
+  return multiply<Math>(
+      call, {}, CHUNK * TILE,
+      [&](const auto& x, int64_t tile, int64_t first_row, int rows, float* totals, float* panel) {
+        for (int64_t chunk = 0; chunk < x.chunks; chunk++) {
+          const int count = min(CHUNK, x.depth - chunk * CHUNK), steps = round_up(count, 8) / Math::COLUMNS;
+          if (call.operation == BACKWARD) decode_transposed(weight, tile, chunk * CHUNK, count, may_round, panel);
+          else decode_panel(weight, tile, chunk * CHUNK, count, may_round, panel);
+          pack_panel<Math>(panel, count);
+          for_each_block<BLOCK_ROWS>(rows, [&](int row, auto size) INLINED {
+            add_block<decltype(size)::value, Math>(x.at(first_row + row, chunk), panel, steps, totals + row * TILE);
+          });
+        }
       });
-    }
-  });
 }
 
 template <class Weight>

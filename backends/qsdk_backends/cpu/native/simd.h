@@ -27,12 +27,12 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define INLINED __attribute__((always_inline))
-#if defined(__SANITIZE_ADDRESS__) || defined(QSDK_EMULATED_AVX512)  // builds for tests, which compile faster so
-#define UNROLL
+#if defined(QSDK_NO_UNROLL)  // for builds that are only tested: they compile much faster
+#define UNROLLED_FOR for
 #else
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLLED_FOR _Pragma("GCC unroll 16") for
 #endif
-#define NO_UNROLL _Pragma("GCC unroll 1")
+#define ROLLED_FOR _Pragma("GCC unroll 1") for
 
 namespace qsdk {
 namespace {
@@ -189,7 +189,7 @@ inline void transpose(const float* from, int64_t from_stride, float* to, int64_t
   for (int r = 0; r < rows; r += 8)
     for (int c = 0; c < columns; c += 4) {
       __m256 v[4];  // row i in the low half, row i + 4 in the high half
-      UNROLL for (int i = 0; i < 4; i++) {
+      UNROLLED_FOR (int i = 0; i < 4; i++) {
         const float* row = from + (r + i) * from_stride + c;
         v[i] = _mm256_insertf128_ps(_mm256_castps128_ps256(load<__m128>(row)), load<__m128>(row + 4 * from_stride), 1);
       }
@@ -209,9 +209,13 @@ inline void transpose(const float* from, int64_t from_stride, float* to, int64_t
 
 // These work within each 16 bytes of a vector. Interleaving takes the low or the high half of both.
 #if defined(QSDK_AVX512)
-INLINE Words look_up_bytes(Words table, Words index) { return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)index); }
+INLINE Words look_up_bytes(Words table, Words index) {
+  return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)index);
+}
 #elif defined(QSDK_AVX2)
-INLINE Words look_up_bytes(Words table, Words index) { return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)index); }
+INLINE Words look_up_bytes(Words table, Words index) {
+  return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)index);
+}
 INLINE Words interleave_bytes(Words a, Words b, bool high) {
   return (Words)(high ? _mm256_unpackhi_epi8((__m256i)a, (__m256i)b) : _mm256_unpacklo_epi8((__m256i)a, (__m256i)b));
 }

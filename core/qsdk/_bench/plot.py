@@ -1,0 +1,34 @@
+"""Each library's speed against the row count, one panel for each shape."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from qsdk._bench.layers import MEMORY_READ, QSDK, Timing
+from qsdk._files import staged
+
+
+def plot(timings: Sequence[Timing], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    shapes = list(dict.fromkeys((timing.n, timing.k) for timing in timings))
+    libraries = list(dict.fromkeys(t.library for t in timings if t.microseconds and t.library != MEMORY_READ))
+    columns = min(3, len(shapes))
+    figure = Figure(figsize=(4 * columns + 2, 3.3 * -(-len(shapes) // columns) + 0.4), layout="constrained")
+    for index, shape in enumerate(shapes):
+        panel = figure.add_subplot(-(-len(shapes) // columns), columns, index + 1)
+        times = {(t.library, t.rows): t.microseconds for t in timings if (t.n, t.k) == shape and t.microseconds}
+        counts = sorted(rows for library, rows in times if library == QSDK)
+        for colour, library in enumerate(libraries):
+            points = [(rows, times[QSDK, rows] / times[library, rows]) for rows in counts if (library, rows) in times]
+            width = 2.5 if library.startswith(QSDK) else 1.2
+            panel.plot(*zip(*points, strict=True), ".-", color=f"C{colour}", linewidth=width, label=library)
+        panel.set(xscale="log", title=f"{shape[0]} x {shape[1]}", xlabel="rows of x", ylim=(0, None))
+        panel.set_xticks(counts, [str(rows) for rows in counts])
+        panel.minorticks_off()
+        panel.grid(alpha=0.3)
+        if index % columns == 0:
+            panel.set_ylabel("speed, with qsdk at 1 (higher is faster)")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center")
+    figure.suptitle(title)
+    with staged(path.resolve()) as draft:
+        figure.savefig(draft, format=path.suffix[1:].lower(), dpi=90)
