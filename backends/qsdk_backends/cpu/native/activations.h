@@ -25,16 +25,16 @@ class Activations {
         chunks(ceil_div(depth, CHUNK)),
         spans(folding.shifts || ROUNDED ? CHUNK / folding.span : 0),
         capacity(FIXED ? chunks * CHUNK / 4 : 0),
-        memory(rows * (chunks * (STRIDE + 3 * spans + 1) + 2 * capacity + 2)) {}
+        memory(rows * (chunks * (STRIDE + 3 * spans + 2) + 3 * capacity + 2) + 1) {}
 
   // Laid out as [chunk][row][column], so that a kernel reaches several rows from one pointer.
   float* at(int64_t row, int64_t chunk) const { return memory.data() + (chunk * rows + row) * STRIDE; }
   SpanInput* span_inputs(int64_t row, int64_t chunk) const {
     return (SpanInput*)at(0, chunks) + (chunk * rows + row) * spans;
   }
-  // Those of a chunk end where the next chunk's begin.
+  // A row's end where the next row's begin.
   const Leftover* leftovers(int64_t row, int64_t chunk) const {
-    return row_leftovers(row) + leftover_starts(row)[chunk];
+    return gathered() + gathered_starts()[chunk * rows + row];
   }
 
   // UNSUITED: so many inputs are left over that floats would be faster.
@@ -43,12 +43,7 @@ class Activations {
     const int64_t threads = threads_for(call, 4 * rows * depth), padded = chunks * CHUNK;
     const Status status =
         for_each_item(threads, rows, 2 * padded, [&](int64_t row, float* scratch) { fill_row(row, scratch); });
-    int64_t total = 0;
-    for (int64_t row = 0; FIXED && !status && row < rows; row++) {
-      if (leftover_starts(row)[chunks] > capacity) return UNSUITED;
-      total += leftover_starts(row)[chunks];
-    }
-    return total > rows * padded / 10 ? UNSUITED : status;
+    return FIXED && !status ? gather_leftovers() : status;
   }
 
   // Finishes one row's sums for the 64 results from `first` on, and writes those that exist.
@@ -71,6 +66,28 @@ class Activations {
   Leftover* row_leftovers(int64_t row) const { return (Leftover*)span_inputs(0, chunks) + row * capacity; }
   uint32_t* leftover_starts(int64_t row) const { return (uint32_t*)row_leftovers(rows) + row * (chunks + 1); }
   float& gain(int64_t row) const { return ((float*)leftover_starts(rows))[row]; }  // what the row was divided by
+
+  uint32_t* gathered_starts() const { return (uint32_t*)&gain(rows); }
+  Leftover* gathered() const { return (Leftover*)(gathered_starts() + chunks * rows + 1); }
+
+  // Lines the rows' leftovers up in the order that the kernel takes them.
+  Status gather_leftovers() const {
+    int64_t total = 0;
+    for (int64_t row = 0; row < rows; row++) {
+      if (leftover_starts(row)[chunks] > capacity) return UNSUITED;
+      total += leftover_starts(row)[chunks];
+    }
+    if (total > rows * chunks * CHUNK / (rows > 8 ? 16 : 8)) return UNSUITED;
+    uint32_t *start = gathered_starts(), count = 0;
+    for (int64_t chunk = 0; chunk < chunks; chunk++)
+      for (int64_t row = 0; row < rows; row++) {
+        *start++ = count;
+        for (uint32_t i = leftover_starts(row)[chunk]; i < leftover_starts(row)[chunk + 1]; i++)
+          gathered()[count++] = row_leftovers(row)[i];
+      }
+    *start = count;
+    return OK;
+  }
 
   void fill_row(int64_t row, float* values) const {
     const int64_t used = round_up(depth, 32), padded = chunks * CHUNK;

@@ -233,9 +233,12 @@ struct PlainCodec {
 
   INLINE Words fetch(const uint32_t* codes, uint64_t step) const { return load<Words>(codes + step * TILE); }
   INLINE Words lanes(Words word, int) const { return word; }
+#if defined(QSDK_AVX2)
   INLINE Ints level(const uint32_t* codes, uint64_t column) const {  // of int16 pairs
-    return (Ints)(fetch(codes, column / 8 * 4 + column % 4) << (column & 4 ? 0 : 16)) >> 16;
+    const Words pair = fetch(codes, column / 8 * 4 + column % 4), pick = Words{} + (1u << (column & 4) * 4);
+    return (Ints)_mm256_madd_epi16((__m256i)pair, (__m256i)pick);
   }
+#endif
 };
 
 }  // namespace

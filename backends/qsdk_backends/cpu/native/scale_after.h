@@ -124,7 +124,7 @@ INLINE void add_extras(const Codec& codec, const uint32_t* codes, const Chunk<ty
         sums[v] = multiply_add(load<Floats>(chunk.factors.shift[s] + i + v * LANES), sum, sums[v]);
     }
     if constexpr (Codec::Math::INPUT == Input::FIXED)
-      for (auto *left = x.leftovers(row, chunk.index), *end = x.leftovers(row, chunk.index + 1); left < end; left++) {
+      for (auto *left = x.leftovers(row, chunk.index), *end = x.leftovers(row + 1, chunk.index); left < end; left++) {
         const float* scales = chunk.factors.scale[left->column >> span_bits] + i;
         UNROLLED_FOR (int v = 0; v < VECTORS; v++) {
           const Floats level = to_floats(codec.level(codes + i + v * LANES, left->column));
