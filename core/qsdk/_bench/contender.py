@@ -26,4 +26,4 @@ class Contender:
     nbytes: int  # what one product reads
     new_copy: Callable[[], Run]  # the product, on weights in memory of their own
     adapt: Callable[[Tensor], Tensor] = lambda x: x  # converts the input, outside the timing
-    builds_graphs: bool = False  # each copy sets itself up the first time that it sees an input
+    sets_up: bool = False  # each copy sets itself up the first time that it sees an input

@@ -20,11 +20,11 @@ PEER_GROUP = 32  # with a 16-bit scale, 4.5 bits a weight, like qsdk's default
 
 def qsdk_layer(qweight: QuantizedWeight, activations: str) -> Contender:
     layer = QuantizedLinear.from_qweight(qweight)
-    return Contender(
-        dequantize(qweight, torch.float32),
-        qweight.nbytes,
-        lambda: prepare(copy.deepcopy(layer), activations=activations),
-    )
+
+    def new_copy() -> Run:
+        return prepare(copy.deepcopy(layer), activations=activations)
+
+    return Contender(dequantize(qweight, torch.float32), qweight.nbytes, new_copy, sets_up=True)
 
 
 def memory_read(qweight: QuantizedWeight) -> Contender:

@@ -140,5 +140,9 @@ def contender(name: str, weight: Tensor) -> Contender:
         return run
 
     return Contender(
-        dense, blocks.nbytes, new_copy, functools.lru_cache(maxsize=1)(lambda x: x.to(torch.float32, copy=True)), True
+        dense,
+        blocks.nbytes,
+        new_copy,
+        functools.lru_cache(maxsize=1)(lambda x: x.to(torch.float32, copy=True)),
+        sets_up=True,
     )

@@ -107,7 +107,7 @@ def _check(entrant: _Entrant | str, x: Tensor, timing: Timing) -> bool:
         timing.note = entrant
         return False
     contender = entrant.contender
-    if contender.builds_graphs and len(x) <= 32:  # with more rows, building one is lost in the product
+    if contender.sets_up and len(x) <= 32:  # with more rows, that is lost in the product
         for run in itertools.islice(entrant.copies, entrant.count):
             run(contender.adapt(x))
     if contender.weight is not None:

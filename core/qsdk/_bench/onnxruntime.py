@@ -41,7 +41,7 @@ def contender(weight: Tensor) -> Contender:
         session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
         return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
 
-    return Contender(values, pairs.nbytes + 4 * scales.numel(), new_copy, Tensor.float, True)
+    return Contender(values, pairs.nbytes + 4 * scales.numel(), new_copy, Tensor.float, sets_up=True)
 
 
 @functools.cache

@@ -21,13 +21,14 @@ def plot(timings: Sequence[Timing], title: str, path: Path) -> None:
         for colour, library in enumerate(libraries):
             points = [(rows, times[QSDK, rows] / times[library, rows]) for rows in counts if (library, rows) in times]
             width = 2.5 if library.startswith(QSDK) else 1.2
-            panel.plot(*zip(*points, strict=True), ".-", color=f"C{colour}", linewidth=width, label=library)
+            if points:
+                panel.plot(*zip(*points, strict=True), ".-", color=f"C{colour}", linewidth=width, label=library)
         panel.set(xscale="log", title=f"{shape[0]} x {shape[1]}", xlabel="rows of x", ylim=(0, None))
         panel.set_xticks(counts, [str(rows) for rows in counts])
         panel.minorticks_off()
         panel.grid(alpha=0.3)
         if index % columns == 0:
-            panel.set_ylabel("speed, with qsdk at 1 (higher is faster)")
+            panel.set_ylabel("speed, with qsdk at 1")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center")
     figure.suptitle(title)
     with staged(path.resolve()) as draft:
