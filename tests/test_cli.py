@@ -69,6 +69,7 @@ def test_bench_times_a_whole_model(tmp_path):
 def test_bench_never_times_a_wrong_result(qsdk_command, monkeypatch):
     from qsdk_backends.cpu.backend import CpuBackend
 
+    monkeypatch.delattr(CpuBackend, "bind")
     monkeypatch.setattr(CpuBackend, "gemv", lambda self, x, weight, bias: 1.1 * self.matmul(x, weight, bias))
     status, text = qsdk_command("bench", "--shape", "64x64", "--rows", "1", "--peers", "none", "--pool", "0")
     assert status == 1 and "wrong result" in text

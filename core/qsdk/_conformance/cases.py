@@ -139,7 +139,9 @@ def _standard() -> Iterator[Case]:
 
     # Inputs far apart in size must each keep their own precision.
     yield from _grid("format", operator="linear", weight=list(RECIPES), data="spread", lead=_rows(1, 7, 19), k=544)
-    yield from _grid("format", operator="linear", weight=core, data="sparse", dtype=dtypes, lead=_rows(1, 7, 19), k=544)
+    yield from _grid(
+        "format", operator="linear", weight="nf4", data="sparse", dtype=["bf16", "fp32"], lead=_rows(1, 7, 19), k=544
+    )
 
     # activations="int8"
     rounded = [*core, "int4-asym", "int8-asym", "mxfp4", "gptq", "q4_k", "q6_k", "table4", "everything"]

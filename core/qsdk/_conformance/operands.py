@@ -69,7 +69,7 @@ def make_operands(case: Case) -> Operands:
         case "spread":  # inputs of every size, as real ones are
             x *= 2.0 ** (draw(*x.shape) * (1 + torch.arange(len(x)) % 2)[:, None]).round().clamp(-10, 6)
         case "sparse":  # tiny inputs meet the only weights that are not zero, so rounding them away shows
-            x[:, 5::32] *= 2.0**-11
+            x[:, 5::32] *= 2.0**-16
         case "positive":
             x.abs_()
         case "nan-row" | "inf-row":

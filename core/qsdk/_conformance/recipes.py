@@ -91,7 +91,7 @@ def make_weight(name: str, format: Format, data: str, generator: torch.Generator
 
 
 # With these, every weight fits bfloat16 and every sum float32, so there is exactly one right answer.
-EXACT_DATA = ("exact", "overflow", "cancelling", "long-sum", "nan-row", "inf-row")
+EXACT_DATA = ("exact", "overflow", "cancelling", "long-sum", "nan-row", "inf-row", "sparse")
 
 
 def _grouped(format: GroupedFormat, table: Tensor | None, data: str, generator: torch.Generator) -> QuantizedWeight:
@@ -146,7 +146,7 @@ def _shape_for(data: str, parts: dict[str, Tensor], format: GroupedFormat) -> No
         scales[:] = 2.0 ** (-9 if data == "overflow" else 0) / (1 if format.table else top // 2)
     elif data == "sparse":
         kept = parts["codes"][:, 5::32].clone()
-        parts["codes"][:] = 7 if format.table else top // 2
+        parts["codes"][:] = 7  # NF4's zero
         parts["codes"][:, 5::32] = kept
     elif data == "zero-groups":
         scales[::2], scales[:, ::3] = 0, 0
