@@ -121,8 +121,7 @@ def _follow_host(tensor: Tensor) -> Tensor:
     if isinstance(tensor, Simulated) and (tensor.shape, tensor.stride()) != (tensor.host.shape, tensor.host.stride()):
         host = tensor.host
         with no_dispatch(), torch._C._PreserveDispatchKeyGuard():
-            torch._C._set_meta_in_tls_dispatch_include(True)  # the wrapper has a shape, but no memory to resize
-            tensor.resize_(host.untyped_storage().nbytes() // host.element_size())
+            torch._C._set_meta_in_tls_dispatch_include(True)  # the wrapper has a shape, but no memory
             tensor.as_strided_(host.shape, host.stride(), host.storage_offset())
     return tensor
 

@@ -11,6 +11,9 @@ from qsdk._spec.format import TILE
 from qsdk._spec.rows import take_rows
 from qsdk._spec.weight import QuantizedWeight
 
+# Not `view`: autograd forbids changing in place a view that was made inside an op.
+_reshape = torch.ops.aten._unsafe_view.default
+
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     device_type = device.type
@@ -38,7 +41,7 @@ def run_embedding(indices: Tensor, weight: QuantizedWeight) -> Tensor:
         flat = flat.masked_fill(outside, n + TILE)
     elif outside.any():
         raise OutOfRangeError(f"index {flat[outside][0].item()} is out of range for an embedding of {n} rows")
-    return run_dequantize(take_rows(weight, flat), weight.dtype).resize_(*indices.shape, k)
+    return _reshape(run_dequantize(take_rows(weight, flat), weight.dtype), (*indices.shape, k))
 
 
 def run_product(operator: str, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
@@ -58,5 +61,4 @@ def run_product(operator: str, x: Tensor, weight: QuantizedWeight, bias: Tensor 
     else:
         out = choice.run(flat, weight, None if bias is None else bias.contiguous())
     out = out.contiguous()
-    # Not `view`: autograd forbids changing in place a view that was made inside an op.
-    return out if len(shape) == 2 else out.resize_(*shape[:-1], width)
+    return out if len(shape) == 2 else _reshape(out, (*shape[:-1], width))
