@@ -1,6 +1,3 @@
-import os
-from pathlib import Path
-
 import pytest
 import torch
 from hypothesis import settings
@@ -29,12 +26,3 @@ def fresh_dispatch(monkeypatch):
 def backend(request):
     with qsdk.use_backend(request.param, strict=True):
         yield request.param
-
-
-@pytest.fixture(scope="session")
-def checkpoints():
-    """Files written by other libraries. They are not part of the repository."""
-    folder = os.environ.get("QSDK_TEST_CHECKPOINTS")
-    if not folder:
-        pytest.skip("QSDK_TEST_CHECKPOINTS is not set")
-    return Path(folder)

@@ -9,7 +9,7 @@ from qsdk._checkpoints.files import locate
 from qsdk._checkpoints.reading import DENSE, open_checkpoint
 from qsdk._cli.options import EmbeddingsOption, GgufOption, GroupSizeOption, ModelArgument, QuantizeOption, quantization
 from qsdk._cli.output import plain
-from qsdk._cli.tokenizer import TOKENIZER_FILES, load_tokenizer
+from qsdk._cli.tokenizer import TOKENIZER_FILES, load_tokenizer, tokenizer_source
 from qsdk._errors import InvalidValueError, QsdkError
 from qsdk._files import staged
 from qsdk._models.loading import load_checkpoint
@@ -34,9 +34,7 @@ def convert(
         model.save_pretrained(draft)
         if checkpoint.where.suffix.lower() == ".gguf" or not Path(source).exists():
             try:
-                load_tokenizer(checkpoint.where if Path(source).exists() or gguf_file else source).save_pretrained(
-                    draft
-                )
+                load_tokenizer(tokenizer_source(source, checkpoint.where, gguf_file)).save_pretrained(draft)
             except QsdkError as error:
                 print(plain(f"warning: no tokenizer was saved: {error}"), file=sys.stderr)
         else:

@@ -1,6 +1,5 @@
 import sys
 import time
-from pathlib import Path
 from typing import Annotated, Any
 
 import torch
@@ -23,7 +22,7 @@ from qsdk._cli.options import (
     select,
 )
 from qsdk._cli.output import plain
-from qsdk._cli.tokenizer import load_tokenizer
+from qsdk._cli.tokenizer import load_tokenizer, tokenizer_source
 from qsdk._errors import InvalidValueError
 from qsdk._models.loading import load_checkpoint
 from qsdk._models.quantize import prepare
@@ -54,7 +53,7 @@ def generate(
     select(backend)
     checkpoint = open_checkpoint(locate(model, gguf_file=gguf_file))
     config = quantization(checkpoint, scheme, group_size, embeddings)
-    words = load_tokenizer(tokenizer or (checkpoint.where if Path(model).exists() or gguf_file else model))
+    words = load_tokenizer(tokenizer or tokenizer_source(model, checkpoint.where, gguf_file))
     if words.chat_template and not raw:
         inputs = words.apply_chat_template(
             [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"

@@ -14,6 +14,11 @@ TOKENIZER_FILES = (
 )
 
 
+def tokenizer_source(model: str, weights: Path, gguf_file: str | None) -> str | Path:
+    """A hub model's tokenizer was not downloaded with its weights, unless it is inside them."""
+    return weights if Path(model).exists() or gguf_file else model
+
+
 def load_tokenizer(source: str | Path) -> Any:
     """`source` is a folder, a hub id, or a file of weights, whose tokenizer is inside it or beside it."""
     transformers = require("transformers", "running a model")
