@@ -4,6 +4,7 @@ import json as json_module
 import sys
 import textwrap
 import time
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -37,9 +38,10 @@ def conformance(
     ] = None,
     case_ids: Annotated[list[str] | None, typer.Option("--case", help="Only this case; may be repeated.")] = None,
     required: Annotated[bool, typer.Option("--required", help="Only the required set.")] = False,
+    sample: Annotated[int, typer.Option(min=1, help="Only about one case in this many; --seed picks which.")] = 1,
     full: Annotated[bool, typer.Option("--full", help="Add the largest cases. They need about 10 GB.")] = False,
     random: Annotated[int, typer.Option(min=0, max=99_999, help="How many random cases to add.")] = 100,
-    seed: Annotated[int, typer.Option(min=0, help="The seed of the random cases.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="The seed of the random cases and of --sample.")] = 0,
     known_failures: Annotated[Path | None, typer.Option(help="A file of case ids, each with a reason.")] = None,
     timeout: Annotated[float | None, typer.Option(min=0.1, help="Seconds after which a case has hung.")] = None,
     max_failures: Annotated[int | None, typer.Option(min=1, help="Stop after this many failures.")] = None,
@@ -51,7 +53,7 @@ def conformance(
 ) -> None:
     """Hold a backend to the operator spec. Exits with 1 on any unexpected result."""
     every = all_cases(full, seed, random)
-    cases = _choose(every, filters or [], case_ids or [], required)
+    cases = _choose([case for case in every if _drawn(case, sample, seed)], filters or [], case_ids or [], required)
     if list_only:
         print("\n".join(case.id for case in cases))
         return
@@ -87,6 +89,10 @@ def conformance(
 
 def _as_json_text(report: Report) -> str:
     return json_module.dumps(report.as_json(), indent=1) + "\n"
+
+
+def _drawn(case: Case, sample: int, seed: int) -> bool:
+    return (zlib.crc32(case.id.encode()) + seed) % sample == 0
 
 
 def _choose(cases: Sequence[Case], filters: list[str], ids: list[str], required: bool) -> list[Case]:
