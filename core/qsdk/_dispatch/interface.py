@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -104,6 +104,13 @@ class Backend:
 
     def unprepare(self, weight: QuantizedWeight) -> Mapping[str, Tensor]:
         """The exact inverse of `prepare`."""
+        raise NotImplementedError
+
+    def tune(self, weights: Sequence[QuantizedWeight], dtype: torch.dtype) -> Iterable[str]:
+        """For `qsdk bench --tune`: measures settings on these weights, stores the best, and yields lines to show.
+
+        It raises ValueError for weights or a dtype that it has nothing to tune for.
+        """
         raise NotImplementedError
 
 

@@ -1,0 +1,139 @@
+"""What the cuda, rocm and xpu backends share."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import triton
+from torch import Tensor
+
+from qsdk.backend import Backend, Call, QuantizedWeight
+from qsdk_backends._triton import launch, tiles
+from qsdk_backends._triton.arguments import MAX_SIDE, constants
+
+FLOAT32_ROWS = 16  # matrix units would round float32 inputs, so those take gemv up to here, and then the BLAS
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    architecture: str
+    units: int  # multiprocessors
+    bfloat16: bool = True
+    unsupported: str | None = None  # why the kernels cannot run on it
+
+
+class TritonBackend(Backend):
+    kinds = ("grouped", "codebook")
+    bits = range(2, 9)
+    features = (
+        "table", "zeros", "offsets", "permutation", "super_scales", "e8m0", "residuals", "outliers", "column_norms",
+    )  # fmt: skip
+    gemv_rows = 16
+
+    runtime: Any  # torch.cuda or torch.xpu
+    tile_file: Path
+
+    def __init__(self, stand_in: Gpu | None = None) -> None:
+        """With `stand_in`, every tensor counts as being on that GPU, and its shipped tiles are used."""
+        self._stand_in, self.emulated = stand_in, stand_in is not None
+        self._gpus: dict[torch.device, Gpu] = {}
+        self._tables: dict[tuple[Gpu, str], tiles.Table] = {}
+
+    def inspect(self, index: int) -> Gpu:
+        raise NotImplementedError
+
+    def gpu(self, device: torch.device) -> Gpu:
+        if device not in self._gpus:
+            self._gpus[device] = self._stand_in or self.inspect(device.index)
+        return self._gpus[device]
+
+    def describe(self) -> str:
+        gpu = self._stand_in or self.inspect(self.runtime.current_device())
+        return f"{gpu.name}, {gpu.architecture}, Triton {triton.__version__}"
+
+    def supports(self, call: Call) -> Literal[True] | str:
+        if max(*call.format.shape, call.rows) > MAX_SIDE:
+            return "N, K and the number of rows may each be at most 2**30"
+        return self.gpu(call.device).unsupported or True
+
+    def dequantize(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+        if self._lacks(dtype, weight.device):
+            return self.dequantize(weight, torch.float32).to(dtype)
+        with self._on(weight.device):
+            return launch.dequantize(weight, dtype, range(weight.format.shape[0]), weight.tensors.get("permutation"))
+
+    def matmul(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+        if self._lacks(x.dtype, weight.device):
+            return self.matmul(x.float(), weight, None if bias is None else bias.float()).to(x.dtype)
+        with self._on(weight.device):
+            if weight.format.permuted:
+                x = x.index_select(1, weight.tensors["permutation"])
+            if tile := self.tile(weight, x.dtype, len(x)):
+                # A tile tuned on one format may need more shared memory on another than the device has.
+                with contextlib.suppress(triton.OutOfResources):
+                    return launch.fused(x, weight, bias, tile, self.gpu(weight.device).units)
+            return launch.dense(x, weight, bias)
+
+    gemv = matmul  # the tile table knows best at how many rows the kernels cross over
+
+    def matmul_backward(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
+        if self._lacks(grad.dtype, weight.device):
+            return self.matmul_backward(grad.float(), weight).to(grad.dtype)
+        with self._on(weight.device):
+            out = launch.dense_backward(grad, weight)
+        if weight.format.permuted:
+            out = torch.empty_like(out).index_copy_(1, weight.tensors["permutation"].long(), out)
+        return out
+
+    def tile(self, weight: QuantizedWeight, dtype: torch.dtype, rows: int) -> tiles.Tile | None:
+        """None for the dense product."""
+        if not constants(weight.format).whole_words:
+            return None
+        table = self.table(weight)
+        if dtype == torch.float32:
+            return table[0] if rows <= FLOAT32_ROWS else None
+        return next((tile for tile in table if rows <= tile.up_to), None)
+
+    def table(self, weight: QuantizedWeight) -> tiles.Table:
+        gpu, family = key = self.gpu(weight.device), _family(weight)
+        if key not in self._tables:
+            tuned = None if self.emulated else tiles.read_tuned(tiles.tuned_file(gpu.name, family))
+            self._tables[key] = tuned or tiles.shipped(self.tile_file, gpu.architecture)
+        return self._tables[key]
+
+    def tune(self, weights: Sequence[QuantizedWeight], dtype: torch.dtype) -> Iterator[str]:
+        from qsdk_backends._triton.tuning import search
+
+        device = weights[0].device
+        gpu = self.gpu(device)
+        if dtype == torch.float32 or self._lacks(dtype, device):
+            raise ValueError(f"tune with {'bf16 or ' * gpu.bfloat16}fp16 input; the other types share those tiles")
+        if not constants(weights[0].format).whole_words:
+            raise ValueError(f"there is nothing to tune: {weights[0].format} has no fused kernel")
+        with self._on(device):
+            table = yield from search(weights, dtype, tiles.shipped(self.tile_file, gpu.architecture), gpu.units)
+        file = tiles.tuned_file(gpu.name, _family(weights[0]))
+        tiles.write_tuned(file, table)
+        self._tables[gpu, _family(weights[0])] = table
+        yield f"stored in {file}"
+
+    def _lacks(self, dtype: torch.dtype, device: torch.device) -> bool:
+        """Then the kernels work in float32, and torch makes the one rounding."""
+        return dtype == torch.bfloat16 and not self.gpu(device).bfloat16
+
+    def _on(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+        """Triton launches on the current device's current stream, wherever the tensors are."""
+        if self.emulated or device.index == self.runtime.current_device():
+            return contextlib.nullcontext()
+        return self.runtime.device(device.index)
+
+
+def _family(weight: QuantizedWeight) -> str:
+    """Formats that decode alike share a tuned table."""
+    return f"{'table' if 'table' in weight.tensors else 'int'}{constants(weight.format).bits}"

@@ -1,0 +1,32 @@
+"""Device functions for what both kinds of weight store: bit streams, and floats as integer patterns."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def locate(index, BITS: tl.constexpr):
+    """The word of a stream in which a field starts, and the bit. `index * BITS` could overflow."""
+    bit = index % 32 * BITS
+    return index // 32 * BITS + bit // 32, (bit % 32).to(tl.uint32)
+
+
+@triton.jit
+def straddling(word, next_word, bit):
+    """The 32 bits from `bit` on."""
+    high = next_word.to(tl.uint32, bitcast=True) << 1 << (31 - bit)  # one shift by 32 would be undefined
+    return (word.to(tl.uint32, bitcast=True) >> bit | high).to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def real(pattern, F: tl.constexpr):
+    """The float32 that a pattern means. It needs no bfloat16 in the hardware."""
+    if F.reals == "bfloat16":
+        value = (pattern.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    elif F.reals == "float16":
+        value = pattern.to(tl.float16, bitcast=True).to(tl.float32)
+    elif F.reals == "e8m0":  # the byte is an exponent, but for 0, which stands for the subnormal 2 ** -127
+        value = tl.maximum(pattern.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    else:
+        value = pattern.to(tl.float32, bitcast=True)
+    return value

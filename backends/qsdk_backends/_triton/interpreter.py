@@ -1,0 +1,162 @@
+"""Makes Triton's interpreter a strict stand-in for a GPU. It patches private names, which tests pin.
+
+As it comes, the interpreter computes on bfloat16's bit patterns and follows pointers into host memory. Here a
+pointer's top bits name the argument that it came from, so every access is held to that argument's own bounds.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import threading
+import types
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
+
+_SPAN = 2**48  # of addresses for each argument, which starts in the middle of its own
+_GRID_LIMITS = (2**31 - 1, 65535, 65535)
+_lock = threading.Lock()  # the interpreter has one program counter for the process
+_buffers: list[_Buffer] = []
+
+
+class KernelFault(Exception):
+    """On a GPU this would be an illegal access or a race."""
+
+
+class _Buffer:
+    """Takes a tensor's place among a kernel's arguments."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        if not tensor.is_contiguous():
+            raise KernelFault(f"a kernel was handed a tensor with strides {tensor.stride()}")
+        self.dtype, self.title = tensor.dtype, f"a {list(tensor.shape)} {tensor.dtype} tensor"
+        self.bytes = tensor.detach().view(-1).view(torch.uint8).numpy()
+        self.read, self.written = False, None
+        _buffers.append(self)
+        self._address = len(_buffers) * _SPAN + _SPAN // 2
+
+    def data_ptr(self) -> int:
+        return self._address
+
+
+def _reach(pointers: Any, mask: Any, writing: bool) -> tuple[Any, Any, Any]:
+    """The buffer's elements, the index of each active lane, and which lanes those are."""
+    active = np.broadcast_to(mask.data, pointers.data.shape).astype(bool)
+    buffer = _buffers[int(pointers.data.flat[0]) // _SPAN - 1]
+    elements = buffer.bytes.view(interpreter._get_np_dtype(pointers.get_element_ty()))
+    indices = (pointers.data[active].astype(np.int64) - buffer.data_ptr()) // elements.itemsize
+    if indices.size and not 0 <= indices.min() <= indices.max() < len(elements):
+        worst = indices.min() if indices.min() < 0 else indices.max()
+        raise KernelFault(f"a {'store' if writing else 'load'} reached element {worst} of {buffer.title}")
+    # Programs run one after another here, which would hide a race. These two rules leave room for none.
+    buffer.read |= not writing
+    if writing:
+        if buffer.written is None:
+            buffer.written = np.zeros(len(elements), bool)
+        if buffer.written[indices].any():
+            raise KernelFault(f"an element of {buffer.title} was written twice in one launch")
+        buffer.written[indices] = True
+    if buffer.read and buffer.written is not None:
+        raise KernelFault(f"{buffer.title} was both read and written in one launch")
+    return elements, indices, active
+
+
+def _load(builder: Any, pointers: Any, mask: Any, other: Any, *hints: Any) -> Any:
+    elements, indices, active = _reach(pointers, mask, writing=False)
+    # Lanes that are masked with no `other` hold anything on a GPU. All ones is NaN in every float type.
+    junk = np.full(elements.itemsize, 0xFF, np.uint8).view(elements.dtype)
+    loaded = np.broadcast_to(junk if other is None else other.data, active.shape).astype(elements.dtype)
+    loaded[active] = elements[indices]
+    return TensorHandle(loaded, pointers.get_element_ty())
+
+
+def _store(builder: Any, pointers: Any, value: Any, mask: Any, *hints: Any) -> None:
+    elements, indices, active = _reach(pointers, mask, writing=True)
+    elements[indices] = np.broadcast_to(value.data, active.shape)[active]
+
+
+def _atomic(*arguments: Any) -> None:
+    raise KernelFault("atomics would make the order of a sum change from run to run")
+
+
+def _widened(handle: Any) -> Any:
+    if not isinstance(handle, TensorHandle) or handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _to_bfloat16(values: Any) -> Any:
+    rounded = torch.from_numpy(np.array(values, np.float32)).to(torch.bfloat16)
+    return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+
+def _cast(original: Any, builder: Any, source: Any, target: Any) -> Any:
+    source = _widened(source)
+    return _to_bfloat16(source.data) if target.scalar == tl.bfloat16 else original(builder, source, target)
+
+
+def _arithmetic(original: Any, builder: Any, first: Any, *rest: Any) -> Any:
+    if first.dtype.scalar != tl.bfloat16:
+        return original(builder, first, *rest)
+    result = original(builder, *map(_widened, (first, *rest)))
+    return result if result.data.dtype == bool else _to_bfloat16(result.data)
+
+
+def _dot(original: Any, builder: Any, left: Any, right: Any, *rest: Any) -> Any:
+    if left.dtype.scalar == tl.float32:
+        raise KernelFault("matrix units may round float32 operands to 11 bits")
+    left, right = (TensorHandle(_widened(side).data.astype(np.float32), tl.float32) for side in (left, right))
+    return original(builder, left, right, *rest)
+
+
+def _as_buffers(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return type(value)(*map(_as_buffers, value))
+    return _Buffer(value) if isinstance(value, torch.Tensor) else value
+
+
+def _run(original: Any, executor: Any, *arguments: Any, **options: Any) -> None:
+    if not all(0 < size <= limit for size, limit in zip(executor.grid, _GRID_LIMITS, strict=False)):
+        raise KernelFault(f"no GPU launches a grid of {executor.grid}")
+    with _lock, np.errstate(all="ignore"), torch._C.DisableTorchFunction():
+        try:
+            original(executor, *map(_as_buffers, arguments), **options)
+        except interpreter.InterpreterError as error:
+            cause: BaseException = error
+            while cause.__cause__:  # each nested function wraps it once more
+                cause = cause.__cause__
+            raise (cause if isinstance(cause, KernelFault) else error) from None
+        finally:
+            _buffers.clear()
+
+
+def _wrap(owner: type, name: str, wrapper: Any) -> None:
+    setattr(owner, name, functools.partialmethod(lambda self, *a, _f=getattr(owner, name), **k: wrapper(_f, self, *a, **k)))
+
+
+@functools.cache
+def install() -> None:
+    if not isinstance(tl.sum, interpreter.InterpretedFunction):
+        raise RuntimeError("Triton was imported before its interpreter was asked for; set TRITON_INTERPRET=1")
+    for name in ("binary_op", "unary_op", "create_fma"):
+        _wrap(InterpreterBuilder, name, _arithmetic)
+    _wrap(InterpreterBuilder, "cast_impl", _cast)
+    _wrap(InterpreterBuilder, "create_dot", _dot)
+    _wrap(GridExecutor, "__call__", _run)
+    InterpreterBuilder.get_bf16 = lambda builder, value: _to_bfloat16([value])
+    InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store = _load, _store
+    InterpreterBuilder.create_atomic_rmw = InterpreterBuilder.create_atomic_cas = _atomic
+    GridExecutor._init_args_hst = lambda executor, arguments, options: (arguments, options)
+    GridExecutor._restore_args_dev = lambda *arguments: None
+
+    # The rest is for speed. The language is otherwise patched again for every function that a program calls.
+    interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    interpreter._patch_lang = lambda function: types.SimpleNamespace(restore=lambda: None)
+    tl.tensor.__index__ = lambda scalar: int(scalar.handle.data.item())  # Triton 3.6's fails on numpy 2.4
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

@@ -1,0 +1,80 @@
+"""Which kernel serves how many rows, and in what blocks: a table that ships, or one tuned on this device."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import re
+import tempfile
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+_RANGES = {"outputs": (16, 256), "columns": (32, 1024), "rows": (1, 256), "warps": (1, 16)}  # powers of two
+MAX_FILE_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Tile:
+    up_to: int  # rows of x
+    kernel: str  # gemv or matmul
+    outputs: int
+    columns: int
+    rows: int
+    warps: int
+    stages: int
+    fill: int  # K is split until there are this many programs for each multiprocessor
+
+    def __post_init__(self) -> None:
+        numbers = {name: value for name, value in vars(self).items() if name != "kernel"}
+        if not (
+            all(type(value) is int and value >= 0 for value in numbers.values())
+            and all(low <= numbers[name] <= high and numbers[name].bit_count() == 1 for name, (low, high) in _RANGES.items())
+            and 1 <= self.stages <= 8
+            and {"gemv": self.rows == 1, "matmul": self.rows >= 16}.get(self.kernel)
+        ):
+            raise ValueError(f"{self} is not a tile that the kernels take")
+
+
+# In order of `up_to`, starting with a gemv tile. More rows than the last one takes go to the dense product.
+Table = tuple[Tile, ...]
+
+
+def _table(entries: Any) -> Table:
+    table = tuple(Tile(**entry) for entry in entries)
+    if not table or table[0].kernel != "gemv":
+        raise ValueError("a table starts with a gemv tile")
+    return table
+
+
+def shipped(file: Path, architecture: str) -> Table:
+    """The file's keys list architectures, and "*" stands for all others."""
+    tables = {name: entries for names, entries in json.loads(file.read_text()).items() for name in names.split()}
+    return _table(tables.get(architecture, tables["*"]))
+
+
+def tuned_file(device_name: str, family: str) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "qsdk", "tiles")
+    return Path(os.environ.get("QSDK_TILES") or cache, re.sub(r"\W+", "-", f"{device_name} {family}") + ".json")
+
+
+def read_tuned(file: Path) -> Table | None:
+    try:
+        with file.open("rb") as stream:
+            return _table(json.loads(stream.read(MAX_FILE_BYTES)))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        warnings.warn(f"ignoring the tuned tiles in {file}: {error}; run qsdk bench --tune again", stacklevel=2)
+        return None
+
+
+def write_tuned(file: Path, table: Table) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    lines = ",\n".join(f"  {json.dumps(dataclasses.asdict(tile))}" for tile in table)
+    with tempfile.TemporaryDirectory(dir=file.parent) as folder:
+        draft = Path(folder, file.name)
+        draft.write_text(f"[\n{lines}\n]\n")
+        draft.replace(file)

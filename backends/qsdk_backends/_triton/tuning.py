@@ -1,0 +1,85 @@
+"""Searches for the fastest tile at each row count, one setting at a time, starting from the shipped one."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Generator, Sequence
+
+import torch
+import triton.testing
+from torch import Tensor
+
+from qsdk.backend import QuantizedWeight
+from qsdk_backends._triton import launch
+from qsdk_backends._triton.tiles import Table, Tile
+
+ROW_COUNTS = (1, 4, 16, 32, 64, 128, 256, 512, 1024, 4096)
+CHOICES = {
+    "fill": (0, 1, 2, 4, 8),
+    "outputs": (32, 64, 128),
+    "columns": (64, 128, 256),
+    "warps": (2, 4, 8),
+    "stages": (1, 2, 3, 4, 5),
+    "rows": (16, 32, 64, 128, 256),
+}
+GAIN = 0.98  # anything less is noise
+WRONG = 0.02  # a relative error that no rounding explains
+
+
+def seconds(run: Callable[[], Tensor]) -> float:
+    """On the device alone, with its cache flushed before each call."""
+    return triton.testing.do_bench(run, warmup=1, rep=5, return_mode="median") / 1e3
+
+
+class _Trial:
+    def __init__(self, weights: Sequence[QuantizedWeight], dtype: torch.dtype, rows: int, units: int) -> None:
+        self.rows, self.units = rows, units
+        inputs = [torch.randn(rows, weight.shape[1], dtype=dtype, device=weight.device) for weight in weights]
+        self.calls = [(x, w, launch.dense(x, w, None).float()) for x, w in zip(inputs, weights, strict=True)]
+        self.cost = functools.cache(self._cost)
+
+    def _cost(self, tile: Tile | None) -> float:
+        """The geometric mean over the weights. None is the dense product."""
+        times = []
+        for x, weight, expected in self.calls:
+            product = functools.partial(launch.fused, tile=tile, units=self.units) if tile else launch.dense
+            run = functools.partial(product, x, weight, None)
+            try:
+                error = (run().float() - expected).norm() / expected.norm()
+            except (triton.TritonError, RuntimeError):  # the compiler or the device refuses this tile
+                return math.inf
+            if not error < WRONG:
+                raise RuntimeError(f"{tile} gave a wrong result on {weight}; please report this")
+            times.append(seconds(run))
+        return math.prod(times) ** (1 / len(times))
+
+    def improve(self, tile: Tile) -> Tile:
+        for name, values in CHOICES.items():
+            if name == "rows":
+                values = tuple(v for v in values if tile.kernel == "matmul" and self.rows // 4 <= v <= self.rows or v == tile.rows)
+            for other in [dataclasses.replace(tile, **{name: value}) for value in values]:  # type: ignore[arg-type]
+                if self.cost(other) < GAIN * self.cost(tile):
+                    tile = other
+        return tile
+
+
+def search(
+    weights: Sequence[QuantizedWeight], dtype: torch.dtype, shipped: Table, units: int
+) -> Generator[str, None, Table]:
+    """Yields a line for each row count."""
+    table: list[Tile] = []
+    for rows in ROW_COUNTS:
+        trial = _Trial(weights, dtype, rows, units)
+        usual = next((tile for tile in shipped if rows <= tile.up_to), None)
+        starts = [dataclasses.replace(tile, up_to=rows) for tile in (usual or shipped[-1], *table[-1:])]
+        best = trial.improve(min(starts, key=trial.cost))
+        if table and trial.cost(None) < trial.cost(best):
+            yield f"{rows} rows and more: the dense product, {trial.cost(None) * 1e6:.1f} us"
+            break
+        table.append(best)
+        yield f"{rows} rows: {trial.cost(best) * 1e6:.1f} us, from {trial.cost(usual) * 1e6:.1f}, with {best}"
+    else:
+        table[-1] = dataclasses.replace(table[-1], up_to=2**30)
+    return tuple(table)
