@@ -5,6 +5,7 @@ import platform
 import re
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -22,3 +23,8 @@ def environment() -> dict[str, str]:
         "processor": processor,
         "threads": str(torch.get_num_threads()),
     }
+
+
+def new_graph(device: torch.device) -> Any:
+    """Something to capture the device's calls in, or None if torch has nothing for it."""
+    return getattr(getattr(torch, device.type, None), f"{device.type.upper()}Graph", lambda: None)()

@@ -49,7 +49,9 @@ def constants(format: Format) -> Constants:
         sizes = {name: getattr(format, name) for name in (*names, "outlier_columns", "outlier_length", "outlier_bits")}
         return Constants(format.kind, format.value_type, **sizes)
     assert isinstance(format, GroupedFormat)
-    group, super_size = (MAX_SIDE if size >= format.shape[1] else size for size in (format.group_size, format.super_size))
+    group, super_size = (
+        MAX_SIDE if size >= format.shape[1] else size for size in (format.group_size, format.super_size)
+    )
     shifted = not format.table or format.zeros or format.offsets
     tiled = len(format.parts["codes"].shape) == 3
     return Constants(format.kind, format.scale_type, format.bits, group, super_size, format.zero_point, shifted, tiled)

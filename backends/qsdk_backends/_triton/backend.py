@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -15,6 +15,7 @@ from torch import Tensor
 from qsdk.backend import Backend, Call, QuantizedWeight
 from qsdk_backends._triton import launch, tiles
 from qsdk_backends._triton.arguments import MAX_SIDE, constants
+from qsdk_backends._triton.replay import replayer
 
 FLOAT32_ROWS = 16  # matrix units would round float32 inputs, so those take gemv up to here, and then the BLAS
 
@@ -77,10 +78,28 @@ class TritonBackend(Backend):
             if tile := self.tile(weight, x.dtype, len(x)):
                 # A tile tuned on one format may need more shared memory on another than the device has.
                 with contextlib.suppress(triton.OutOfResources):
-                    return launch.fused(x, weight, bias, tile, self.gpu(weight.device).units)
+                    return launch.fused(x, weight, bias, tile, self.gpu(weight.device).units).run()
             return launch.dense(x, weight, bias)
 
     gemv = matmul  # the tile table knows best at how many rows the kernels cross over
+
+    def bind(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
+        flat, device = x.view(-1, x.shape[-1]), weight.device
+        tile = self.tile(weight, x.dtype, len(flat))
+        if not tile or weight.format.permuted or weight.format.layout or self._lacks(x.dtype, device) or self.emulated:
+            return None
+        try:
+            with self._on(device):
+                product = launch.fused(flat, weight, bias, tile, self.gpu(device).units)
+                run = replayer(product, (*x.shape[:-1], weight.format.shape[0]))
+        except triton.OutOfResources:
+            return None
+
+        def on_its_device(x: Tensor) -> Tensor:
+            with self._on(device):
+                return run(x)
+
+        return on_its_device
 
     def matmul_backward(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
         if self._lacks(grad.dtype, weight.device):

@@ -12,7 +12,9 @@ def _fields(streams, stream, index, count, mask, BITS: tl.constexpr):
     words = count // 32 * BITS + (count % 32 * BITS + 31) // 32
     word, bit = locate(index, BITS)
     place = streams + stream * words + word
-    return straddling(tl.load(place, mask=mask, other=0), tl.load(place + 1, mask=mask & (word + 1 < words), other=0), bit)
+    return straddling(
+        tl.load(place, mask=mask, other=0), tl.load(place + 1, mask=mask & (word + 1 < words), other=0), bit
+    )
 
 
 @triton.jit

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 import threading
 import types
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -136,13 +138,42 @@ def _run(original: Any, executor: Any, *arguments: Any, **options: Any) -> None:
 
 
 def _wrap(owner: type, name: str, wrapper: Any) -> None:
-    setattr(owner, name, functools.partialmethod(lambda self, *a, _f=getattr(owner, name), **k: wrapper(_f, self, *a, **k)))
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *arguments, **options: wrapper(original, *arguments, **options))
+
+
+def _remember(owner: Any, key: Callable[..., Hashable], own: str | None = None) -> None:
+    """Makes an object by copying the first one with that key, but for its first argument if that is its `own`."""
+    build, made = owner.__init__, {}
+
+    def copy(self: Any, first: Any, second: Any) -> None:
+        if (known := key(first, second)) not in made:
+            build(self, first, second)
+            made[known] = {name: value for name, value in vars(self).items() if name != own}
+        vars(self).update(made[known], **({own: first} if own else {}))
+
+    owner.__init__ = copy
+
+
+def _skip_repeated_work() -> None:
+    """Most of the interpreter's time goes to building the same types, and patching the language for every call."""
+    interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    interpreter._patch_lang = lambda function: types.SimpleNamespace(restore=lambda: None)
+    numpy_type = functools.cache(lambda name, look_up=interpreter._get_np_dtype: look_up(tl.dtype(name)))
+    interpreter._get_np_dtype = lambda type: (
+        np.dtype(np.uint64) if type.scalar.is_ptr() else numpy_type(type.scalar.name)
+    )
+    _remember(tl.block_type, lambda element, shape: (element.name, *map(operator.index, shape)))
+    _remember(tl.tensor, lambda handle, type: type.name, own="handle")
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # its asserts are off anyway
 
 
 @functools.cache
 def install() -> None:
     if not isinstance(tl.sum, interpreter.InterpretedFunction):
         raise RuntimeError("Triton was imported before its interpreter was asked for; set TRITON_INTERPRET=1")
+    _skip_repeated_work()
     for name in ("binary_op", "unary_op", "create_fma"):
         _wrap(InterpreterBuilder, name, _arithmetic)
     _wrap(InterpreterBuilder, "cast_impl", _cast)
@@ -153,10 +184,4 @@ def install() -> None:
     InterpreterBuilder.create_atomic_rmw = InterpreterBuilder.create_atomic_cas = _atomic
     GridExecutor._init_args_hst = lambda executor, arguments, options: (arguments, options)
     GridExecutor._restore_args_dev = lambda *arguments: None
-
-    # The rest is for speed. The language is otherwise patched again for every function that a program calls.
-    interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
-    interpreter._patch_lang = lambda function: types.SimpleNamespace(restore=lambda: None)
     tl.tensor.__index__ = lambda scalar: int(scalar.handle.data.item())  # Triton 3.6's fails on numpy 2.4
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

@@ -105,8 +105,8 @@ def finish(
 @triton.jit
 def _in_float32(x, w, rows, outputs, m, F: tl.constexpr):
     total = tl.zeros((rows.shape[0], outputs.shape[1]), tl.float32)
-    for start in range(0, w.k, 8):
-        columns = start + tl.arange(0, 8)
+    for start in range(0, w.k, 4):
+        columns = start + tl.arange(0, 4)
         inputs = tl.load(x + rows.to(tl.int64) * w.k + columns[None, :], mask=(rows < m) & (columns < w.k), other=0)
         total += tl.sum(inputs.to(tl.float32)[:, :, None] * _values(w, outputs, columns[:, None], F)[None, :, :], 1)
     return total

@@ -1,7 +1,7 @@
 """Launches the kernels. Nothing here waits for the device or reads from it, so a graph can capture every call."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +15,33 @@ SLAB_ELEMENTS = 2**26  # of decoded weight, and of float32 sums, that the dense 
 MAX_SPLITS = 16
 
 
-def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    kernel.run(*arguments, grid=grid, warmup=False, enable_fp_fusion=True, **options)
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+    warps: int
+    stages: int = 1
+
+    def run(self, warmup: bool = False) -> Any:
+        options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+        return self.kernel.run(*self.arguments, grid=self.grid, warmup=warmup, **options)
+
+    def compile(self) -> Any:
+        return self.run(warmup=True)
+
+
+class Fused(NamedTuple):
+    """A product that is ready to run."""
+
+    x: Tensor
+    sums: Tensor  # `out` itself, if one launch does it all
+    out: Tensor
+    launches: list[Launch]
+
+    def run(self) -> Tensor:
+        for launch in self.launches:
+            launch.run()
+        return self.out
 
 
 def _blocks(size: int, block: int) -> int:
@@ -27,13 +52,13 @@ def dequantize(weight: QuantizedWeight, dtype: torch.dtype, outputs: range, orde
     """Without `order`, the columns come out as they are stored."""
     w, fixed = describe(weight)
     out = torch.empty(len(outputs), w.k, dtype=dtype, device=weight.device)
-    columns = 64 if fixed.whole_words else 16  # the other formats need more registers for each weight
+    columns = 128 if fixed.whole_words else 64  # the other formats need more registers for each weight
     grid = (_blocks(len(outputs), TILE) * _blocks(w.k, columns),)
-    _launch(kernels.dequantize, grid, w, order, out, outputs.start, len(outputs), fixed, TILE, columns, num_warps=4)
+    Launch(kernels.dequantize, grid, (w, order, out, outputs.start, len(outputs), fixed, TILE, columns), 8).run()
     return out
 
 
-def fused(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, tile: Tile, units: int) -> Tensor:
+def fused(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, tile: Tile, units: int) -> Fused:
     """`x` has its columns in stored order. `units` is the number of multiprocessors."""
     w, fixed = describe(weight)
     m, n = len(x), weight.format.shape[0]
@@ -48,26 +73,20 @@ def fused(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, tile: Tile, u
     out = x.new_empty(m, n)
     sums = out if direct else x.new_empty(splits, m, n, dtype=torch.float32)
     sizes = (tile.outputs, tile.columns, tile.rows)[: 2 + (tile.kernel == "matmul")]
-    _launch(
-        getattr(kernels, tile.kernel), (programs, splits),
-        x, w, bias if direct else None, sums, m, n, _blocks(steps, splits), fixed, *sizes,
-        num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
-    return out if direct else finish(sums, x if may_overflow else None, weight, bias, out)
+    arguments = (x, w, bias if direct else None, sums, m, n, _blocks(steps, splits), fixed, *sizes)
+    launches = [Launch(getattr(kernels, tile.kernel), (programs, splits), arguments, tile.warps, tile.stages)]
+    if not direct:
+        launches.append(finish(sums, x if may_overflow else None, weight, bias, out))
+    return Fused(x, sums, out, launches)
 
 
 def finish(
     sums: Tensor, x: Tensor | None, weight: QuantizedWeight, bias: Tensor | None, out: Tensor, first: int = 0
-) -> Tensor:
-    splits, m, n = sums.shape
-    w, fixed = describe(weight)
-    rows, outputs = 8, TILE
-    _launch(
-        kernels.finish, (_blocks(m, rows) * _blocks(n, outputs),),
-        sums, x, w, bias, out, m, n, first, out.shape[1], fixed, splits, outputs, rows,
-        num_warps=4, num_stages=1,
-    )  # fmt: skip
-    return out
+) -> Launch:
+    (splits, m, n), rows = sums.shape, 8
+    w, fixed = (None, None) if x is None else describe(weight)  # with nothing to mend, all formats share a kernel
+    arguments = (sums, x, w, bias, out, m, n, first, out.shape[1], fixed, splits, TILE, rows)
+    return Launch(kernels.finish, (_blocks(m, rows) * _blocks(n, TILE),), arguments, 4)
 
 
 def dense(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
@@ -75,7 +94,7 @@ def dense(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
     out = x.new_empty(len(x), weight.format.shape[0])
     for outputs in _slabs(weight, len(x)):
         sums = _wide_product(x, dequantize(weight, x.dtype, outputs).T)
-        finish(sums[None], x if x.dtype == torch.float16 else None, weight, bias, out, outputs.start)
+        finish(sums[None], x if x.dtype == torch.float16 else None, weight, bias, out, outputs.start).run()
     return out
 
 

@@ -31,7 +31,9 @@ class Tile:
         numbers = {name: value for name, value in vars(self).items() if name != "kernel"}
         if not (
             all(type(value) is int and value >= 0 for value in numbers.values())
-            and all(low <= numbers[name] <= high and numbers[name].bit_count() == 1 for name, (low, high) in _RANGES.items())
+            and all(
+                low <= numbers[name] <= high and numbers[name].bit_count() == 1 for name, (low, high) in _RANGES.items()
+            )
             and 1 <= self.stages <= 8
             and {"gemv": self.rows == 1, "matmul": self.rows >= 16}.get(self.kernel)
         ):

@@ -44,8 +44,8 @@ class _Trial:
         """The geometric mean over the weights. None is the dense product."""
         times = []
         for x, weight, expected in self.calls:
-            product = functools.partial(launch.fused, tile=tile, units=self.units) if tile else launch.dense
-            run = functools.partial(product, x, weight, None)
+            dense = functools.partial(launch.dense, x, weight, None)
+            run = launch.fused(x, weight, None, tile, self.units).run if tile else dense
             try:
                 error = (run().float() - expected).norm() / expected.norm()
             except (triton.TritonError, RuntimeError):  # the compiler or the device refuses this tile
@@ -58,7 +58,7 @@ class _Trial:
     def improve(self, tile: Tile) -> Tile:
         for name, values in CHOICES.items():
             if name == "rows":
-                values = tuple(v for v in values if tile.kernel == "matmul" and self.rows // 4 <= v <= self.rows or v == tile.rows)
+                values = tuple(v for v in values if tile.kernel == "matmul" and self.rows // 4 <= v <= self.rows)
             for other in [dataclasses.replace(tile, **{name: value}) for value in values]:  # type: ignore[arg-type]
                 if self.cost(other) < GAIN * self.cost(tile):
                     tile = other

@@ -48,7 +48,11 @@ class XpuBackend(TritonBackend):
         tensors = weight.tensors
         if constants(weight.format).tiled:
             return tensors
-        return {**tensors, "codes": tile(tensors["codes"]), **{name: tile(tensors[name].T) for name in ("scales", "zeros")}}
+        return {
+            **tensors,
+            "codes": tile(tensors["codes"]),
+            **{name: tile(tensors[name].T) for name in ("scales", "zeros")},
+        }
 
     def matmul(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
         format, fixed = weight.format, constants(weight.format)
@@ -62,7 +66,8 @@ class XpuBackend(TritonBackend):
         with self._on(weight.device):
             out = _int4_product(x, parts["codes"], format.group_size, parts["scales"].view(x.dtype), parts["zeros"])
             if x.dtype == torch.float16:
-                out = launch.finish(out[None], x, weight, None, torch.empty_like(out))
+                sums, out = out[None], torch.empty_like(out)
+                launch.finish(sums, x, weight, None, out).run()
         return out
 
     gemv = matmul

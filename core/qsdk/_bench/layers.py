@@ -15,6 +15,7 @@ from torch import Tensor
 from qsdk._bench import contenders, ggml, onnxruntime
 from qsdk._bench.contender import Contender, Run, why_absent
 from qsdk._bench.idle import wait_until_idle
+from qsdk._environment import new_graph
 from qsdk._errors import BackendError
 from qsdk._spec.format import ceil_div
 from qsdk._spec.quantizer import quantize
@@ -31,6 +32,7 @@ PEERS: dict[str, Callable[[Tensor], Contender]] = {
 MAX_COPIES = 4096
 WRONG = 0.02  # a relative error that no rounding explains
 BURST_SECONDS = 0.04
+REPLAYS = 20
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Settings:
     peers: Sequence[str]
     rounds: int
     pool_bytes: int  # each library cycles through this many bytes of weights, so that none is in cache
+    graphs: bool = False  # replay captured calls, which leaves out the host's time
 
 
 @dataclass
@@ -61,10 +64,14 @@ class _Entrant:
     count: int
 
 
+def random_weight(n: int, k: int, settings: Settings, generator: torch.Generator | None = None) -> Tensor:
+    return (torch.randn(n, k, generator=generator) * 0.02).to(settings.device, settings.dtype)
+
+
 @torch.no_grad()
 def bench_shape(n: int, k: int, row_counts: Sequence[int], settings: Settings) -> Iterator[Timing]:
     generator = torch.Generator().manual_seed(0)
-    weight = (torch.randn(n, k, generator=generator) * 0.02).to(settings.device, settings.dtype)
+    weight = random_weight(n, k, settings, generator)
     qweight = quantize(weight, settings.scheme)
     makers: dict[str, Callable[[], Contender]] = {
         MEMORY_READ: lambda: contenders.memory_read(qweight),
@@ -77,11 +84,19 @@ def bench_shape(n: int, k: int, row_counts: Sequence[int], settings: Settings) -
         x = torch.randn(rows, k, generator=generator).to(settings.device, settings.dtype)
         timings = {name: Timing(name, n, k, rows) for name in entrants}
         ready = {name: entrant for name, entrant in entrants.items() if _check(entrant, x, timings[name])}
-        samples: dict[str, list[float]] = {name: [] for name in ready}
+        timers = {}
+        for name, entrant in ready.items():
+            assert isinstance(entrant, _Entrant)
+            try:
+                timers[name] = _replayer(entrant, x) if settings.graphs else functools.partial(_burst, entrant, x)
+            except RuntimeError as error:
+                if name.startswith(QSDK):
+                    raise
+                timings[name].note = f"it cannot be captured: {why_absent(error)}"
+        samples: dict[str, list[float]] = {name: [] for name in timers}
         for _ in range(settings.rounds):
-            for name, entrant in ready.items():
-                assert isinstance(entrant, _Entrant)
-                samples[name].append(_burst(entrant, x))
+            for name, timer in timers.items():
+                samples[name].append(timer())
         for name, seconds in samples.items():
             timings[name].microseconds = round(statistics.median(seconds) * 1e6, 1)
         yield from timings.values()
@@ -112,8 +127,8 @@ def _check(entrant: _Entrant | str, x: Tensor, timing: Timing) -> bool:
             run(contender.adapt(x))
     if contender.weight is not None:
         picked = torch.linspace(0, len(x) - 1, min(len(x), 16)).long()
-        got = next(entrant.copies)(contender.adapt(x)).cpu()[picked].float()
-        expected = x.cpu()[picked].float() @ contender.weight.cpu().float().T
+        got = next(entrant.copies)(contender.adapt(x))[picked].float()
+        expected = x[picked].float() @ contender.weight.float().T
         error = ((got - expected).norm() / expected.norm()).item()
         if not error < WRONG:
             timing.note = f"wrong result (relative error {error:.2g})"
@@ -144,3 +159,25 @@ def _burst(entrant: _Entrant, x: Tensor) -> float:
     while time.perf_counter() - start < BURST_SECONDS / 2:
         first = seconds(1)
     return seconds(max(1, int(BURST_SECONDS / first)))
+
+
+def _replayer(entrant: _Entrant, x: Tensor) -> Callable[[], float]:
+    """As `_burst`, with one call on each copy captured in a graph."""
+    x, calls = entrant.contender.adapt(x), max(entrant.count, 8)
+    runtime, graph = torch.get_device_module(x.device), new_graph(x.device)
+    for run in itertools.islice(entrant.copies, entrant.count):  # nothing may compile during a capture
+        run(x)
+    with runtime.graph(graph):
+        for run in itertools.islice(entrant.copies, calls):
+            run(x)
+
+    def seconds() -> float:
+        graph.replay()
+        runtime.synchronize()
+        start = time.perf_counter()
+        for _ in range(REPLAYS):
+            graph.replay()
+        runtime.synchronize()
+        return (time.perf_counter() - start) / (REPLAYS * calls)
+
+    return seconds

@@ -1,22 +1,26 @@
 import dataclasses
 import importlib.util
 import re
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from qsdk._bench.engines import ENGINES, Job
-from qsdk._bench.layers import MEMORY_READ, PEERS, QSDK, QSDK_INT8, Settings, Timing, bench_shape
+from qsdk._bench.layers import MEMORY_READ, PEERS, QSDK, QSDK_INT8, Settings, Timing, bench_shape, random_weight
 from qsdk._bench.models import SHAPES, bench_model
 from qsdk._bench.plot import plot as draw
 from qsdk._cli.options import BackendOption, SchemeOption, parse_dtype, select
 from qsdk._cli.output import JsonFlag, plain, print_json, print_table
-from qsdk._dispatch.selection import default_device
-from qsdk._environment import environment
+from qsdk._dispatch.interface import implements
+from qsdk._dispatch.registry import registry
+from qsdk._dispatch.selection import default_device, get_backend
+from qsdk._environment import environment, new_graph
 from qsdk._errors import InvalidValueError, MissingPackageError, unknown
 from qsdk._files import check_writable
 from qsdk._progress import track
+from qsdk._spec.quantizer import quantize
 from qsdk._spec.schemes import check_options
 
 
@@ -39,6 +43,8 @@ def bench(
         typer.Option(help=f"Time a whole model of this one's shape: a folder, a hub id or {', '.join(SHAPES)}."),
     ] = None,
     prompt_tokens: Annotated[int, typer.Option(min=1, help="The length of a whole model's prefill.")] = 512,
+    graphs: Annotated[bool, typer.Option("--graphs", help="On a GPU, time calls captured in a graph.")] = False,
+    tune: Annotated[bool, typer.Option("--tune", help="First find and store the backend's best settings.")] = False,
     json: JsonFlag = False,
 ) -> None:
     """Time a layer, or a whole model, in qsdk and its peers: interleaved, and with weights out of cache."""
@@ -47,7 +53,9 @@ def bench(
     check_options(scheme, None, True)
     served = select(backend)
     facts = {"backend": served, "scheme": scheme, "dtype": dtype, "rounds": rounds, "environment": environment()}
-    title = f"{scheme} on {served}, {dtype} input"
+    title = f"{scheme} on {served}, {dtype} input" + ", in graphs" * graphs
+    if model and (graphs or tune):
+        raise InvalidValueError("--graphs and --tune work on layers; leave out --model, and give --shape")
     if model:
         job = Job(scheme, parse_dtype(dtype), backend, prompt_tokens)
         others = _peers(peers, [name for name in ENGINES if not name.startswith(QSDK)])
@@ -60,16 +68,36 @@ def bench(
 
     if plot:
         _check_plot(plot)
-    settings = Settings(scheme, parse_dtype(dtype), default_device(), _peers(peers, list(PEERS)), rounds, pool * 10**6)
+    device = default_device()
+    if graphs and new_graph(device) is None:
+        raise InvalidValueError(f"--graphs needs a device whose calls torch can capture, not {device.type}")
+    settings = Settings(scheme, parse_dtype(dtype), device, _peers(peers, list(PEERS)), rounds, pool * 10**6, graphs)
+    if tune:
+        _tune(sizes, settings)
     timings = [t for n, k in track(sizes, "Timing") for t in bench_shape(n, k, row_counts, settings)]
     if plot:
         draw(timings, title, plot)
     if json:
-        return print_json({**facts, "pool_mb": pool, "timings": [dataclasses.asdict(t) for t in timings]})
+        return print_json(
+            {**facts, "pool_mb": pool, "graphs": graphs, "timings": [dataclasses.asdict(t) for t in timings]}
+        )
     print(plain(f"{title}; median microseconds, and in brackets times qsdk's"))
     for n, k in sizes:
         _print_shape([timing for timing in timings if (timing.n, timing.k) == (n, k)], row_counts)
     return None
+
+
+def _tune(sizes: list[list[int]], settings: Settings) -> None:
+    name = get_backend()
+    backend = registry().find(name).backend
+    if not implements(backend, "tune"):
+        raise InvalidValueError(f"the {name} backend has no settings to tune")
+    weights = [quantize(random_weight(n, k, settings), settings.scheme) for n, k in sizes]
+    try:
+        for line in backend.tune(weights, settings.dtype):
+            print(plain(line), file=sys.stderr, flush=True)
+    except ValueError as error:
+        raise InvalidValueError(f"--tune: {error}") from None
 
 
 def _check_plot(path: Path) -> None:

@@ -1,4 +1,3 @@
-import contextlib
 import fnmatch
 import json as json_module
 import sys
@@ -18,7 +17,7 @@ from qsdk._conformance.known_failures import apply_known_failures, read_known_fa
 from qsdk._conformance.outcome import DECLINED, FAILED, NOT_RUN, PASSED
 from qsdk._conformance.page import as_html
 from qsdk._conformance.report import Report
-from qsdk._conformance.runner import Runner
+from qsdk._conformance.runner import running
 from qsdk._dispatch.selection import get_backend
 from qsdk._environment import environment
 from qsdk._errors import InvalidValueError
@@ -44,6 +43,7 @@ def conformance(
     seed: Annotated[int, typer.Option(min=0, help="The seed of the random cases and of --sample.")] = 0,
     known_failures: Annotated[Path | None, typer.Option(help="A file of case ids, each with a reason.")] = None,
     timeout: Annotated[float | None, typer.Option(min=0.1, help="Seconds after which a case has hung.")] = None,
+    jobs: Annotated[int, typer.Option("--jobs", "-j", min=1, max=64, help="Worker processes.")] = 1,
     max_failures: Annotated[int | None, typer.Option(min=1, help="Stop after this many failures.")] = None,
     list_only: Annotated[bool, typer.Option("--list", help="Print the case ids, and run nothing.")] = False,
     report: Annotated[Path | None, typer.Option(help="Write a JSON report here.")] = None,
@@ -65,16 +65,16 @@ def conformance(
 
     backend = backend or get_backend()
     started, results, failures = time.perf_counter(), [], 0
-    with contextlib.closing(Runner(backend, emulate, device, timeout)) as runner:
-        for case in track(cases, f"Testing {backend}"):
-            results.append(apply_known_failures(runner.run(case), known))
+    with running(cases, jobs, backend, emulate, device, timeout) as (target, outcomes):
+        for _ in track(cases, f"Testing {backend}"):
+            results.append(apply_known_failures(next(outcomes), known))
             failures += results[-1].status == FAILED
             if failures == max_failures:
                 break
     options = ["--emulate"] * emulate + ["--full"] * full + ["--device", device or ""] * bool(device)
     options += ["--seed", str(seed)] * bool(seed) + ["--random", str(random)] * (random > 100)
     complete = len(results) == len(every)
-    run = Report(backend, runner.target, environment(), options, complete, results, time.perf_counter() - started)
+    run = Report(backend, target, environment(), options, complete, results, time.perf_counter() - started)
 
     for file, render in ((report, _as_json_text), (junit, Report.as_junit), (html, as_html)):
         if file:

@@ -23,6 +23,7 @@ from qsdk._conformance.operands import Operands, make_operands
 from qsdk._conformance.outcome import Failure, NotRun
 from qsdk._conformance.target import Target
 from qsdk._dispatch.prepare import prepare_weight, unprepare
+from qsdk._environment import new_graph
 from qsdk._models.quantize import prepare
 from qsdk.nn import QuantizedLinear
 
@@ -219,10 +220,7 @@ class _Scene:
         self.expect()
         for rows in (2, 40):
             part = dataclasses.replace(self.operands, x=self.operands.x[:rows])
-            x, recording = (
-                torch.zeros_like(part.x, device=self.device),
-                getattr(runtime, f"{self.device.type.upper()}Graph")(),
-            )
+            x, recording = torch.zeros_like(part.x, device=self.device), new_graph(self.device)
             with torch.no_grad(), runtime.graph(recording):
                 got = self.layer(x)
             x.copy_(part.x)

@@ -13,6 +13,8 @@ import sys
 import tempfile
 import threading
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 from qsdk._conformance.cases import Case
@@ -117,3 +119,25 @@ class Runner:
         if self._worker:
             self._worker.close()
             self._worker = None
+
+
+@contextlib.contextmanager
+def running(cases: Sequence[Case], jobs: int, *options: Any) -> Iterator[tuple[dict[str, Any], Iterator[Result]]]:
+    """The target, and each case's result in order, from `jobs` runners with these options."""
+    idle: queue.SimpleQueue[Runner] = queue.SimpleQueue()
+
+    def run(case: Case) -> Result:
+        runner = idle.get()
+        try:
+            return runner.run(case)
+        finally:
+            idle.put(runner)
+
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(jobs) as pool:
+        for runner in pool.map(lambda _: stack.enter_context(contextlib.closing(Runner(*options))), range(jobs)):
+            idle.put(runner)
+        try:
+            # One runner needs no thread, and then nothing runs ahead of a caller that stops early.
+            yield runner.target, (map if jobs == 1 else pool.map)(run, cases)
+        finally:
+            pool.shutdown(cancel_futures=True)

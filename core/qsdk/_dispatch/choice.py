@@ -46,7 +46,7 @@ class Choice:
     explanation: Explanation
     run: Callable[..., Tensor]  # takes the arguments of the Backend method
     strided_input: bool
-    bind: Callable[..., Callable[[Tensor], Tensor]] | None
+    bind: Callable[..., Callable[[Tensor], Tensor] | None] | None
 
 
 def choose(

@@ -90,8 +90,8 @@ class Backend:
         """[M, N] -> [M, K]: grad @ W."""
         raise NotImplementedError
 
-    def bind(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-        """A faster way to repeat a product that this backend has just served, [..., K] -> [..., N].
+    def bind(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
+        """A faster way to repeat a product that this backend has just served, [..., K] -> [..., N], or None.
 
         It is called only with a contiguous input like `x`, while the weight and bias stay at their addresses.
         Keep those addresses, and never the tensors or their values.

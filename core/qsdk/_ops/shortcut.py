@@ -48,9 +48,11 @@ class Shortcut:
             parameters[name] is not t for name, t in zip(names, weight.tensors.values(), strict=True)
         ):
             return None
+        if not (run := choice.bind(x, weight, bias)):
+            return None
         shortcut = cls()
         shortcut._fetch = operator.itemgetter(*names, *["bias"] * (bias is not None))
-        shortcut._run = choice.bind(x, weight, bias)
+        shortcut._run = run
         shortcut._seen = shortcut._signature(x, parameters, bias)
         return shortcut
 

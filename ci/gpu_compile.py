@@ -1,0 +1,143 @@
+"""Compiles the Triton kernels for GPUs that are not here, through the backends' own launch code.
+
+    python ci/gpu_compile.py [--all] [TARGET ...]
+
+It fails on register spills, on shared memory over the target's limit, and on a tensor-core kernel with no matrix
+instruction. Every shipped tile is compiled, with the formats taking turns; --all compiles each with every format.
+The target xpu needs triton-xpu in place of triton.
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from qsdk._conformance.recipes import recipe_format
+from qsdk._spec.weight import empty_weight
+from qsdk_backends._triton.backend import Gpu, TritonBackend
+from qsdk_backends._triton.launch import Launch
+from qsdk_backends.cuda.backend import CudaBackend, nvidia_gpu
+from qsdk_backends.rocm.backend import RocmBackend, amd_gpu
+from qsdk_backends.xpu.backend import XpuBackend
+
+# The most shared memory that one block may have, in KiB.
+SHARED_MEMORY = {
+    "sm_75": 64, "sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99,
+    "gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64, "xpu": 64,
+}  # fmt: skip
+FUSED = ("nf4", "gptq", "int4", "int8-asym", "q4_k", "int2", "mxfp4", "bnb")
+DECODED = ("q6_k", "vptq-everything", "int3", "vptq")
+MATRIX_INSTRUCTIONS = {"ptx": r"mma\.", "amdgcn": r"v_mfma|v_wmma", "llir": r"matrix_mad|MatrixMultiplyAccumulate"}
+_run = Launch.run
+
+
+def backend_for(name: str) -> tuple[TritonBackend, GPUTarget]:
+    if name.startswith("sm_"):
+        return CudaBackend(nvidia_gpu(name, int(name[3:]), 132)), GPUTarget("cuda", int(name[3:]), 32)
+    if name.startswith("gfx"):
+        return RocmBackend(amd_gpu(name, name, 304)), GPUTarget("hip", name, 64 if name.startswith("gfx9") else 32)
+    # The one release of triton-xpu on PyPI is an old beta, where a constexpr hides its value's attributes,
+    # and an optional pass aborts on a flat gather. Triton 3.4 has neither fault.
+    triton._C.libtriton.passes.ttgpuir.add_optimize_thread_locality = lambda _: None
+    triton.language.constexpr.__getattr__ = lambda self, name: triton.language.constexpr(getattr(self.value, name))
+    # Its compiler asks a helper, built against SYCL's headers, for nothing but the chip's name.
+    helper = types.SimpleNamespace(parse_device_arch=lambda _: "pvc")
+    triton.backends.backends["intel"].compiler.__init__.__globals__["compile_module_from_src"] = lambda *_: helper
+    chip = {"sub_group_sizes": [16, 32], "max_work_group_size": 1024, "max_num_sub_groups": 64}
+    chip_with_units = {**chip, "has_subgroup_matrix_multiply_accumulate": True}
+    return XpuBackend(Gpu(name, "xe", 64)), GPUTarget("xpu", chip_with_units, 32)
+
+
+def resources(compiled: Any) -> tuple[str, int]:
+    """Registers, and how much was spilled. SPIR-V has neither until the driver compiles it."""
+    if "cubin" in compiled.asm:
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(compiled.asm["cubin"])
+            file.flush()
+            text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        registers, spilled = re.findall(r"REG:(\d+) STACK:(\d+)", text)[0]
+    elif "amdgcn" in compiled.asm:
+        registers, spilled = re.findall(r"\.vgpr_count: +(\d+)\s+\.vgpr_spill_count: +(\d+)", compiled.asm["amdgcn"])[0]
+    else:
+        return "?", 0
+    return registers, int(spilled)
+
+
+def faults(compiled: Any, target: str) -> Iterator[str]:
+    if spilled := resources(compiled)[1]:
+        yield f"spills ({spilled})"
+    if compiled.metadata.shared > SHARED_MEMORY[target] * 1024:
+        yield "too much shared memory"
+    code = next(kind for kind in MATRIX_INSTRUCTIONS if kind in compiled.asm)
+    if compiled.name == "matmul" and not re.search(MATRIX_INSTRUCTIONS[code], compiled.asm[code]):
+        yield "no matrix instruction"
+
+
+def calls(backend: TritonBackend, turn: int, everything: bool) -> Iterator[str]:
+    """Makes calls on the meta device, and names each once it is made."""
+
+    def weight_of(recipe: str) -> Any:
+        return empty_weight(recipe_format(recipe, 4096, 4096), torch.float32, "meta")
+
+    def some(recipes: tuple[str, ...]) -> Iterator[str]:
+        nonlocal turn
+        for _ in recipes[: None if everything else 1]:
+            turn += 1
+            yield recipes[turn % len(recipes)]
+
+    for tile in backend.table(weight_of("nf4")):
+        dtypes = (torch.bfloat16, torch.float16, torch.float32)[: 2 + (tile.kernel == "gemv")]
+        for recipe in some(FUSED):
+            dtype = dtypes[turn // 3 % len(dtypes)]
+            x = torch.empty(min(tile.up_to, 4096), 4096, dtype=dtype, device="meta")
+            backend.matmul(x, weight_of(recipe), x[0])
+            yield f"{recipe}, {len(x)} rows, {dtype}"
+    for recipe in some(FUSED):
+        backend.dequantize(weight_of(recipe), torch.bfloat16)
+        yield recipe
+    for recipe in some(DECODED):
+        x = torch.empty(4096, 4096, dtype=torch.float16, device="meta")
+        backend.matmul(x, weight_of(recipe), None)
+        yield f"{recipe}, dense product"
+
+
+def check(name: str, everything: bool = False) -> int:
+    """The number of kernels with a fault."""
+    backend, target = backend_for(name)
+    answers = {"get_current_device": name, "get_current_stream": 0, "get_current_target": target}
+    driver = types.SimpleNamespace(**{key: lambda *_, value=value: value for key, value in answers.items()})
+    triton.runtime.driver.set_active(driver)
+    fresh: list[Any] = []
+    seen: set[str] = set()
+
+    def compile_only(self: Launch, warmup: bool = True) -> None:
+        fresh.append(_run(self, warmup))
+
+    Launch.run, failures = compile_only, 0  # type: ignore[method-assign]
+    for call in calls(backend, list(SHARED_MEMORY).index(name), everything):
+        for compiled in (compiled for compiled in fresh if compiled.hash not in seen):
+            found = list(faults(compiled, name))
+            usage = f"{resources(compiled)[0]} registers, {compiled.metadata.shared} bytes shared"
+            print(f"{name} {compiled.name} ({call}): {usage}", *(f"FAULT: {fault}" for fault in found), flush=True)
+            failures += bool(found)
+            seen.add(compiled.hash)
+        fresh.clear()
+    return failures
+
+
+def main(*arguments: str) -> None:
+    names = [name for name in arguments if name != "--all"] or [name for name in SHARED_MEMORY if name != "xpu"]
+    print(f"Triton {triton.__version__}")
+    if failures := sum(check(name, "--all" in arguments) for name in names):
+        sys.exit(f"{failures} kernels have faults")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
