@@ -76,3 +76,28 @@ def tiny_llama(tied=False, dtype=torch.float32, **changes):
     sizes = {"hidden_size": 64, "intermediate_size": 160, "num_hidden_layers": 2, "num_attention_heads": 4}
     config = transformers.LlamaConfig(**{"vocab_size": 200, "tie_word_embeddings": tied, **sizes, **changes})
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def tiny_moe(family, **changes):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"num_key_value_heads": 4, "head_dim": 16, "vocab_size": 200, "num_experts_per_tok": 2}
+    sizes |= {"num_experts": 4, "moe_intermediate_size": 96} if family == "qwen3_moe" else {"num_local_experts": 4}
+    config = transformers.AutoConfig.for_model(family, **{**sizes, "initializer_range": 0.1, **changes})
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.normal_(0, 0.1)
+    return model
+
+
+def dequantized_twin(dense, quantized):
+    """`dense`, with the values that `quantized` holds."""
+    for name in quantized.quantization_report.quantized:
+        values = qsdk.dequantize(quantized.get_submodule(name).qweight)
+        if values.dim() == 2:
+            dense.get_submodule(name).weight.data = values
+        else:
+            transposed = dense.get_submodule(name.rpartition(".")[0]).is_transposed
+            dense.get_parameter(name).data = values.mT.contiguous() if transposed else values
+    return dense

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 import qsdk
 from qsdk._conformance import oracle
 from qsdk._spec.format import GroupedFormat, parse_format
-from qsdk._spec.rows import take_rows
+from qsdk._spec.slicing import take_rows
 from qsdk.backend import QuantizedWeight, pack_bits, tile, unpack_bits, untile
 from support import DTYPES, SCHEMES
 

@@ -205,3 +205,33 @@ def save_gguf(file, model, kind="Q8_0", extra=None, **limits):
 
 
 WRITERS = [gptq, awq, bitsandbytes, compressed_tensors, torchao, vptq]
+
+
+def save_experts_apart(folder, model, writer):
+    """Each expert as three quantized layers, under the names that real files have. Gives `model` their values."""
+    mixtral, layers = model.config.model_type == "mixtral", {}
+    block, leaves = ("block_sparse_moe", ("w1", "w3", "w2")) if mixtral else ("mlp", ("gate_proj", "up_proj", "down_proj"))
+    for number, layer in enumerate(model.model.layers):
+        for index, (gate_up, down) in enumerate(zip(*(p.data for p in layer.mlp.experts.parameters()), strict=True)):
+            for leaf, matrix in zip(leaves, (*gate_up.chunk(2), down), strict=True):
+                written = layers[f"model.layers.{number}.{block}.experts.{index}.{leaf}"] = writer(*matrix.shape)
+                matrix.copy_(written[2])
+    dense = {name.replace("mlp", block): t for name, t in model.state_dict().items() if "experts" not in name}
+    save(folder, layers, model.config.to_dict(), dense)
+    return model
+
+
+def save_mxfp4(folder, model):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    tensors = {}
+    for name, tensor in model.state_dict().items():
+        if tensor.dim() == 3:
+            count, k, n = tensor.shape
+            blocks = tensors[f"{name}_blocks"] = torch.randint(0, 256, (count, n, k // 32, 16), dtype=torch.uint8)
+            scales = tensors[f"{name}_scales"] = torch.randint(120, 124, (count, n, k // 32), dtype=torch.uint8)
+            tensor.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+        else:
+            tensors[name] = tensor
+    save(folder, {"": ({}, {"quant_method": "mxfp4"}, None)}, model.config.to_dict(), tensors)
+    return model

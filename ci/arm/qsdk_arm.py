@@ -40,7 +40,8 @@ class Remote:
 
 
 class ArmBackend(CpuBackend):
-    bind = Backend.bind  # addresses mean nothing to another process
+    # Addresses mean nothing to another process.
+    bind, matmul_experts = Backend.bind, Backend.matmul_experts  # type: ignore[assignment]
 
     def __init__(self) -> None:
         self._remote: Any = Remote()

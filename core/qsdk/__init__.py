@@ -10,8 +10,10 @@ from qsdk._models import import_hooks as _import_hooks
 from qsdk._models.config import QuantizationConfig
 from qsdk._models.loading import load_pretrained
 from qsdk._models.quantize import prepare, quantize_model
-from qsdk._ops import dequantize, explain, gemv, linear, matmul_4bit
+from qsdk._ops import dequantize, explain, gemv, linear, matmul_4bit, matmul_experts
+from qsdk._spec.joining import join
 from qsdk._spec.quantizer import quantize
+from qsdk._spec.slicing import split
 from qsdk._spec.weight import QuantizedWeight
 
 __version__ = "0.1.0"
@@ -26,16 +28,19 @@ __all__ = [
     "explain",
     "gemv",
     "get_backend",
+    "join",
     "linear",
     "list_backends",
     "load_pretrained",
     "matmul_4bit",
+    "matmul_experts",
     "nn",
     "prepare",
     "quantize",
     "quantize_model",
     "read_checkpoint",
     "set_backend",
+    "split",
     "use_backend",
 ]
 

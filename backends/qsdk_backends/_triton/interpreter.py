@@ -38,7 +38,8 @@ class _Buffer:
             raise KernelFault(f"a kernel was handed a tensor with strides {tensor.stride()}")
         self.dtype, self.title = tensor.dtype, f"a {list(tensor.shape)} {tensor.dtype} tensor"
         self.bytes = tensor.detach().view(-1).view(torch.uint8).numpy()
-        self.read, self.written = False, None
+        self.read = False
+        self.written: np.ndarray | None = None
         _buffers.append(self)
         self._address = len(_buffers) * _SPAN + _SPAN // 2
 

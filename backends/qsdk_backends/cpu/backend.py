@@ -1,6 +1,7 @@
 """Describes each call to the native library. The structures that it fills are in native/abi.h."""
 
 import functools
+import math
 import os
 import struct
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from torch import Tensor
 from qsdk.backend import Backend, Format, QuantizedWeight
 from qsdk_backends.cpu.library import INSTALLED, Library, why_missing
 
-_DEQUANTIZE, _PRODUCT, _BACKWARD = range(3)
+_DEQUANTIZE, _PRODUCT, _BACKWARD, _EXPERTS = range(4)
 _TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.uint8: 3}
 _POINTERS = {
     "grouped": ("codes", "scales", "zeros", "offsets", "super_scales", "super_offsets", "table", "permutation"),
@@ -29,6 +30,7 @@ _FAILURES = {
     1: (MemoryError, "the cpu backend could not allocate its working memory"),
     2: (ValueError, "the weight's permutation names a column outside the weight"),
     3: (ValueError, "a tensor of this call has no memory behind it; its storage may have been freed"),
+    4: (IndexError, "an index in experts is outside the stack"),
 }
 
 
@@ -81,6 +83,14 @@ class CpuBackend(Backend):
         rows = grad.shape[0]
         return self._run(_BACKWARD, weight, rows, grad, None, grad.new_empty(rows, weight.format.shape[1]))
 
+    def matmul_experts(self, x: Tensor, weight: QuantizedWeight, experts: Tensor, bias: Tensor | None) -> Tensor:
+        out = x.new_empty(len(x), weight.format.shape[0])
+        call = self._describe(_EXPERTS, weight, len(x), bias, x.dtype)
+        call += _pack_buffers(torch.get_num_threads(), x.data_ptr(), out.data_ptr())
+        if status := self._library.run(call + _stack_packer(weight.format)(experts.data_ptr())):
+            raise _failure(status)
+        return out
+
     def bind(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
         described = self._describe(_PRODUCT, weight, x.numel() // x.shape[-1], bias, x.dtype)
         shape, run = (*x.shape[:-1], weight.format.shape[0]), self._library.run
@@ -124,6 +134,13 @@ def _packer(isa: int, format: Format) -> Callable[..., bytes]:
     fixed = (isa, *sizes, _TYPES[real], format.activations == "int8", present)
     pointers = "".join("Q" if name in format.parts else "8x" for name in slots)
     return functools.partial(struct.Struct(f"={len(fixed) + 3}qQ{pointers}").pack, *fixed)
+
+
+@functools.lru_cache(maxsize=4096)
+def _stack_packer(format: Format) -> Callable[[int], bytes]:
+    strides = {name: math.prod(shape[1:]) * dtype.itemsize for name, shape, dtype in format.stored}
+    fixed = (format.experts, *(strides.get(name, 0) for name in _POINTERS[format.kind]))
+    return functools.partial(struct.Struct("=9qQ").pack, *fixed)
 
 
 def _failure(status: int) -> Exception:

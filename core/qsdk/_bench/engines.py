@@ -21,9 +21,10 @@ from qsdk._dispatch.selection import default_device, set_backend
 from qsdk._memory import release_freed_memory
 from qsdk._models.plan import make_plan
 from qsdk._models.quantize import prepare
-from qsdk._models.swap import install, stand_ins
+from qsdk._models.swap import install, job_stand_ins
 from qsdk._spec.quantizer import quantize
-from qsdk._spec.rows import take_rows
+from qsdk._spec.slicing import take_rows
+from qsdk._spec.stacks import stack
 
 Measure = Callable[[], tuple[float, float]]
 DECODED_TOKENS = 24
@@ -84,10 +85,13 @@ def _fill(model: Any) -> Any:
 def _qsdk(activations: str, folder: Path, job: Job) -> Measure:
     set_backend(job.backend)
     model = _skeleton(folder, job)
+    twins: dict[str, nn.Module] = {}
     for work in make_plan(model, [], embeddings=True).jobs:
-        shape: Any = next(iter(work.layers.values())).weight.shape
-        rows, repeated = _random_rows(shape[:: -1 if work.transposed else 1], job.dtype)
-        install(model, stand_ins(work.layers, take_rows(quantize(rows, job.scheme), repeated)))
+        *experts, n, k = (work.dense.mT if work.transposed else work.dense).shape
+        rows, repeated = _random_rows((n, k), job.dtype)
+        weight = take_rows(quantize(rows, job.scheme), repeated)
+        twins.update(job_stand_ins(work, stack([weight] * experts[0], experts[0]) if experts else weight, twins))
+    install(model, twins)
     return _in_transformers(prepare(_fill(model), activations=activations), job)
 
 

@@ -71,10 +71,12 @@ def read_layers(source: Source, config: dict[str, Any] | None, file_bytes: int) 
     layers, problems = {}, {}
     if method != DENSE:
         reader = READERS[method]
-        names = _layer_names(source.tensors, reader.SUFFIXES)
+        separator = getattr(reader, "SEPARATOR", ".")
+        names = _layer_names(source.tensors, reader.SUFFIXES, separator)
         if not names and method != "qsdk":
+            wanted = f"*{separator}{reader.SUFFIXES[0]}"
             raise CheckpointError(
-                f"{source.settings.where} says {method}, but {source.where} has no tensor named *.{reader.SUFFIXES[0]}"
+                f"{source.settings.where} says {method}, but {source.where} has no tensor named {wanted}"
             )
         for name in names:
             try:
@@ -83,7 +85,7 @@ def read_layers(source: Source, config: dict[str, Any] | None, file_bytes: int) 
             except CheckpointError as error:
                 problems[name] = str(error)
                 for suffix in (*reader.SUFFIXES, "weight"):
-                    source.take_if_present(f"{name}.{suffix}")
+                    source.take_if_present(f"{name}{separator}{suffix}")
     for name, tensor in source.tensors.items():
         if name.endswith(".weight") and (tensor.dtype.itemsize == 1 or not tensor.is_floating_point()):
             problems[name.removesuffix(".weight")] = str(
@@ -95,9 +97,9 @@ def read_layers(source: Source, config: dict[str, Any] | None, file_bytes: int) 
     return Checkpoint(source.where, method, config, dtype, layers, source.tensors, file_bytes, problems, notes)
 
 
-def _layer_names(tensors: dict[str, Stored], suffixes: tuple[str, ...]) -> list[str]:
+def _layer_names(tensors: dict[str, Stored], suffixes: tuple[str, ...], separator: str = ".") -> list[str]:
     """Any one of a layer's tensors gives it away, so that a layer that lacks some is noticed."""
-    names = (name.removesuffix(f".{s}") for name in tensors for s in suffixes if name.endswith(f".{s}"))
+    names = (name.removesuffix(separator + s) for name in tensors for s in suffixes if name.endswith(separator + s))
     return list(dict.fromkeys(names))
 
 

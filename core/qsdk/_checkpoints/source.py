@@ -2,41 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from qsdk._checkpoints.layer import StoredWeight
 from qsdk._checkpoints.settings import Settings
-from qsdk._checkpoints.stored import Stored, blaming
+from qsdk._checkpoints.stored import Stored
 from qsdk._errors import CheckpointError
-from qsdk._spec.format import FLOAT_DTYPES, Format, GroupedFormat
-from qsdk._spec.weight import QuantizedWeight, assemble, check_values
-
-
-@dataclass(frozen=True)
-class StoredLayer:
-    """A quantized weight whose format is known and whose data is still on disk."""
-
-    format: Format
-    read: Callable[[], Mapping[str, Tensor]]  # its tensors, in the spec's layout
-    origin: Stored  # the tensor that errors name
-
-    def load(self, dtype: torch.dtype) -> QuantizedWeight:
-        with blaming(f"{self.origin.file}: the layer of tensor {self.origin.name}"):
-            weight = QuantizedWeight(self.format, self.read(), dtype)
-            check_values(weight)
-        return weight
-
-
-def grouped_layer(
-    format: GroupedFormat, origin: Stored, read: Callable[[], Mapping[str, Tensor | Callable[[slice], Tensor]]]
-) -> StoredLayer:
-    """`read` gives what `assemble` takes."""
-    return StoredLayer(format, lambda: assemble(format, read()).tensors, origin)
+from qsdk._spec.format import FLOAT_DTYPES
 
 
 @dataclass
@@ -67,7 +43,7 @@ class Checkpoint:
     method: str  # "dense" if nothing is quantized
     config: dict[str, Any] | None  # transformers' config.json, less its quantization_config
     dtype: torch.dtype
-    layers: dict[str, StoredLayer]  # by module name
+    layers: dict[str, StoredWeight]  # by module name
     dense: dict[str, Stored]  # by parameter name
     file_bytes: int
     problems: dict[str, str]  # by module name; `inspect` lists them all, and loaders raise

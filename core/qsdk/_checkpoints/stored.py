@@ -6,12 +6,14 @@ Files are read, not mapped: a mapped source would stay resident beside its conve
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import math
+import operator
 import pickle
 import zipfile
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,7 @@ class Stored:
     shape: tuple[int, ...]
     dtype: torch.dtype
     read: Callable[[], Tensor]
+    offset: int | None = None  # where `read` finds it in the file, if it lies there as it is
 
     @property
     def nbytes(self) -> int:
@@ -57,6 +60,37 @@ class Stored:
             raise self.error(f"has shape {list(self.shape)}, but {because or 'its format'} needs [{wanted}]")
         return self
 
+    def block(self, *spans: slice) -> Tensor:
+        """`read()[spans]`, without reading the rest where that can be helped. Each span has a start and a stop."""
+        if self.offset is None:
+            return self.read()[spans].clone()
+        ranges = [range(side)[span] for side, span in zip(self.shape, spans, strict=False)]
+        shape = (*map(len, ranges), *self.shape[len(ranges) :])
+        while ranges and len(ranges[-1]) == self.shape[len(ranges) - 1]:
+            ranges.pop()
+        strides = [math.prod(self.shape[dim + 1 :]) * self.dtype.itemsize for dim in range(len(ranges))]
+        corners = itertools.product(*ranges[:-1], *(last[:1] for last in ranges[-1:]))
+        starts = [self.offset + sum(map(operator.mul, corner, strides)) for corner in corners]
+        size = len(ranges[-1]) * strides[-1] if ranges else self.nbytes
+        return read_bytes(self.file, starts, size).view(self.dtype).view(shape)
+
+    def narrowed(self, span: range, dim: int) -> Stored:
+        spans = (*(slice(0, side) for side in self.shape[:dim]), slice(span.start, span.stop))
+        shape = (*self.shape[:dim], len(span), *self.shape[dim + 1 :])
+        return Stored(self.file, self.name, shape, self.dtype, lambda: self.block(*spans))
+
+    def entry(self, index: int) -> Stored:
+        """One index of the first dimension."""
+        offset = None if self.offset is None else self.offset + index * self.nbytes // self.shape[0]
+        return Stored(
+            self.file, self.name, self.shape[1:], self.dtype, lambda: self.block(slice(index, index + 1))[0], offset
+        )
+
+    def as_bytes(self, *shape: int) -> Stored:
+        return replace(
+            self, shape=shape, dtype=torch.uint8, read=lambda: self.read().reshape(-1).view(torch.uint8).view(shape)
+        )
+
     def __getitem__(self, index: Any) -> Tensor:
         """transformers reads a value of a state dict with `value[...]`."""
         return self.read()[index]
@@ -65,18 +99,24 @@ class Stored:
         return self.dtype.is_floating_point
 
 
-def read_bytes(file: Path, offset: int, count: int) -> Tensor:
-    data = torch.empty(count, dtype=torch.uint8, device="cpu")
-    with file.open("rb") as stream:
-        stream.seek(offset)
-        if stream.readinto(data.numpy().data) != count:
-            raise CheckpointError(f"{file} became shorter while it was being read")
+def read_bytes(file: Path, starts: Sequence[int], size: int) -> Tensor:
+    """`size` bytes from each start, end to end."""
+    data = torch.empty(len(starts) * size, dtype=torch.uint8, device="cpu")
+    rest = memoryview(data.numpy().data)
+    with file.open("rb", buffering=0) as stream:  # a buffer would read ahead, into other ranks' pieces
+        for start in starts:
+            stream.seek(start)
+            run, rest = rest[:size], rest[size:]
+            while run:
+                if not (count := stream.readinto(run)):
+                    raise CheckpointError(f"{file} became shorter while it was being read")
+                run = run[count:]
     return data
 
 
 def in_file(file: Path, name: str, shape: tuple[int, ...], dtype: torch.dtype, offset: int, file_size: int) -> Stored:
     size = math.prod(shape) * dtype.itemsize
-    stored = Stored(file, name, shape, dtype, lambda: read_bytes(file, offset, size).view(dtype).view(shape))
+    stored = Stored(file, name, shape, dtype, lambda: read_bytes(file, [offset], size).view(dtype).view(shape), offset)
     if offset + size > file_size or max(shape, default=0) > file_size:
         raise stored.error(
             f"of shape {list(shape)} would end at byte {offset + size}, but the file has {file_size}; "

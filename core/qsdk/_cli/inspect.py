@@ -17,6 +17,7 @@ from qsdk._dispatch.selection import current, default_device
 from qsdk._errors import CheckpointError, MissingPackageError
 from qsdk._models.loading import describe_model
 from qsdk._models.skeleton import fit_checkpoint
+from qsdk._ops import usual_operator
 from qsdk._progress import track
 from qsdk._spec.format import FLOAT_DTYPES, Format, dtype_name
 from qsdk._spec.weight import empty_weight
@@ -81,12 +82,15 @@ def _in_the_data(checkpoint: Checkpoint) -> list[str]:
 
 
 def _layer(name: str, format: Format, dtype: torch.dtype) -> dict[str, Any]:
-    few, many = (choose("linear", format, dtype, rows, default_device(), current()).explanation for rows in (1, 512))
+    few, many = (
+        choose(usual_operator(format), format, dtype, rows, default_device(), current()).explanation
+        for rows in (1, 512)
+    )
     weight = empty_weight(format, dtype, "meta")
     return {
         "name": name,
         "format": str(format),
-        "shape": list(format.shape),
+        "shape": list(format.sizes),
         "bytes": weight.nbytes,
         "bits_per_weight": round(weight.bits_per_weight, 3),
         "one_row": {"backend": few.backend, "kernel": few.kernel},

@@ -15,7 +15,16 @@ from qsdk._conformance.recipes import RECIPES, bits_of
 from qsdk._spec.schemes import SCHEMES
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
-OPERATORS = ("dequantize", "gemv", "matmul_4bit", "linear", "backward", "embedding")
+OPERATORS = (
+    "dequantize",
+    "gemv",
+    "matmul_4bit",
+    "linear",
+    "backward",
+    "embedding",
+    "matmul_experts",
+    "experts_backward",
+)
 PRODUCTS = ("gemv", "matmul_4bit")
 CORE_WEIGHTS = ("nf4", "int4", "int8")
 LAYOUTS = ("transposed", "stepped", "padded", "last-token", "expanded", "unaligned", "fenced", "fenced-front")
@@ -39,12 +48,14 @@ class Case:
     layout: str = "contiguous"
     bias: bool = False
     seed: int = 0
+    routing: str = ""  # which experts the tokens choose; `lead` is then (tokens, experts for each)
 
     @functools.cached_property
     def id(self) -> str:
         group = {None: "", -1: "-row"}.get(self.group, f"-g{self.group}")
         rows = "" if self.operator == "dequantize" else f"m{'x'.join(map(str, self.lead)) or 'none'}-"
-        options = [self.dtype, self.data, self.layout, "bias" * self.bias, f"seed{self.seed}" * bool(self.seed)]
+        options = [self.dtype, self.data, self.layout, self.routing, "bias" * self.bias]
+        options.append(f"seed{self.seed}" * bool(self.seed))
         tail = "-".join(option for option in options if option not in ("", "contiguous"))
         return f"{self.category}/{self.operator}/{self.weight}{group}/{rows}n{self.n}-k{self.k}/{tail}"
 
@@ -165,6 +176,15 @@ def _standard() -> Iterator[Case]:
     leads = [(1,), (2, 5), (37,)]
     yield from _grid("gradient", operator="backward", weight=core, dtype=dtypes, lead=leads, data=both, bias=True)
     yield from _grid("gradient", operator="backward", weight=list(RECIPES), size=[(300, 77), (64, 512)], lead=(7,))
+
+    # F14
+    routed = functools.partial(_grid, "experts", operator="matmul_experts", size=(70, 96), routing="spread")
+    routings = ["spread", "one-expert", "idle-experts"]
+    yield from routed(weight=["nf4", "int4"], routing=routings, lead=[(1, 2), (1, 8), (19, 3)], bias=True)
+    yield from routed(weight=["int8", "mxfp4", "gptq", "q4_k", "everything", "vptq"], lead=(3, 2), dtype=halves)
+    yield from routed(dtype=dtypes, data="random", lead=(2, 3, 2), layout=["transposed", "fenced"], bias=True)
+    yield from routed(lead=[(0, 2), (2,)])
+    yield from routed(operator="experts_backward", weight=["nf4", "gptq"], routing=routings, lead=(4, 2))
 
     for name in LIFECYCLE:
         weights = ["nf4", "int4"] if name in ("compile", "export") else [*SCHEMES, "gptq", "vptq"]

@@ -13,6 +13,7 @@ from torch import Tensor
 from qsdk import _ops
 from qsdk._conformance.cases import Case
 from qsdk._conformance.compare import expect_dense, expect_product
+from qsdk._conformance.experts import check_experts
 from qsdk._conformance.lifecycle import check_lifecycle
 from qsdk._conformance.memory import Arena
 from qsdk._conformance.operands import Operands, make_operands
@@ -28,10 +29,10 @@ from qsdk._spec.weight import QuantizedWeight, resized
 def run_case(case: Case, target: Target) -> Result:
     started = time.perf_counter()
     result = Result(case.id, PASSED, required=case.required)
-    check = {"lifecycle": check_lifecycle, "huge": _check_huge}.get(case.category, _check_operator)
+    checks = {"lifecycle": check_lifecycle, "experts": check_experts, "huge": _check_huge}
     try:
         with target.selected():
-            check(case, target)
+            checks.get(case.category, _check_operator)(case, target)
         result.kernel = _served_by(case, target.calls)
     except DeclinedError as error:
         result.status, result.message = DECLINED, "; ".join(error.reasons.values())
@@ -52,6 +53,8 @@ def run_case(case: Case, target: Target) -> Result:
 def _served_by(case: Case, calls: list[str]) -> str:
     if not calls:
         return "core"
+    if case.category == "experts":
+        return "own" if calls[-1] == "matmul_experts" else "composed"
     return "own" if calls[-1] != "dequantize" or case.operator in ("dequantize", "embedding") else "composed"
 
 

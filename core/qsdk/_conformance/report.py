@@ -22,8 +22,8 @@ from qsdk._conformance.outcome import (
 )
 from qsdk._dispatch.interface import API_VERSION
 
-COLUMNS = ("dequantize", "gemv", "matmul", "backward")
-_COLUMN_OF = {"matmul_4bit": "matmul", "linear": "matmul"}
+COLUMNS = ("dequantize", "gemv", "matmul", "backward", "experts")
+_COLUMN_OF = {"matmul_4bit": "matmul", "linear": "matmul", "matmul_experts": "experts"}
 
 
 @dataclass

@@ -20,7 +20,7 @@ from qsdk._dispatch.selection import Selection, applied
 from qsdk._errors import BackendError, InvalidValueError
 from qsdk._spec.weight import QuantizedWeight
 
-_KERNELS = ("dequantize", "gemv", "matmul", "matmul_backward")
+_KERNELS = ("dequantize", "gemv", "matmul", "matmul_backward", "matmul_experts")
 
 
 class Target:
@@ -85,7 +85,10 @@ class Target:
         if name == "dequantize":
             shape, dtype = weight.shape, arguments[1]
         else:
-            shape, dtype = torch.Size((len(arguments[0]), weight.shape[name == "matmul_backward"])), arguments[0].dtype
+            shape, dtype = (
+                torch.Size((len(arguments[0]), weight.format.shape[name == "matmul_backward"])),
+                arguments[0].dtype,
+            )
         if not isinstance(result, Tensor):
             raise Failure(f"{name} returned {type(result).__name__}, not a tensor")
         if (result.shape, result.dtype, result.device) != (shape, dtype, weight.device):

@@ -19,7 +19,7 @@ from qsdk._dispatch.registry import REFERENCE, Entry
 from qsdk._dispatch.selection import Selection, current
 from qsdk._dispatch.support import refusal
 from qsdk._errors import BackendError, describe
-from qsdk._spec.format import Format, parse_format
+from qsdk._spec.format import Format, one_expert, parse_format
 from qsdk._spec.weight import QuantizedWeight, slab_formats
 
 COMPOSED = "composed"
@@ -32,11 +32,11 @@ class FallbackWarning(UserWarning):
 @dataclass(frozen=True)
 class Explanation:
     backend: str
-    kernel: str  # the backend's method, or "composed" if the core builds the product from its dequantize
+    kernel: str  # the backend's method, or "composed" if the core builds the product from other kernels
     declined: dict[str, str]  # backend -> reason
 
     def __str__(self) -> str:
-        how = "its dequantize, composed into a product" if self.kernel == COMPOSED else f"its {self.kernel}"
+        how = "a product composed from its other kernels" if self.kernel == COMPOSED else f"its {self.kernel}"
         reasons = (f"  {name} declined: {reason}" for name, reason in self.declined.items())
         return "\n".join([f"served by {self.backend}, with {how}", *reasons])
 
@@ -52,7 +52,7 @@ class Choice:
 def choose(
     operator: str, format: Format, dtype: torch.dtype, rows: int, device: torch.device, selection: Selection
 ) -> Choice:
-    """operator: dequantize, matmul_4bit, gemv, linear or linear_backward."""
+    """operator: dequantize, matmul_4bit, gemv, linear, linear_backward or matmul_experts."""
     candidates = selection.candidates(device.type)
     if selection.strict:
         candidates = [wanted := selection.requested[0]]
@@ -103,6 +103,11 @@ def _ask(entry: Entry, operator: str, call: Call) -> _Offer | str:
 
 
 def _best_kernel(backend: Backend, operator: str, call: Call) -> _Offer | str:
+    if operator == "matmul_experts":
+        if implements(backend, operator) and not refusal(backend, dataclasses.replace(call, kernel=operator)):
+            return operator, backend.matmul_experts
+        offer = _best_kernel(backend, "linear", dataclasses.replace(call, format=one_expert(call.format)))
+        return offer if isinstance(offer, str) else (COMPOSED, functools.partial(composed.by_expert, _linear))
     few = call.rows <= backend.gemv_rows
     kernels = {
         "dequantize": (),
@@ -125,6 +130,10 @@ def _best_kernel(backend: Backend, operator: str, call: Call) -> _Offer | str:
             return reason
     product = composed.matmul_backward if operator == "linear_backward" else composed.matmul
     return COMPOSED, functools.partial(product, backend)
+
+
+def _linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+    return kernel_for("linear", weight, x.dtype, len(x)).run(x, weight, bias)
 
 
 def _on_spec_layout(kernel: Callable[..., Tensor], *arguments: Any) -> Tensor:

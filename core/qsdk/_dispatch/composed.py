@@ -30,3 +30,15 @@ def matmul_backward(backend: Backend, grad: Tensor, weight: QuantizedWeight) -> 
 def in_batches(gemv: Product, rows: int, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
     """Keeps a few-rows kernel from ever seeing more rows than it was written for."""
     return torch.cat([gemv(batch, weight, bias) for batch in x.split(rows)])
+
+
+def by_expert(product: Product, x: Tensor, weight: QuantizedWeight, experts: Tensor, bias: Tensor | None) -> Tensor:
+    """One product for each expert that has rows. Finding out which those are waits for the device."""
+    ordered, order = experts.cpu().sort(stable=True)
+    chosen, counts = (values.tolist() for values in ordered.unique_consecutive(return_counts=True))
+    batches = x.index_select(0, order.to(x.device)).split(counts)
+    results = [
+        product(batch, weight.expert(index), None if bias is None else bias[index])
+        for index, batch in zip(chosen, batches, strict=True)
+    ]
+    return torch.cat(results).index_select(0, order.argsort().to(x.device))

@@ -39,7 +39,7 @@ class BackendInfo:
 class Call:
     """A call, without its data."""
 
-    kernel: str  # the Backend method: dequantize, gemv, matmul, matmul_backward or prepare
+    kernel: str  # the Backend method: dequantize, gemv, matmul, matmul_backward, matmul_experts or prepare
     format: Format
     dtype: torch.dtype  # of the input and the result
     rows: int  # of the input; 0 for dequantize and prepare
@@ -88,6 +88,14 @@ class Backend:
 
     def matmul_backward(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
         """[M, N] -> [M, K]: grad @ W."""
+        raise NotImplementedError
+
+    def matmul_experts(self, x: Tensor, weight: QuantizedWeight, experts: Tensor, bias: Tensor | None) -> Tensor:
+        """[M, K] -> [M, N], where row i meets `weight.expert(experts[i])`. No other kernel is given a stack.
+
+        `experts` is int64 [M], and a bias [E, N]. Nobody has read the indices: raise IndexError for one outside
+        the stack, or give NaN for its row where raising would mean waiting for the device.
+        """
         raise NotImplementedError
 
     def bind(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:

@@ -12,7 +12,7 @@ from qsdk._spec.weight import QuantizedWeight
 
 def prepare_weight(weight: QuantizedWeight) -> QuantizedWeight:
     """The weight in the layout of the backend that would serve it now."""
-    if weight.device.type == "meta":
+    if weight.device.type == "meta" or weight.format.experts:
         return weight
     entry = next(entry for entry in current().candidates(weight.device.type) if not entry.problem())
     if weight.format.layout and weight.format.layout.backend == entry.name:

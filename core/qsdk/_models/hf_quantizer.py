@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -19,14 +20,18 @@ from qsdk._checkpoints.reading import read_layers
 from qsdk._checkpoints.settings import Settings
 from qsdk._checkpoints.source import Checkpoint, Source
 from qsdk._checkpoints.stored import blaming
+from qsdk._errors import InvalidValueError
 from qsdk._models import config as options
 from qsdk._models.on_load import OnLoad
 from qsdk._models.quantize import prepare
 from qsdk._models.skeleton import fit_checkpoint
 from qsdk._models.swap import packed_layers
 from qsdk._spec.format import VERSION
-from qsdk._spec.state import HEADER
+from qsdk._spec.state import HEADER, marker_name
 from qsdk._spec.weight import check_values
+
+if TYPE_CHECKING:
+    from qsdk._models.sharding import Sharding
 
 # transformers only warns of a quant_method that it does not know, and would go on with random weights.
 # A `weight` of the wrong shape makes it stop.
@@ -38,6 +43,7 @@ class Loading:
     """What `load_pretrained` and the quantizer share during one call of `from_pretrained`."""
 
     checkpoint: Checkpoint
+    sharding: Sharding | None = None
     state: dict[str, Any] = field(default_factory=dict)
     on_load: OnLoad | None = None
 
@@ -58,6 +64,7 @@ class Quantizer(HfQuantizer):
     is_trainable = True  # with adapters
     is_compileable = True
     _on_load: OnLoad | None = None
+    _stacks: Sequence[str] = ()
 
     def is_serializable(self) -> bool:
         return True
@@ -68,7 +75,6 @@ class Quantizer(HfQuantizer):
         if ours:
             fit = fit_checkpoint(model, ours.checkpoint)
             fit.require_sound()
-            ours.state.update(fit.state)
         elif self.pre_quantized and checkpoint_files:
             files = [Path(file) for file in checkpoint_files]
             tensors, metadata, size = open_shards(files)
@@ -77,14 +83,27 @@ class Quantizer(HfQuantizer):
             )
             checkpoint.require_sound()
             fit_checkpoint(model, checkpoint, whole=False).require_sound()
-            ignored = model._keys_to_ignore_on_load_unexpected or ()
-            model._keys_to_ignore_on_load_unexpected = {*ignored, *(rf"{name}\.weight$" for name in checkpoint.layers)}
+            markers = (f"{marker_name(name, layer.format)}$" for name, layer in checkpoint.layers.items())
+            model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *markers}
         if not self.pre_quantized:
             names = {option.name for option in dataclasses.fields(options.QuantizationConfig)}
             chosen = options.QuantizationConfig(**{name: value for name, value in record.items() if name in names})
             self._on_load = OnLoad(model, chosen)
-            if ours:
-                ours.on_load = self._on_load
+        if ours:
+            if ours.sharding:
+                ours.sharding.shrink(model, fit, self._on_load)
+            ours.on_load = self._on_load
+            ours.state.update(fit.state)
+        self._stacks = [name for name, layer in packed_layers(model) if layer._format.experts]
+
+    def update_weight_conversions(self, conversions: list[Any], *model: Any) -> list[Any]:
+        """A rule made for a dense stack, such as a transpose, would also match the names of its packed tensors."""
+        return [
+            rule
+            for rule in super().update_weight_conversions(conversions, *model)
+            if not hasattr(rule, "operations")
+            or not any(rule._scoped_match(f"{name}.{HEADER}") for name in self._stacks)
+        ]
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         return self._on_load is not None and self._on_load.takes(param_name)
@@ -111,10 +130,12 @@ class Quantizer(HfQuantizer):
         return prepare(model)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
+        if any(hasattr(module, "_piece_name") for module in model.modules()):
+            raise InvalidValueError("this rank holds only a piece of the model; load it without tp_plan to save it")
         state = model.state_dict()
-        for name, _ in packed_layers(model):
+        for name, layer in packed_layers(model):
             if f"{name}.{HEADER}" not in model.all_tied_weights_keys:  # a layer tied to another is not saved
-                state[f"{name}.weight"] = torch.tensor(list(MARKER), dtype=torch.uint8, device="cpu")
+                state[marker_name(name, layer._format)] = torch.tensor(list(MARKER), dtype=torch.uint8, device="cpu")
         return state, {}
 
 

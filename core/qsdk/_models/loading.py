@@ -34,6 +34,7 @@ def load_pretrained(
     quantize: str | QuantizationConfig | None = None,
     *,
     activations: str = "float",
+    tp_plan: str | dict[str, str] | None = None,
     **hf_options: Any,
 ) -> Any:
     """Loads a folder, a `.gguf` or `.pt` file or a hub id. Quantized weights stay packed.
@@ -42,6 +43,7 @@ def load_pretrained(
     device_map: as in transformers; by default the device of the backend that was set.
     quantize: a scheme or a QuantizationConfig, for a dense checkpoint. It is applied layer by layer.
     activations: "int8" lets kernels quantize their inputs too; see `prepare`.
+    tp_plan: under torchrun, "auto" shares the model out by its own plan, over `device_mesh=` or else all ranks.
     hf_options: anything else that `from_pretrained` takes, such as `max_memory` or `revision`.
     """
     require("transformers", "load_pretrained")
@@ -55,7 +57,17 @@ def load_pretrained(
     checkpoint = open_checkpoint(locate(path, **where))
     if checkpoint.method == DENSE and requested is not None:
         wanted = wanted or _options(requested)
-    model, info = load_checkpoint(checkpoint, dtype, device_map, wanted, **hf_options)
+    for option in {"tp_size", "distributed_config"} & hf_options.keys():
+        raise InvalidValueError(f"{option} is not supported; pass tp_plan='auto', and perhaps device_mesh=")
+    sharding, mesh = None, hf_options.pop("device_mesh", None)
+    if tp_plan is not None:
+        from qsdk._models.sharding import Sharding  # DTensor is slow to import
+
+        if device_map is not None:
+            raise InvalidValueError("with tp_plan each rank loads onto its own device; leave device_map unset")
+        sharding = Sharding(tp_plan, mesh)
+        device_map = None if sharding.device.type == "cpu" else {"": sharding.device}
+    model, info = load_checkpoint(checkpoint, dtype, device_map, wanted, sharding, **hf_options)
     model.name_or_path = model.config.name_or_path = str(path)
     prepare(model, activations=activations)
     return (model, info) if wants_info else model
@@ -87,6 +99,7 @@ def load_checkpoint(
     dtype: torch.dtype | None = None,
     device_map: Any = None,
     quantize: QuantizationConfig | None = None,
+    sharding: Any = None,
     **hf_options: Any,
 ) -> tuple[Any, Any]:
     """The model, and transformers' account of loading it."""
@@ -111,7 +124,7 @@ def load_checkpoint(
     hf_options.setdefault("generation_config", _generation_config(checkpoint, config))
     hf_options.setdefault("use_kernels", False)  # transformers would download kernels, and knows few devices
 
-    shared, model = Loading(checkpoint), None
+    shared, model = Loading(checkpoint, sharding), None
     token = loading.set(shared)
     try:
         model, info = model_class.from_pretrained(
@@ -135,7 +148,9 @@ def load_checkpoint(
             shutil.rmtree(scratch, ignore_errors=True)
     if missing := set(info["missing_keys"]).intersection(dict(model.named_parameters())):
         raise CheckpointError(f"{checkpoint.where}: tensor {min(missing)} is missing")
-    if not quantize and not checkpoint.layers:
+    if sharding:
+        sharding.wrap()
+    elif not quantize and not checkpoint.layers:
         model.hf_quantizer.remove_quantization_config(model)
     return model, info
 

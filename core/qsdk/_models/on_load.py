@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from qsdk._errors import MismatchError, QsdkError
 from qsdk._memory import release_freed_memory
@@ -13,7 +14,8 @@ from qsdk._models.config import QuantizationConfig
 from qsdk._models.plan import Job, check_skip, make_plan
 from qsdk._models.quantize import quantize_job
 from qsdk._models.report import QuantizationReport
-from qsdk._models.swap import install, stand_ins
+from qsdk._models.swap import install, job_stand_ins
+from qsdk._spec.format import Format
 from qsdk._spec.schemes import scheme_format
 from qsdk._spec.state import HEADER, header_tensor
 from qsdk._spec.weight import QuantizedWeight, empty_weight
@@ -37,13 +39,13 @@ class OnLoad:
         self._jobs: dict[str, Job] = {}
         self._skeletons: dict[str, QuantizedWeight] = {}
         self._filled: set[str] = set()
+        self._twins: dict[str, nn.Module] = {}
         sizes = []
         for job in plan.jobs:
-            dense = next(iter(job.layers.values())).weight
-            assert isinstance(dense, Tensor)
-            n, k = dense.T.shape if job.transposed else dense.shape
+            dense = job.dense
+            *experts, n, k = dense.mT.shape if job.transposed else dense.shape
             format = scheme_format((n, k), config.scheme, config.group_size, config.symmetric)
-            skeleton = empty_weight(format, dense.dtype, "meta")
+            skeleton = empty_weight(dataclasses.replace(format, experts=sum(experts)), dense.dtype, "meta")
             sizes.append((dense.numel(), dense.nbytes, skeleton.nbytes))
             for key in keys[id(dense)]:
                 self._jobs[key], self._skeletons[key], self._sharers[key] = job, skeleton, keys[id(dense)]
@@ -51,6 +53,15 @@ class OnLoad:
 
     def takes(self, key: str) -> bool:
         return key in self._jobs
+
+    def hand_over(self, key: str) -> Format | None:
+        """The format that a weight would have got, which the caller now sees to."""
+        return self._skeletons[key].format if self._jobs.pop(key, None) else None
+
+    def keep_experts(self, key: str, count: int) -> None:
+        if self.takes(key):
+            whole = self._skeletons[key]
+            self._skeletons[key] = empty_weight(dataclasses.replace(whole.format, experts=count), whole.dtype, "meta")
 
     def bytes_per_element(self, key: str) -> float | None:
         packed = self.takes(key) and key.rpartition(".")[0] in self._jobs[key].layers
@@ -74,7 +85,8 @@ class OnLoad:
         if qweight.format != skeleton.format:
             raise MismatchError(f"tensor {key} is {list(qweight.shape)}, but the config needs {list(skeleton.shape)}")
         if not self._filled.intersection(self._sharers[key]):
-            install(model, stand_ins(job.layers, skeleton))
+            self._twins.update(twins := job_stand_ins(job, skeleton, self._twins))
+            install(model, twins)
         parts = {**qweight.tensors, HEADER: header_tensor(qweight.format, qweight.device)}
         converted: dict[str, Tensor] = {}
         # A file holds one name of a tied weight, or each of them. A name's own tensor always wins.
@@ -82,7 +94,8 @@ class OnLoad:
             self._filled.add(sharer)
             missing_keys.discard(sharer)
             if (owner := sharer.rpartition(".")[0]) in job.layers:
-                converted.update({f"{owner}.{part}": tensor for part, tensor in parts.items()})
+                layer = sharer if skeleton.format.experts else owner
+                converted.update({f"{layer}.{part}": tensor for part, tensor in parts.items()})
             else:
                 converted[sharer] = dense.to(skeleton.dtype)
         return converted

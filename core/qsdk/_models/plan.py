@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from qsdk._errors import InvalidTypeError
+from qsdk._models.experts import expert_sizes, experts_obstacle, is_experts
 from qsdk._spec.format import FLOAT_DTYPES
+from qsdk.nn._experts import QuantizedExperts, QuantizedStack
 from qsdk.nn._linear import is_conv1d
 from qsdk.nn._packed import PackedModule
 
@@ -25,6 +27,16 @@ class Job:
 
     layers: dict[str, nn.Module] = field(default_factory=dict)
     transposed: bool = False
+    parameter: str = "weight"  # or the name of a stack of experts
+
+    @property
+    def dense(self) -> Tensor:
+        return getattr(next(iter(self.layers.values())), self.parameter)
+
+    @property
+    def names(self) -> list[str]:
+        """Of the quantized layers."""
+        return [name if self.parameter == "weight" else f"{name}.{self.parameter}" for name in self.layers]
 
 
 @dataclass
@@ -49,8 +61,9 @@ def make_plan(model: nn.Module, skip: list[str] | None, embeddings: bool) -> Pla
     tokens, head = _ask(model, "get_input_embeddings"), _ask(model, "get_output_embeddings")
     tables = {id(m._parameters.get("weight")) for m in names if isinstance(m, nn.Embedding)} - {id(None)}
 
-    def named_by_skip(module: nn.Module) -> str | None:
-        return next((p for p in skip or () for name in names[module] if _matches(name, p)), None)
+    def named_by_skip(module: nn.Module, *leaves: str) -> str | None:
+        known = [*names[module], *(f"{name}.{leaf}" for name in names[module] for leaf in leaves)]
+        return next((p for p in skip or () for name in known if _matches(name, p)), None)
 
     def embedding_reason(module: nn.Module) -> str | None:
         if not embeddings:
@@ -75,6 +88,20 @@ def make_plan(model: nn.Module, skip: list[str] | None, embeddings: bool) -> Pla
     packed_tables: set[int] = set()
     # Embeddings go first, because a tied head follows its embedding.
     for module in sorted(names, key=lambda module: not isinstance(module, nn.Embedding)):
+        if is_experts(module):
+            stacks = list(expert_sizes(module)) if not (reason := experts_obstacle(module)) else []
+            if not reason and (pattern := named_by_skip(module, *stacks)):
+                reason = f"named by skip ({pattern})"
+            if reason:
+                skipped.update(dict.fromkeys(names[module], reason))
+                continue
+            for leaf in stacks:
+                layers, transposed = dict.fromkeys(names[module], module), bool(module.is_transposed)
+                jobs[id(getattr(module, leaf)), transposed] = Job(layers, transposed, leaf)
+            continue
+        if isinstance(module, QuantizedStack | QuantizedExperts):
+            skipped.update(dict.fromkeys(names[module], "already quantized"))
+            continue
         if not (isinstance(module, nn.Linear | nn.Embedding) or is_conv1d(module)):
             for leaf, parameter in module.named_parameters(recurse=False):
                 if parameter.dim() >= 2:
@@ -95,7 +122,7 @@ def make_plan(model: nn.Module, skip: list[str] | None, embeddings: bool) -> Pla
             packed_tables.add(id(module.weight))
         job = jobs.setdefault((id(module.weight), is_conv1d(module)), Job(transposed=is_conv1d(module)))
         job.layers.update(dict.fromkeys(names[module], module))
-    every_name = [name for aliases in names.values() for name in aliases]
+    every_name = [*(name for aliases in names.values() for name in aliases), *dict(model.named_parameters())]
     for pattern in skip or ():
         if not any(_matches(name, pattern) for name in every_name):
             warnings.warn(f"skip names {pattern!r}, but the model has no such module", stacklevel=3)

@@ -13,14 +13,13 @@ from qsdk._errors import InvalidTypeError, InvalidValueError, QsdkError
 from qsdk._models.config import QuantizationConfig
 from qsdk._models.plan import Job, check_skip, make_plan
 from qsdk._models.report import QuantizationReport
-from qsdk._models.swap import install, packed_layers, stand_ins
+from qsdk._models.swap import install, job_stand_ins, packed_layers
 from qsdk._progress import track
 from qsdk._spec.format import check_activations
 from qsdk._spec.quantizer import quantize
 from qsdk._spec.weight import QuantizedWeight
 from qsdk.nn import QuantizedLinear
 from qsdk.nn._linear import is_conv1d
-from qsdk.nn._packed import PackedModule
 
 Model = TypeVar("Model", bound=nn.Module)
 Target = TypeVar("Target", bound=nn.Module | QuantizedWeight)
@@ -37,7 +36,7 @@ def quantize_model(
     activations: str = "float",
     quiet: bool = False,
 ) -> Model:
-    """Replaces the model's linear layers with quantized ones, in place, and returns it.
+    """Replaces the model's linear layers and fused experts with quantized ones, in place, and returns it.
 
     skip: module names or patterns to leave dense. None leaves the output head and expert routers; [] nothing.
     embeddings: also quantize the token embedding, and with it a head that is tied to it.
@@ -56,20 +55,19 @@ def quantize_model(
     check_activations(activations)
     plan = make_plan(model, check_skip(config.skip), embeddings)
 
-    twins: dict[str, PackedModule] = {}
+    twins: dict[str, nn.Module] = {}
     sizes = []
     for job in track(plan.jobs, f"Quantizing to {scheme}", quiet):
         name, layer = next(iter(job.layers.items()))
         if getattr(getattr(layer, "_hf_hook", None), "offload", False):
             raise InvalidValueError(f"{name} is offloaded; quantize first, or use load_pretrained(quantize=...)")
-        dense = layer.weight
-        assert isinstance(dense, Tensor)
-        qweight = quantize_job(job, dense, config)
-        twins.update(stand_ins(job.layers, qweight))
-        sizes.append((dense.numel(), dense.nbytes, qweight.nbytes))
+        qweight = quantize_job(job, job.dense, config)
+        twins.update(job_stand_ins(job, qweight, twins))
+        sizes.append((job.dense.numel(), job.dense.nbytes, qweight.nbytes))
 
     for twin in twins.values():
-        twin._allow(activations)
+        for _, packed in packed_layers(twin):
+            packed._allow(activations)
     install(model, twins)  # the first change to the model
     model.__dict__["quantization_report"] = report = QuantizationReport.of(plan, sizes)
     if twins and (saves := next((m for m in model.modules() if hasattr(m, "all_tied_weights_keys")), None)):
@@ -83,10 +81,10 @@ def quantize_model(
 
 def quantize_job(job: Job, dense: Tensor, config: QuantizationConfig) -> QuantizedWeight:
     try:
-        source = dense.T if job.transposed else dense
+        source = dense.mT if job.transposed else dense
         return quantize(source, config.scheme, group_size=config.group_size, symmetric=config.symmetric)
     except QsdkError as error:
-        raise type(error)(f"cannot quantize {next(iter(job.layers))}: {error}") from None
+        raise type(error)(f"cannot quantize {job.names[0]}: {error}") from None
 
 
 def prepare(target: Target, *, activations: str | None = None) -> Target:

@@ -20,7 +20,7 @@ class QuantizationReport:
     @classmethod
     def of(cls, plan: Plan, sizes: Sequence[tuple[int, int, int]]) -> QuantizationReport:
         """`sizes` has each job's weights, dense bytes and packed bytes."""
-        names = [name for job in plan.jobs for name in job.layers]
+        names = [name for job in plan.jobs for name in job.names]
         return cls(names, plan.skipped, *(sum(size[column] for size in sizes) for column in range(3)))
 
     def __str__(self) -> str:

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import threading
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from qsdk._checkpoints.source import Checkpoint, StoredLayer
+from qsdk._checkpoints.layer import StoredLayer, StoredStack, StoredWeight
+from qsdk._checkpoints.source import Checkpoint
 from qsdk._checkpoints.stored import Stored
 from qsdk._errors import CheckpointError
 from qsdk._memory import release_freed_memory
+from qsdk._models.experts import gather_stacks
+from qsdk._models.names import Names
 from qsdk._models.plan import obstacle
-from qsdk._models.swap import install, stand_ins
+from qsdk._models.swap import experts_stand_in, install, stand_ins
 from qsdk._ops import dequantize
-from qsdk._spec.format import GroupedFormat
+from qsdk._spec.format import Format, GroupedFormat
 from qsdk._spec.state import HEADER, header_tensor
-from qsdk._spec.weight import empty_weight
+from qsdk._spec.weight import QuantizedWeight, empty_weight
 from qsdk.nn._linear import is_conv1d
 
 _NO_PLACE = "belongs to no layer of the model that the config describes"
@@ -33,6 +38,24 @@ class Fit:
     state: dict[str, Any] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     decoded: list[str] = field(default_factory=list)  # layers that cannot stay packed in this model
+    packed: dict[str, StoredWeight] = field(default_factory=dict)  # by the model's name for the layer
+    # From the model's name for a dense tensor to its name in `state`, or to those that transformers merges into it.
+    sources: dict[str, str] = field(default_factory=dict)
+    merged: dict[str, list[str]] = field(default_factory=dict)
+
+    def add(self, name: str, tensor: Stored, key: str, converts: bool) -> None:
+        self.state[name] = tensor
+        if converts:
+            self.merged.setdefault(key, []).append(name)
+        else:
+            self.sources[key] = name
+
+    def offer(self, name: str, format: Format, load: Callable[[], QuantizedWeight], origin: Stored) -> None:
+        """Puts a quantized layer's tensors in `state`."""
+        pending = _Pending(format, load)
+        for part, shape, dtype in (*format.stored, (HEADER, (len(format.text),), torch.uint8)):
+            key = f"{name}.{part}"
+            self.state[key] = Stored(origin.file, key, shape, dtype, functools.partial(pending.take, part))
 
     def require_sound(self) -> None:
         if self.problems:
@@ -46,36 +69,21 @@ class Fit:
             )
 
 
-class _Names:
-    """transformers' own rules from a file's tensor names to a model's."""
-
-    def __init__(self, model: Any) -> None:
-        from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-
-        rules = get_model_conversion_mapping(model)
-        kinds = ([rule for rule in rules if isinstance(rule, kind)] for kind in (WeightRenaming, WeightConverter))
-        self._rename, self._rules, self._prefix = rename_source_key, tuple(kinds), model.base_model_prefix
-        self.expected: dict[str, Tensor] = model.state_dict()
-
-    def __call__(self, key: str) -> tuple[str, bool]:
-        """The model's name, and whether transformers must first merge or split the tensor."""
-        if key in self.expected:
-            return key, False
-        name, converter = self._rename(key, *self._rules, self._prefix, self.expected)
-        return name, converter is not None
-
-
 def fit_checkpoint(model: Any, checkpoint: Checkpoint, whole: bool = True) -> Fit:
     """Swaps in an empty quantized layer for each that the checkpoint has, and checks every name and shape.
 
     Without `whole`, the model may be another class than was saved, with a new head or none.
     """
-    fit, names, dense = Fit(), _Names(model), dict(checkpoint.dense)
-    given, converted, packed = set(), False, {}
+    fit, names, dense = Fit(), Names(model), dict(checkpoint.dense)
+    stacks, fit.problems = gather_stacks(model, checkpoint, names)
+    given = {f"{owner}.{leaf}" for owner in stacks for leaf in ("gate_up_proj", "up_proj", "down_proj")}
+    in_stacks, packed = {name for _, used in stacks.values() for name in used}, {}
     for name, layer in checkpoint.layers.items():
         key, converts = names(f"{name}.weight")
-        if key not in names.expected or key in given:
+        if name in in_stacks:
+            dense.pop(f"{name}.bias", None)
+            continue
+        if isinstance(layer, StoredStack) or key not in names.expected or (key in given and not converts):
             if whole:
                 fit.problems.append(str(layer.origin.error(_NO_PLACE)))
             continue
@@ -91,9 +99,8 @@ def fit_checkpoint(model: Any, checkpoint: Checkpoint, whole: bool = True) -> Fi
             fit.problems.append(str(layer.origin.error("cannot stay packed in this model; use qsdk.load_pretrained")))
         else:
             fit.decoded.append(name)
-            fit.state[f"{name}.weight"] = _decoded(layer, is_conv1d(module))
+            fit.add(f"{name}.weight", _decoded(layer, is_conv1d(module)), key, converts)
         given.add(key)
-        converted |= converts
 
     for name, tensor in dense.items():
         key, converts = names(name)
@@ -102,16 +109,16 @@ def fit_checkpoint(model: Any, checkpoint: Checkpoint, whole: bool = True) -> Fi
             fit.problems.append(str(tensor.error(problem)))
         elif whole and key not in names.expected and _is_extra_layer(model, key):
             fit.problems.append(str(tensor.error(_NO_PLACE)))
-        fit.state[name] = tensor
+        fit.add(name, tensor, key, converts)
         given.add(key)
-        converted |= converts
+    fit.problems += _missing_experts(fit, names, checkpoint) if whole else []
 
     ties: dict[str, str] = model.all_tied_weights_keys
     filled = given | {source for target, source in ties.items() if target in given}
     filled |= {target for target, source in ties.items() if source in filled}
     buffers = dict(model.named_buffers())
     filled |= {names(f"{name}.weight")[0] for name in checkpoint.problems}
-    if not converted:  # after a conversion, transformers reports what is missing
+    if not fit.merged:  # after a conversion, transformers reports what is missing
         absent = (key for key in names.expected if key not in filled and key not in buffers)
         # Only a task's head may be new. Anything of the base model that is missing would come out random.
         base = f"{model.base_model_prefix}." if model.base_model is not model else ""
@@ -120,7 +127,18 @@ def fit_checkpoint(model: Any, checkpoint: Checkpoint, whole: bool = True) -> Fi
         ]
     if not fit.problems:
         _swap_in(model, packed, {t: s for t, s in ties.items() if t not in given}, fit)
+        for owner, (roles, _) in stacks.items():
+            _swap_in_experts(model, owner, roles, fit)
     return fit
+
+
+def _missing_experts(fit: Fit, names: Names, checkpoint: Checkpoint) -> list[str]:
+    problems = []
+    for key, sources in fit.merged.items():
+        place = names.stacked(sources[0]) if key in names.expected else None
+        if place and len(sources) != (needed := len(names.expected[key]) * (1 if place[1] is None else 2)):
+            problems.append(f"{checkpoint.where} has {len(sources)} matrices for {key}, but the config needs {needed}")
+    return problems
 
 
 def _can_hold(module: nn.Module, layer: StoredLayer) -> bool:
@@ -158,11 +176,22 @@ def _swap_in(model: Any, packed: dict[str, StoredLayer], ties: dict[str, str], f
                 return
             modules[owner] = follower
         twins.update(stand_ins(modules, empty_weight(layer.format, modules[name].weight.dtype, "meta")))
-        pending = _Pending(layer)
-        for part, shape, dtype in (*layer.format.stored, (HEADER, (len(layer.format.text),), torch.uint8)):
-            key = f"{name}.{part}"
-            fit.state[key] = Stored(layer.origin.file, key, shape, dtype, lambda p=pending, part=part: p.take(part))  # type: ignore[misc]
+        _offer(fit, name, layer)
     install(model, twins)
+
+
+def _swap_in_experts(model: Any, name: str, stacks: dict[str, StoredStack], fit: Fit) -> None:
+    dense = model.get_submodule(name)
+    twin = experts_stand_in(dense)
+    for role, stack in stacks.items():
+        twin.hold(role, empty_weight(stack.format, dense.down_proj.dtype, "meta"))
+        _offer(fit, f"{name}.{role}", stack)
+    install(model, {name: twin})
+
+
+def _offer(fit: Fit, name: str, layer: StoredWeight) -> None:
+    fit.packed[name] = layer
+    fit.offer(name, layer.format, functools.partial(layer.load, torch.float32), layer.origin)
 
 
 class _Pending:
@@ -170,16 +199,16 @@ class _Pending:
 
     _one_at_a_time = threading.Lock()  # transformers loads on several threads, and each conversion needs scratch
 
-    def __init__(self, layer: StoredLayer) -> None:
-        self._layer = layer
+    def __init__(self, format: Format, load: Callable[[], QuantizedWeight]) -> None:
+        self._format, self._load = format, load
         self._tensors: dict[str, Tensor] = {}
 
     def take(self, part: str) -> Tensor:
         if part == HEADER:
-            return header_tensor(self._layer.format, torch.device("cpu"))
+            return header_tensor(self._format, torch.device("cpu"))
         with self._one_at_a_time:
             if part not in self._tensors:
-                self._tensors = dict(self._layer.load(torch.float32).tensors)
+                self._tensors = dict(self._load().tensors)
                 release_freed_memory()
             return self._tensors.pop(part)
 

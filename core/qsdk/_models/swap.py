@@ -5,8 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from qsdk._models.plan import Job
 from qsdk._spec.weight import QuantizedWeight
 from qsdk.nn import QuantizedEmbedding, QuantizedLinear
+from qsdk.nn._experts import QuantizedExperts
 from qsdk.nn._packed import PackedModule
 
 _HOOKS = [name for name in vars(nn.Module()) if name.startswith(("_forward_", "_backward_", "_is_full_backward"))]
@@ -27,6 +29,23 @@ def stand_ins(layers: Mapping[str, nn.Module], qweight: QuantizedWeight) -> dict
         twins[dense] = twin.train(dense.training)
         qweight = twin.qweight  # now made of parameters, which the next twin takes as they are
     return {name: twins[dense] for name, dense in layers.items()}
+
+
+def experts_stand_in(dense: nn.Module) -> QuantizedExperts:
+    twin = QuantizedExperts(dense)
+    twin.__dict__.update({name: dense.__dict__[name] for name in _HOOKS})
+    return twin
+
+
+def job_stand_ins(job: Job, qweight: QuantizedWeight, made: Mapping[str, nn.Module]) -> Mapping[str, nn.Module]:
+    """Experts take a job for each of their stacks, so their twin may already be among those `made`."""
+    if job.parameter == "weight":
+        return stand_ins(job.layers, qweight)
+    name, dense = next(iter(job.layers.items()))
+    twin = made[name] if name in made else experts_stand_in(dense)
+    assert isinstance(twin, QuantizedExperts)
+    twin.hold(job.parameter, qweight)
+    return dict.fromkeys(job.layers, twin)
 
 
 def install(model: nn.Module, layers: Mapping[str, nn.Module]) -> None:

@@ -6,16 +6,16 @@ from torch.autograd import forward_ad
 
 from qsdk._dispatch.choice import Explanation, choose
 from qsdk._dispatch.selection import current
-from qsdk._errors import InvalidValueError
+from qsdk._errors import InvalidTypeError, InvalidValueError
 from qsdk._ops import library
-from qsdk._ops.checks import check_indices, check_product, check_weight
-from qsdk._ops.run import autocast_dtype, run_dequantize, run_embedding, run_product
-from qsdk._spec.format import GroupedFormat, check_float
-from qsdk._spec.weight import QuantizedWeight
+from qsdk._ops.checks import check_experts, check_indices, check_product
+from qsdk._ops.run import autocast_dtype, run_dequantize, run_embedding, run_experts, run_product
+from qsdk._spec.format import Format, GroupedFormat, check_float
+from qsdk._spec.weight import QuantizedWeight, check_weight
 
 
 def dequantize(qweight: QuantizedWeight, dtype: torch.dtype | None = None) -> Tensor:
-    """The dense [N, K] matrix, computed in float32 and rounded once to `dtype` (by default the weight's)."""
+    """The dense [N, K] or [E, N, K], computed in float32 and rounded once to `dtype` (by default the weight's)."""
     check_weight(qweight)
     dtype = qweight.dtype if dtype is None else dtype
     check_float("the requested result", dtype)
@@ -42,33 +42,70 @@ def matmul_4bit(x: Tensor, qweight: QuantizedWeight, bias: Tensor | None = None)
     return _product("matmul_4bit", x, qweight, bias)
 
 
+def matmul_experts(x: Tensor, qweight: QuantizedWeight, experts: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Multiplies each token by its chosen experts of a stack [E, N, K], and gives [..., top, N].
+
+    experts: integers [..., top].
+    x: [..., K], or [..., top, K] to give each chosen expert an input of its own.
+    bias: [E, N].
+    """
+    check_experts(x, qweight, experts, bias)
+    x, bias, plain = _as_computed(x, qweight, bias)
+    if x.dim() == experts.dim():
+        x = x.unsqueeze(-2).expand(*experts.shape, -1)
+    if plain and type(experts) is Tensor:
+        return run_experts(x, qweight, experts, bias, backward=False)
+    return library.ops.matmul_experts(x, list(qweight.tensors.values()), qweight.format.text, experts, bias)
+
+
 def embedding(indices: Tensor, qweight: QuantizedWeight) -> Tensor:
     """W[indices] -> [..., K], in the weight's dtype."""
-    check_indices(indices, qweight)
+    check_indices("an embedding's input", indices, qweight)
     if is_plain(qweight, indices):
         return run_embedding(indices, qweight)
     return library.ops.embedding(indices, list(qweight.tensors.values()), qweight.format.text, qweight.dtype)
 
 
 def explain(x: Tensor, qweight: QuantizedWeight) -> Explanation:
-    """Who would serve `linear(x, qweight)`, who declined, and why. Runs nothing."""
-    check_product(x, qweight, None)
+    """Who would serve `linear(x, qweight)`, or `matmul_experts` for a stack, who declined, and why. Runs nothing."""
+    check_weight(qweight)
+    check_product(x, qweight.expert(0) if qweight.format.experts else qweight, None)
     dtype = autocast_dtype(qweight.device) or x.dtype
     rows = max(1, x.numel() // qweight.format.shape[1])
-    return choose("linear", qweight.format, dtype, rows, qweight.device, current()).explanation
+    return choose(usual_operator(qweight.format), qweight.format, dtype, rows, qweight.device, current()).explanation
+
+
+def usual_operator(format: Format) -> str:
+    return "matmul_experts" if format.experts else "linear"
 
 
 def _product(operator: str, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
     check_product(x, weight, bias)
+    x, bias, plain = _as_computed(x, weight, bias)
+    if plain:
+        return run_product(operator, x, weight, bias)
+    return getattr(library.ops, operator)(x, list(weight.tensors.values()), weight.format.text, bias)
+
+
+def _as_computed(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> tuple[Tensor, Tensor | None, bool]:
+    """The operands in the product's dtype, and whether the call may skip the torch op."""
     if forward_ad._current_level >= 0:  # torch would give a custom op's result no tangent, and say nothing
         raise InvalidValueError("forward-mode derivatives of a quantized product are not supported; use backward")
     if cast := autocast_dtype(weight.device):
         x = x.to(cast)
     if bias is not None and bias.dtype is not x.dtype:
         bias = bias.to(x.dtype)
-    if not cast and is_plain(weight, x, bias):
-        return run_product(operator, x, weight, bias)
-    return getattr(library.ops, operator)(x, list(weight.tensors.values()), weight.format.text, bias)
+    plain = not cast and is_plain(weight, x, bias)
+    if not plain and (is_sharded(x) or any(map(is_sharded, weight.tensors.values()))):
+        raise InvalidTypeError(
+            "a quantized product takes no DTensor; for tensor parallelism use the styles in qsdk.distributed, "
+            "and under fully_shard call the module that was sharded"
+        )
+    return x, bias, plain
+
+
+def is_sharded(tensor: object) -> bool:
+    return type(tensor).__name__ == "DTensor"  # importing it would slow down `import qsdk`
 
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)

@@ -5,19 +5,32 @@ from torch import Tensor
 
 from qsdk._errors import InvalidTypeError, MismatchError
 from qsdk._spec.format import FLOAT_DTYPES, check_float
-from qsdk._spec.weight import QuantizedWeight
-
-
-def check_weight(weight: object) -> None:
-    if not isinstance(weight, QuantizedWeight):
-        raise InvalidTypeError(
-            f"qweight must be a QuantizedWeight, not {type(weight).__name__}; "
-            "make one with qsdk.quantize, or take a layer's .qweight"
-        )
+from qsdk._spec.weight import QuantizedWeight, check_weight
 
 
 def check_product(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, backward: bool = False) -> None:
     check_weight(weight)
+    if weight.format.experts:
+        raise MismatchError(f"{weight.format} is a stack of experts; use qsdk.matmul_experts, or qweight.expert(i)")
+    _check_factors(x, weight, bias, backward)
+
+
+def check_experts(
+    x: Tensor, weight: QuantizedWeight, experts: Tensor, bias: Tensor | None, backward: bool = False
+) -> None:
+    check_weight(weight)
+    if not weight.format.experts:
+        raise MismatchError(f"matmul_experts takes a stack [E, N, K], not {weight.format}; use qsdk.linear")
+    _check_factors(x, weight, bias, backward)
+    check_indices("experts", experts, weight)
+    if not experts.dim() or x.shape[:-1] not in (experts.shape, experts.shape[:-1]):
+        raise MismatchError(
+            f"x has shape {list(x.shape)} and experts {list(experts.shape)}; "
+            "for experts [..., top], x must be [..., K] or [..., top, K]"
+        )
+
+
+def _check_factors(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, backward: bool) -> None:
     n, k = weight.format.shape
     if not isinstance(x, Tensor) or x.dtype not in FLOAT_DTYPES or x.device != weight.device:
         _check_operand("x", x, weight)
@@ -28,8 +41,10 @@ def check_product(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, backw
         )
     if bias is not None:
         _check_operand("bias", bias, weight)
-        if bias.shape != (n,):
-            raise MismatchError(f"bias has shape {list(bias.shape)}, but the weight's outputs need [{n}]")
+        if bias.shape != weight.format.sizes[:-1]:
+            raise MismatchError(
+                f"bias has shape {list(bias.shape)}, but the weight's outputs need {list(weight.shape[:-1])}"
+            )
 
 
 def _check_operand(name: str, tensor: object, weight: QuantizedWeight) -> None:
@@ -39,11 +54,11 @@ def _check_operand(name: str, tensor: object, weight: QuantizedWeight) -> None:
     _check_device(name, tensor, weight)
 
 
-def check_indices(indices: Tensor, weight: QuantizedWeight) -> None:
+def check_indices(name: str, indices: Tensor, weight: QuantizedWeight) -> None:
     if not isinstance(indices, Tensor) or indices.dtype not in (torch.int64, torch.int32):
         got = indices.dtype if isinstance(indices, Tensor) else type(indices).__name__
-        raise InvalidTypeError(f"an embedding's input must be an int64 or int32 tensor, not {got}")
-    _check_device("the input", indices, weight)
+        raise InvalidTypeError(f"{name} must be an int64 or int32 tensor, not {got}")
+    _check_device(name, indices, weight)
 
 
 def _check_device(name: str, tensor: Tensor, weight: QuantizedWeight) -> None:

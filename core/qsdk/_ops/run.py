@@ -1,14 +1,16 @@
 """Hands checked arguments to the chosen kernel, in the one plain form that backends are promised."""
 
 import contextlib
+import functools
 
 import torch
 from torch import Tensor
 
 from qsdk._dispatch.choice import kernel_for
+from qsdk._dispatch.composed import by_expert
 from qsdk._errors import OutOfRangeError
 from qsdk._spec.format import TILE
-from qsdk._spec.rows import take_rows
+from qsdk._spec.slicing import take_rows
 from qsdk._spec.weight import QuantizedWeight
 
 # Not `view`: autograd forbids changing in place a view that was made inside an op.
@@ -27,6 +29,11 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
 
 
 def run_dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    if count := weight.format.experts:
+        out = torch.empty(weight.shape, dtype=dtype, device=weight.device)
+        for index in range(count):
+            out[index] = run_dequantize(weight.expert(index), dtype)
+        return out
     with without_autocast(weight.device):
         return kernel_for("dequantize", weight, dtype, 0).run(weight, dtype).contiguous()
 
@@ -62,3 +69,21 @@ def run_product(operator: str, x: Tensor, weight: QuantizedWeight, bias: Tensor 
         out = choice.run(flat, weight, None if bias is None else bias.contiguous())
     out = out.contiguous()
     return out if len(shape) == 2 else _reshape(out, (*shape[:-1], width))
+
+
+def run_experts(x: Tensor, weight: QuantizedWeight, experts: Tensor, bias: Tensor | None, backward: bool) -> Tensor:
+    """`x` has a row for each index of `experts`."""
+    width, rows = weight.format.shape[backward], experts.numel()
+    if rows == 0:
+        return x.new_empty(*experts.shape, width)
+    flat = x.resolve_neg().reshape(rows, -1).contiguous()
+    indices, bias = experts.reshape(rows).long().contiguous(), None if bias is None else bias.contiguous()
+    if indices.is_cpu:  # on a device, reading them would stall it
+        for end in map(int, indices.aminmax()):
+            if not 0 <= end < weight.format.experts:
+                raise OutOfRangeError(f"there is no expert {end} in {weight.format}")
+    if backward:
+        run = functools.partial(by_expert, functools.partial(run_product, "linear_backward"))
+        return _reshape(run(flat, weight, indices, None), (*experts.shape, width))
+    out = kernel_for("matmul_experts", weight, x.dtype, rows).run(flat, weight, indices, bias)
+    return _reshape(out.contiguous(), (*experts.shape, width))

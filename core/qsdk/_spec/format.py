@@ -73,6 +73,7 @@ class Format:
     shape: tuple[int, int]
     scheme: str  # a label: who chose the codes
     permuted: bool = False
+    experts: int = 0  # if set, a stack of this many weights of `shape`, and every tensor has that first dimension
     # These two say how the weight is run, and are never saved.
     layout: VendorLayout | None = None
     activations: str = "float"  # "int8": the caller allows a product to quantize its input
@@ -88,6 +89,7 @@ class Format:
         object.__setattr__(self, "shape", tuple(self.shape))
         for name, side in zip("NK", self.shape, strict=True):
             _check_range(name, side, 1, MAX_SIDE)
+        _check_range("experts", self.experts, 0, MAX_SIDE)
         check_activations(self.activations)
         self._check()
         if self.layout:
@@ -96,6 +98,8 @@ class Format:
             parts = self._parts()
             if self.permuted:
                 parts["permutation"] = Part((self.shape[1],), torch.int32)
+            if self.experts:
+                parts = {name: part._replace(shape=(self.experts, *part.shape)) for name, part in parts.items()}
         settings = {
             f.name: getattr(self, f.name)
             for f in dataclasses.fields(self)
@@ -108,6 +112,11 @@ class Format:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return parse_format, (self.text,)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """[N, K], or for a stack [E, N, K]."""
+        return (self.experts, *self.shape) if self.experts else self.shape
 
     def as_saved(self) -> Format:
         plain = self.layout is None and self.activations == "float"
@@ -187,7 +196,7 @@ class GroupedFormat(Format):
 
     def __str__(self) -> str:
         details = [f"{self.bits} bits", f"groups of {self.group_size}", *sorted(self.features)]
-        return f"{self.scheme} {list(self.shape)} ({', '.join(details)}, {self.scale_type} scales)"
+        return f"{self.scheme} {list(self.sizes)} ({', '.join(details)}, {self.scale_type} scales)"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -255,7 +264,12 @@ class CodebookFormat(Format):
 
     def __str__(self) -> str:
         details = [f"{2**self.index_bits} vectors of {self.vector_length}", *sorted(self.features)]
-        return f"{self.scheme} {list(self.shape)} ({', '.join(details)}, {self.value_type} values)"
+        return f"{self.scheme} {list(self.sizes)} ({', '.join(details)}, {self.value_type} values)"
+
+
+@functools.lru_cache(maxsize=1024)
+def one_expert(format: Format) -> Format:
+    return dataclasses.replace(format, experts=0)
 
 
 def _check_range(name: str, value: object, low: int, high: int) -> None:

@@ -9,13 +9,14 @@ from qsdk._spec.fitting import Grid, Integers, Table, fit_factors, nonzero
 from qsdk._spec.format import GroupedFormat, check_float
 from qsdk._spec.packing import pack_bits, tile, untile
 from qsdk._spec.schemes import scheme_format, scheme_table
+from qsdk._spec.stacks import stack
 from qsdk._spec.weight import QuantizedWeight, empty_weight, slab_of, slab_rows
 
 
 def quantize(
     weight: Tensor, scheme: str = "nf4", *, group_size: int | None = None, symmetric: bool = True
 ) -> QuantizedWeight:
-    """Quantizes an [N, K] matrix, on its own device.
+    """Quantizes an [N, K] matrix, or a stack of experts [E, N, K], on its own device.
 
     scheme: nf4, fp4, mxfp4, int2, int3, int4 or int8.
     group_size: columns that share a scale; -1 is one group a row, None the scheme's default.
@@ -23,11 +24,16 @@ def quantize(
     """
     if not isinstance(weight, Tensor):
         raise InvalidTypeError(f"weight must be a torch.Tensor, not {type(weight).__name__}")
-    if weight.dim() != 2 or weight.numel() == 0:
-        raise InvalidValueError(f"weight has shape {list(weight.shape)}; it must be a non-empty [N, K] matrix")
+    if weight.dim() not in (2, 3) or weight.numel() == 0:
+        raise InvalidValueError(
+            f"weight has shape {list(weight.shape)}; it must be a non-empty [N, K] matrix, or [E, N, K]"
+        )
     check_float("weight", weight.dtype)
-    format = scheme_format((weight.shape[0], weight.shape[1]), scheme, group_size, symmetric)
-    return _encode(weight, format, scheme_table(scheme))
+    format = scheme_format((weight.shape[-2], weight.shape[-1]), scheme, group_size, symmetric)
+    if weight.dim() == 2:
+        return _encode(weight, format, scheme_table(scheme))
+    experts = (_encode(matrix, format, scheme_table(scheme), where=f"{index}, ") for index, matrix in enumerate(weight))
+    return stack(experts, len(weight))
 
 
 def zero_weight(
@@ -56,7 +62,7 @@ def requantize(dense: Tensor, like: QuantizedWeight) -> QuantizedWeight:
 @torch.inference_mode(False)  # or autograd could never save the result for backward
 @torch.no_grad()
 def _encode(
-    dense: Tensor, format: GroupedFormat, table: Tensor | None, like: QuantizedWeight | None = None
+    dense: Tensor, format: GroupedFormat, table: Tensor | None, like: QuantizedWeight | None = None, where: str = ""
 ) -> QuantizedWeight:
     result = empty_weight(format, dense.dtype, dense.device)
     if dense.is_meta:
@@ -72,7 +78,7 @@ def _encode(
         if not all(end.isfinite() for end in slab.aminmax()):
             row, column = (~slab.isfinite()).nonzero()[0].tolist()
             raise InvalidValueError(
-                f"weight[{rows.start + row}, {column}] is {slab[row, column].item()}; "
+                f"weight[{where}{rows.start + row}, {column}] is {slab[row, column].item()}; "
                 "NaN and infinite values cannot be quantized"
             )
         if format.permuted:

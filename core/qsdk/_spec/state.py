@@ -26,3 +26,8 @@ def read_header(header: Tensor) -> Format:
     if format != format.as_saved():
         raise InvalidValueError("a saved weight's format has neither a layout nor activations")
     return format
+
+
+def marker_name(layer: str, format: Format) -> str:
+    """What the dense weight was called. A saved model holds a line of text there."""
+    return layer if format.experts else f"{layer}.weight"

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from qsdk._errors import InvalidTypeError, InvalidValueError, MismatchError
-from qsdk._spec.format import FLOAT_DTYPES, Format, ceil_div, check_float, dtype_name, parse_format
+from qsdk._errors import InvalidTypeError, InvalidValueError, MismatchError, OutOfRangeError
+from qsdk._spec.format import FLOAT_DTYPES, Format, ceil_div, check_float, dtype_name, one_expert, parse_format
 from qsdk._spec.packing import tile
 
 SLAB_ELEMENTS = 2**19  # dense values that tile-by-tile code holds at once, unless one tile is larger
 
 
 class QuantizedWeight:
-    """An [N, K] matrix in few bits. Get one from `qsdk.quantize`, a checkpoint or a layer's `qweight`.
+    """An [N, K] matrix in few bits, or a stack of them. Get one from `qsdk.quantize`, a checkpoint or a layer.
 
     `tensors` is what gets saved, with floats as integer bit patterns; `part` gives them their own dtype.
     `dtype` is only the default for `dequantize`: a product follows its input.
@@ -56,7 +56,7 @@ class QuantizedWeight:
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size(self.format.shape)
+        return torch.Size(self.format.sizes)
 
     @property
     def nbytes(self) -> int:
@@ -64,8 +64,8 @@ class QuantizedWeight:
 
     @property
     def bits_per_weight(self) -> float:
-        """All bytes held, table and padding included, over N * K."""
-        return 8 * self.nbytes / math.prod(self.format.shape)
+        """All bytes held, table and padding included, over the number of weights."""
+        return 8 * self.nbytes / math.prod(self.format.sizes)
 
     def part(self, name: str) -> Tensor:
         """A view of one tensor in the dtype that its bits mean."""
@@ -75,17 +75,23 @@ class QuantizedWeight:
     def to(self, *args: Any, **kwargs: Any) -> QuantizedWeight:
         """As `Tensor.to`. A dtype changes only `dtype`: codes and scales are never rounded."""
         target = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
-        weight = self
-        if self.format.layout and target.device != self.device:
-            from qsdk._dispatch.prepare import unprepare  # only its backend can undo a vendor's layout
-
-            weight = unprepare(self)
+        weight = self if target.device == self.device else in_spec_layout(self)
         non_blocking = kwargs.get("non_blocking", False)
         moved = {name: t.to(target.device, non_blocking=non_blocking) for name, t in weight.tensors.items()}
         return QuantizedWeight(weight.format, moved, target.dtype)
 
+    def expert(self, index: int) -> QuantizedWeight:
+        """One [N, K] weight of a stack. Copies nothing."""
+        if not 0 <= index < self.format.experts:
+            raise OutOfRangeError(f"there is no expert {index} in {self.format}")
+        return QuantizedWeight(
+            one_expert(self.format), {name: t[index] for name, t in self.tensors.items()}, self.dtype
+        )
+
     def slabs(self) -> Iterator[tuple[slice, QuantizedWeight]]:
         """Runs of whole tiles, as (outputs, weight), each small enough to decode at once. Copies nothing."""
+        if self.format.experts:
+            raise InvalidValueError(f"a stack has no slabs; take them from each expert of {self.format}")
         n = self.format.shape[0]
         for rows in slab_rows(self.format):
             if rows.stop - rows.start == n:
@@ -96,15 +102,27 @@ class QuantizedWeight:
             yield rows, QuantizedWeight(format, tensors, self.dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        weight = self
-        if self.format.layout:
-            from qsdk._dispatch.prepare import unprepare
-
-            weight = unprepare(self)
+        weight = in_spec_layout(self)
         return QuantizedWeight, (weight.format, weight.tensors, weight.dtype)
 
     def __repr__(self) -> str:
         return f"QuantizedWeight({self.format}, dtype={self.dtype}, device={self.device})"
+
+
+def check_weight(weight: object) -> None:
+    if not isinstance(weight, QuantizedWeight):
+        raise InvalidTypeError(
+            f"qweight must be a QuantizedWeight, not {type(weight).__name__}; "
+            "make one with qsdk.quantize, or take a layer's .qweight"
+        )
+
+
+def in_spec_layout(weight: QuantizedWeight) -> QuantizedWeight:
+    if weight.format.layout is None:
+        return weight
+    from qsdk._dispatch.prepare import unprepare  # only its backend can undo a vendor's layout
+
+    return unprepare(weight)
 
 
 def _as_stored(format: Format, name: str, tensor: Tensor | None) -> Tensor:
@@ -170,9 +188,9 @@ def check_values(weight: QuantizedWeight) -> None:
     for name, part in weight.format.parts.items():
         values = weight.part(name)
         if name == "permutation":
-            in_order = torch.arange(len(values), dtype=values.dtype, device=values.device)
-            if not torch.equal(values.sort().values, in_order):
-                raise InvalidValueError(f"permutation does not name each of the {len(values)} columns once")
+            in_order = torch.arange(values.shape[-1], dtype=values.dtype, device=values.device)
+            if not torch.equal(values.sort().values, in_order.expand_as(values)):
+                raise InvalidValueError(f"permutation does not name each of the {len(in_order)} columns once")
         elif part.dtype.is_floating_point and not all(end.isfinite() for end in values.aminmax()):
             raise InvalidValueError(f"{name} holds NaN or infinite values")
         elif name == "scales" and part.dtype == torch.uint8 and (values == 255).any():

@@ -48,8 +48,8 @@ class QuantizedEmbedding(PackedModule, nn.Embedding):  # type: ignore[override]
     def from_qweight(cls, qweight: QuantizedWeight, padding_idx: int | None = None) -> QuantizedEmbedding:
         """A layer around an existing weight, whose memory it shares."""
         layer = cls._holding(qweight)
-        if not isinstance(qweight.format, GroupedFormat):
-            raise InvalidValueError(f"an embedding needs a grouped weight, not {qweight.format}")
+        if not isinstance(qweight.format, GroupedFormat) or qweight.format.experts:
+            raise InvalidValueError(f"an embedding needs a grouped [N, K] weight, not {qweight.format}")
         layer._unprepare()
         layer._finish(padding_idx)
         return layer

@@ -69,6 +69,8 @@ class QuantizedLinear(PackedModule, nn.Linear):  # type: ignore[override]
     def from_qweight(cls, qweight: QuantizedWeight, bias: Tensor | None = None) -> QuantizedLinear:
         """A layer around an existing weight and bias, whose memory it shares."""
         layer = cls._holding(qweight)
+        if qweight.format.experts:
+            raise MismatchError(f"{qweight.format} is a stack of experts; take one with qweight.expert(i)")
         if bias is not None and bias.shape != qweight.shape[:1]:
             raise MismatchError(f"bias has shape {list(bias.shape)}, but the weight is {list(qweight.shape)}")
         layer._finish(bias)

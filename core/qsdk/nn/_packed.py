@@ -15,13 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from qsdk._dispatch.prepare import unprepare
-from qsdk._errors import MismatchError, QsdkError, ReadOnlyError
-from qsdk._ops import dequantize
-from qsdk._ops.checks import check_weight
+from qsdk._errors import InvalidValueError, MismatchError, QsdkError, ReadOnlyError
+from qsdk._ops import dequantize, is_sharded
 from qsdk._ops.shortcut import Shortcut
 from qsdk._spec.format import FLOAT_DTYPES, Format
 from qsdk._spec.state import HEADER, header_tensor, read_header
-from qsdk._spec.weight import QuantizedWeight, check_values
+from qsdk._spec.weight import QuantizedWeight, check_values, check_weight
 from qsdk.nn._view import READ_ONLY, WeightView
 
 Layer = TypeVar("Layer", bound="PackedModule")
@@ -78,8 +77,8 @@ class PackedModule(nn.Module):
     @qweight.setter
     def qweight(self, weight: QuantizedWeight) -> None:
         check_weight(weight)
-        if weight.format.shape != self._format.shape:
-            raise MismatchError(f"qweight has shape {list(weight.shape)}, not {list(self._format.shape)}")
+        if weight.format.sizes != self._format.sizes:
+            raise MismatchError(f"qweight has shape {list(weight.shape)}, not {list(self._format.sizes)}")
         self._hold(weight.to(self._dtype))
         self._arrived = None
 
@@ -95,6 +94,11 @@ class PackedModule(nn.Module):
             if isinstance(value, WeightView) and value.shows(self.qweight):  # peft hands a layer its own weight
                 return
             raise ReadOnlyError(READ_ONLY)
+        if is_sharded(value) and self._format.layout:
+            raise InvalidValueError(
+                f"this layer is in the {self._format.layout.backend} backend's own layout, which cannot be sharded; "
+                "load the model with device_map='cpu', or move it there, before fully_shard"
+            )
         if name in ("_format", "_arrived"):
             self.__dict__.pop("_shortcut", None)
         if name == "_old_forward":  # accelerate is adding a hook, which may refill us from `state_dict`
@@ -172,6 +176,8 @@ class PackedModule(nn.Module):
 
     def _check_arrived(self, arrived: Mapping[str, Tensor], complete: bool) -> None:
         format = self._format.as_saved()
+        # Under FSDP each rank has a slice of every tensor. One layer at a time is gathered to be checked.
+        arrived = {name: t.full_tensor() if is_sharded(t) else t for name, t in arrived.items()}  # type: ignore[attr-defined]
         if HEADER in arrived and not arrived[HEADER].is_meta and (saved := read_header(arrived[HEADER])) != format:
             raise MismatchError(f"the state holds {saved}, but the layer is {format}; build it with that scheme")
         if complete:

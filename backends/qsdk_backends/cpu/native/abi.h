@@ -11,8 +11,8 @@ constexpr int ABI_VERSION = 1;
 constexpr int TILE = 64;
 
 enum Type : int64_t { FLOAT32, BFLOAT16, FLOAT16, E8M0 };
-enum Operation : int64_t { DEQUANTIZE, PRODUCT, BACKWARD };
-enum Status : int { OK, OUT_OF_MEMORY, BAD_PERMUTATION, NULL_TENSOR, UNSUITED /* try another kernel */ };
+enum Operation : int64_t { DEQUANTIZE, PRODUCT, BACKWARD, EXPERTS };
+enum Status : int { OK, OUT_OF_MEMORY, BAD_PERMUTATION, NULL_TENSOR, BAD_EXPERT, UNSUITED /* try another kernel */ };
 
 struct Call {
   // Fixed for a format.
@@ -32,6 +32,13 @@ struct Call {
   int64_t threads;
   const void* x;
   void* out;
+};
+
+// Follows a Call whose operation is EXPERTS.
+struct Stack {
+  int64_t experts;
+  int64_t strides[8];     // of each tensor, in bytes from one expert to the next
+  const int64_t* chosen;  // for each row of x
 };
 
 enum Part { CODES, SCALES, ZEROS, OFFSETS, SUPER_SCALES, SUPER_OFFSETS, TABLE, PERMUTATION, PARTS };

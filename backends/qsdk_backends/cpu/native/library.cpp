@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "abi.h"
+#include "experts.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -93,6 +94,21 @@ using GompParallel = void(void (*)(void*), void*, unsigned, unsigned);
 TorchParallelFor* torch_parallel_for;
 GompParallel* gomp_parallel;
 
+bool has_memory(const Call& call) {
+  for (int part = 0; part < PARTS; part++)
+    if ((call.present >> part & 1) && !call.tensors[part]) return false;
+  return call.x && call.out;
+}
+
+Status run(const Call& call) {
+  if (auto* permutation = (const uint32_t*)call.tensors[PERMUTATION]) {
+    uint32_t outside = 0;
+    for (int64_t i = 0; i < call.k; i++) outside |= permutation[i] >= uint32_t(call.k);
+    if (outside) return BAD_PERMUTATION;
+  }
+  return isas.list[call.isa].kernels(call);
+}
+
 }  // namespace
 
 void run_on_threads(int64_t threads, void (*body)(void*), void* context) {
@@ -125,15 +141,11 @@ EXPORT void qsdk_use_threads(TorchParallelFor* torch_loop, GompParallel* gomp_lo
 EXPORT int qsdk_run(const char* bytes) {
   Call call;
   memcpy(&call, bytes, sizeof call);
-  if (!call.x || !call.out) return NULL_TENSOR;
-  for (int part = 0; part < PARTS; part++)
-    if ((call.present >> part & 1) && !call.tensors[part]) return NULL_TENSOR;
-  if (auto* permutation = (const uint32_t*)call.tensors[PERMUTATION]) {
-    uint32_t outside = 0;
-    for (int64_t i = 0; i < call.k; i++) outside |= permutation[i] >= uint32_t(call.k);
-    if (outside) return BAD_PERMUTATION;
-  }
-  return isas.list[call.isa].kernels(call);
+  if (!has_memory(call)) return NULL_TENSOR;
+  if (call.operation != EXPERTS) return run(call);
+  Stack stack;
+  memcpy(&stack, bytes + sizeof call, sizeof stack);
+  return stack.chosen ? Routed(call, stack, run).multiply() : NULL_TENSOR;
 }
 
 }  // namespace qsdk

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from qsdk._checkpoints.readers.integers import Words, group_width, integer_layer
-from qsdk._checkpoints.source import Source, StoredLayer, grouped_layer
+from qsdk._checkpoints.layer import StoredLayer, Window, grouped_layer
+from qsdk._checkpoints.readers.integers import Words, group_width, integer_layer, transposed
+from qsdk._checkpoints.source import Source
 from qsdk._checkpoints.stored import Stored
 from qsdk._spec.format import GroupedFormat, ceil_div, dtype_name
 from qsdk._spec.packing import pack_bits, unpack_bits, unpack_bytes
@@ -36,11 +37,13 @@ def _read_gemm(source: Source, name: str, group_size: int) -> StoredLayer:
     def by_output(words: Tensor) -> Tensor:
         return unpack_bytes(words, 4).unflatten(1, (-1, 8))[..., _GEMM_ORDER].flatten(1).T
 
-    def read_words() -> Words:
-        words = codes.read()
+    def read_words(window: Window) -> Words:
+        words = codes.block(window.columns, slice(window.rows.start // 8, window.rows.stop // 8))
         return lambda rows: pack_bits(by_output(words[:, rows.start // 8 : rows.stop // 8]), 4)
 
-    return integer_layer(codes, (n, k), 4, group_size, read_words, scales, torch.t, lambda: by_output(zeros.read()))
+    return integer_layer(
+        codes, (n, k), 4, group_size, read_words, scales, transposed(scales), lambda: by_output(zeros.read())
+    )
 
 
 def _read_gemv(source: Source, name: str, group_size: int) -> StoredLayer:
@@ -54,9 +57,9 @@ def _read_gemv(source: Source, name: str, group_size: int) -> StoredLayer:
         (n, k),
         4,
         k // groups,
-        lambda: codes.read().__getitem__,
+        lambda window: codes.block(window.rows, window.entries(8)).__getitem__,
         scales,
-        lambda values: values[:, :groups],
+        scales.block,
         lambda: unpack_bits(zeros.read(), 4, groups),
     )
 
@@ -74,15 +77,16 @@ def read_fast(source: Source, name: str, offsets_name: str, group_size: int | No
         shape=(n, k), scheme="awq", bits=4, group_size=k // groups, scale_type=dtype_name(scales.dtype), offsets=True
     )
 
-    def read() -> dict[str, Tensor | Words]:
-        stored = codes.read()
+    def read(window: Window) -> dict[str, Tensor | Words]:
+        stored = codes.block(slice(window.rows.start // 4, window.rows.stop // 4), window.columns)
+        k, place = stored.shape[1], (window.rows, window.entries(format.group_size))
 
         def words(rows: slice) -> Tensor:
             # The axes are n // 4, k // 64, n % 4, k // 32 % 2, k // 2 % 4, k % 2 and k // 8 % 4.
             nibbles = unpack_bytes(stored[rows.start // 4 : rows.stop // 4], 4).view(-1, k // 64, 4, 2, 4, 2, 4)
             return pack_bits(nibbles.permute(0, 2, 1, 3, 6, 4, 5).reshape(-1, k), 4)
 
-        return {"codes": words, "scales": scales.read()[:groups].T, "offsets": offsets.read()[:groups].T}
+        return {"codes": words, "scales": transposed(scales)(*place), "offsets": transposed(offsets)(*place)}
 
     return grouped_layer(format, codes, read)
 

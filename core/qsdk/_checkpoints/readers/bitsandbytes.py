@@ -6,9 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from qsdk._checkpoints.layer import StoredLayer, Window, grouped_layer
 from qsdk._checkpoints.readers.integers import Words
 from qsdk._checkpoints.settings import Settings
-from qsdk._checkpoints.source import Source, StoredLayer, grouped_layer
+from qsdk._checkpoints.source import Source
 from qsdk._checkpoints.stored import parse_json
 from qsdk._spec.format import GroupedFormat, ceil_div
 from qsdk._spec.packing import pack_bits, unpack_bytes
@@ -48,36 +49,41 @@ def read_layer(source: Source, name: str) -> StoredLayer:
         table=True,
     )
 
-    def read() -> dict[str, Tensor | Words]:
-        data, scales = codes.read().view(-1).view(torch.uint8), read_scales()  # viewed: a cast would destroy them
+    def read(window: Window) -> dict[str, Tensor | Words]:
+        first, last = window.rows.start * k, window.rows.stop * k  # in the flattened weight
+        if k % 8 == 0:
+            data = codes.as_bytes(n, k // 2).block(window.rows, window.entries(2))
+        else:
+            data = codes.as_bytes(codes.nbytes).block(slice(first // 2, ceil_div(last, 2)))
+        scales = read_scales(slice(first // block, ceil_div(last, block)))
 
         def words(rows: slice) -> Tensor:
-            run = data[rows.start * k // 2 : ceil_div(rows.stop * k, 2)]
+            run = data[rows] if k % 8 == 0 else data[rows.start * k // 2 : ceil_div(rows.stop * k, 2)]
             low_first = run >> 4 | run << 4
             if k % 8 == 0:
-                return low_first.view(torch.int32).view(-1, k // 8)
+                return low_first.view(torch.int32)
             return pack_bits(unpack_bytes(low_first, 4)[: (rows.stop - rows.start) * k].view(-1, k), 4)
 
         def group_scales(rows: slice) -> Tensor:
-            starts = torch.arange(rows.start * k, rows.stop * k, group_size, device="cpu")
-            return scales[starts // block].view(-1, k // group_size)
+            starts = torch.arange(first + rows.start * k, first + rows.stop * k, group_size, device="cpu")
+            return scales[starts.view(-1, k // group_size)[:, window.entries(group_size)] // block - first // block]
 
         return {"codes": words, "scales": group_scales, "table": table.read()}
 
     return grouped_layer(format, codes, read)
 
 
-def _scales(source: Source, name: str, state: Settings, blocks: int) -> Callable[[], Tensor]:
+def _scales(source: Source, name: str, state: Settings, blocks: int) -> Callable[[slice], Tensor]:
     because = f"blocksize={state.get('blocksize')}"
     if state.get("nested_blocksize") is None:
-        return source.take_reals(f"{name}.weight.absmax", blocks, because=because).read
+        return source.take_reals(f"{name}.weight.absmax", blocks, because=because).block
     nested_block, offset = state.integer("nested_blocksize"), state.real("nested_offset")
     codes = source.take(f"{name}.weight.absmax").expect((blocks,), torch.uint8, because=because)
     table = source.take_reals(f"{name}.weight.nested_quant_map", 256)
     scales = source.take_reals(f"{name}.weight.nested_absmax", ceil_div(blocks, nested_block))
 
-    def read() -> Tensor:
-        owners = torch.arange(blocks, device="cpu") // nested_block
-        return table.read().float()[codes.read().long()] * scales.read().float()[owners] + offset
+    def read(span: slice) -> Tensor:
+        owners = torch.arange(span.start, span.stop, device="cpu") // nested_block
+        return table.read().float()[codes.block(span).long()] * scales.read().float()[owners] + offset
 
     return read

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from qsdk._checkpoints.layer import StoredLayer
 from qsdk._checkpoints.readers.integers import group_width, integer_layer
 from qsdk._checkpoints.settings import Settings
-from qsdk._checkpoints.source import Source, StoredLayer
+from qsdk._checkpoints.source import Source
 from qsdk._errors import CheckpointError
 from qsdk._spec.format import FLOAT_DTYPES, ceil_div
 from qsdk._spec.packing import unpack_bits
@@ -54,9 +55,9 @@ def read_layer(source: Source, name: str) -> StoredLayer:
         (n, k),
         bits,
         group_size,
-        lambda: codes.read().__getitem__,
+        lambda window: codes.block(window.rows, window.entries(32, bits)).__getitem__,
         scales,
-        lambda values: values.expand(n, 1) if whole else values,
+        (lambda *place: scales.read().expand(n, 1)[place]) if whole else scales.block,
         read_zeros if zeros else None,
         group_map,
     )

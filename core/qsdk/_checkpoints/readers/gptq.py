@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from qsdk._checkpoints.readers.integers import group_width, integer_layer
-from qsdk._checkpoints.source import Source, StoredLayer
+from qsdk._checkpoints.layer import StoredLayer, Window
+from qsdk._checkpoints.readers.integers import Words, group_width, integer_layer, transposed
+from qsdk._checkpoints.source import Source
 from qsdk._spec.format import ceil_div
 from qsdk._spec.packing import pack_bits, unpack_bits
 
@@ -49,9 +50,10 @@ def read_layer(source: Source, name: str) -> StoredLayer:
         if excess.any():
             source.warnings.append(f"{source.where}: the config says sym, but some qzeros are not the middle code")
 
-    return integer_layer(
-        codes, (n, k), bits, group_size, lambda: codes.read().T.__getitem__, scales, torch.t, read_zeros, group_map
-    )
+    def read_words(window: Window) -> Words:
+        return transposed(codes)(window.rows, window.entries(32, bits)).__getitem__
+
+    return integer_layer(codes, (n, k), bits, group_size, read_words, scales, transposed(scales), read_zeros, group_map)
 
 
 def _version_1_zeros(stored: Tensor, bits: int, n: int) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from qsdk._checkpoints.source import StoredLayer, grouped_layer
+from qsdk._checkpoints.layer import StoredLayer, Window, grouped_layer
 from qsdk._checkpoints.stored import Stored
 from qsdk._spec.format import GroupedFormat, dtype_name
 from qsdk._spec.packing import pack_bits, unpack_bits
@@ -18,18 +18,23 @@ def group_width(group_size: int, k: int) -> int:
     return min(group_size, k) if group_size > 0 else k
 
 
+def transposed(tensor: Stored) -> Callable[[slice, slice], Tensor]:
+    """Reads a tensor that has N last as if it had N first."""
+    return lambda outputs, entries: tensor.block(entries, outputs).T
+
+
 def integer_layer(
     origin: Stored,
     shape: tuple[int, int],
     bits: int,
     group_size: int,
-    read_words: Callable[[], Words],
+    read_words: Callable[[Window], Words],
     scales: Stored,
-    orient: Callable[[Tensor], Tensor] = lambda scales: scales,
+    read_scales: Callable[[slice, slice], Tensor],
     read_zeros: Callable[[], Tensor] | None = None,
     group_map: Stored | None = None,
 ) -> StoredLayer:
-    """`orient` makes the scales [N, groups], which is how `read_zeros` gives the zeros."""
+    """`read_scales` takes outputs and groups, and gives [outputs, groups]. `read_zeros` gives all, that way round."""
     k, middle = shape[1], 2 ** (bits - 1)
     symmetric = read_zeros is None or bool((read_zeros() == middle).all())
     order = _stored_order(group_map, k, group_size) if group_map else None
@@ -44,11 +49,11 @@ def integer_layer(
         permuted=order is not None,
     )
 
-    def read() -> dict[str, Tensor | Words]:
-        words = read_words()
-        parts: dict[str, Tensor | Words] = {"codes": words, "scales": orient(scales.read())}
+    def read(window: Window) -> dict[str, Tensor | Words]:
+        words, place = read_words(window), (window.rows, window.entries(group_size))
+        parts: dict[str, Tensor | Words] = {"codes": words, "scales": read_scales(*place)}
         if read_zeros and not symmetric:
-            parts["zeros"] = read_zeros()
+            parts["zeros"] = read_zeros()[place]
         if order is not None:
             parts["permutation"] = order
             parts["codes"] = lambda rows: pack_bits(unpack_bits(words(rows), bits, k)[:, order], bits)

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from qsdk._checkpoints.layer import StoredLayer, Window
 from qsdk._checkpoints.readers.integers import Words, integer_layer
 from qsdk._checkpoints.settings import Settings
-from qsdk._checkpoints.source import Source, StoredLayer
+from qsdk._checkpoints.source import Source
 from qsdk._checkpoints.stored import Stored, parse_json
 from qsdk._spec.format import FLOAT_DTYPES, ceil_div
 from qsdk._spec.packing import pack_bits
@@ -49,12 +50,17 @@ def read_layer(source: Source, name: str) -> StoredLayer:
             raise tensor.error(f"holds values outside the range of int{bits}")
         return values.view(torch.uint8) + half  # wraps round, as two's complement needs
 
-    def read_words() -> Words:
-        values = codes.read()
+    def read_words(window: Window) -> Words:
+        values = codes.block(*window)
         return lambda rows: pack_bits(unsigned(codes, values[rows]), bits)
 
     def read_zeros() -> Tensor:
         assert zeros is not None
         return per_output(unsigned(zeros, per_block(zeros, torch.int8).read()))
 
-    return integer_layer(codes, (n, k), bits, group_size, read_words, scales, per_output, read_zeros if zeros else None)
+    def read_scales(*place: slice) -> Tensor:
+        return per_output(scales.read())[place]
+
+    return integer_layer(
+        codes, (n, k), bits, group_size, read_words, scales, read_scales, read_zeros if zeros else None
+    )

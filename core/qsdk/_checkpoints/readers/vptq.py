@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qsdk._checkpoints.layer import StoredLayer, Window
 from qsdk._checkpoints.settings import Settings
-from qsdk._checkpoints.source import Source, StoredLayer
+from qsdk._checkpoints.source import Source
 from qsdk._checkpoints.stored import Stored
 from qsdk._errors import CheckpointError
 from qsdk._spec.format import CodebookFormat, ceil_div, dtype_name
@@ -70,7 +71,7 @@ def read_layer(source: Source, name: str) -> StoredLayer:
         if unused := source.take_if_present(f"{name}.{suffix}"):
             raise unused.error("is in the file, but the config turns it off")
 
-    def read() -> dict[str, Tensor]:
+    def read(whole: Window) -> dict[str, Tensor]:
         parts = {part: tensor.read().to(format.parts[part].dtype) for part, tensor in reals.items()}
         for part in tables:  # padded to a power of two, so that no index can point outside
             books, entries, length = format.parts[part].shape

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from qsdk._checkpoints.layer import StoredWeight
 from qsdk._checkpoints.readers.gguf.blocks import BLOCKS, block_layer
 from qsdk._checkpoints.readers.gguf.container import read_container
 from qsdk._checkpoints.readers.gguf.model import model_config, module_name, row_order
@@ -27,7 +28,8 @@ def open_gguf(file: Path) -> Checkpoint:
     config = model_config(settings, {name: record.tensor for name, record in records.items()})
     records.pop("rope_freqs.weight", None)
 
-    layers, dense = {}, {}
+    layers: dict[str, StoredWeight] = {}
+    dense = {}
     sizes: Counter[torch.dtype] = Counter({torch.float32: 0})
     for record in records.values():
         tensor = record.tensor
@@ -46,7 +48,7 @@ def open_gguf(file: Path) -> Checkpoint:
 
 
 def _reordered(tensor: Stored, order: torch.Tensor) -> Stored:
-    return dataclasses.replace(tensor, read=lambda: tensor.read()[order])
+    return dataclasses.replace(tensor, read=lambda: tensor.read()[order], offset=None)
 
 
 def _other_shards(file: Path, settings: Settings) -> list[Path]:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qsdk._checkpoints.source import StoredLayer, grouped_layer
-from qsdk._checkpoints.stored import Stored, read_bytes
+from qsdk._checkpoints.layer import StoredLayer, Window, grouped_layer
+from qsdk._checkpoints.stored import Stored
 from qsdk._spec.format import GroupedFormat
 from qsdk._spec.packing import pack_bits, unpack_bytes
 from qsdk._spec.schemes import E2M1
@@ -138,13 +138,12 @@ UNREAD_TYPES = {
 class Record:
     tensor: Stored  # a quantized one is bytes: [N, blocks, bytes in a block]
     type: int
-    offset: int
 
 
 def block_layer(record: Record, order: Tensor | None) -> StoredLayer:
     """Output i is the file's row `order[i]`."""
     block, tensor = BLOCKS[record.type], record.tensor
-    n, blocks, size = tensor.shape
+    n, blocks, _ = tensor.shape
     format = GroupedFormat(
         shape=(n, blocks * block.values),
         scheme=block.name.lower(),
@@ -153,14 +152,16 @@ def block_layer(record: Record, order: Tensor | None) -> StoredLayer:
         **{"group_size": 32, "scale_type": "float16", **block.format},
     )
 
-    def read() -> dict[str, Any]:
-        reordered = None if order is None else tensor.read()[order]
-
+    def read(window: Window) -> dict[str, Any]:
         @functools.lru_cache(maxsize=1)  # a slab is split once for all of its parts
         def split(start: int, stop: int) -> Parts:
-            if reordered is None:
-                data = read_bytes(tensor.file, record.offset + start * blocks * size, (stop - start) * blocks * size)
-            parts = block.split(data.view(-1, blocks, size) if reordered is None else reordered[start:stop])
+            rows, along = slice(window.rows.start + start, window.rows.start + stop), window.entries(block.values)
+            if order is None:
+                data = tensor.block(rows, along)
+            else:  # it moves rows only within a head
+                low, high = map(int, order[rows].aminmax())
+                data = tensor.block(slice(low, high + 1), along)[order[rows] - low]
+            parts = block.split(data)
             parts = {name: values.flatten(1) for name, values in parts.items()}
             return {**parts, "codes": pack_bits(parts["codes"], format.bits)}
 

@@ -88,12 +88,12 @@ def read_container(file: Path) -> tuple[dict[str, Any], dict[str, Record]]:
 
     records: dict[str, Record] = {}
     for name, shape, kind, offset in entries:
-        records[name] = Record(_tensor(file, name, shape, kind, start + offset, size), kind, start + offset)
+        records[name] = Record(_tensor(file, name, shape, kind, start + offset, size), kind)
         if offset % alignment:
             raise records[name].tensor.error(f"starts at offset {offset}, which is not aligned to {alignment}")
     if len(records) < len(entries):
         raise CheckpointError(f"{file} names a tensor twice")
-    check_disjoint([(record.offset, record.tensor) for record in records.values()])
+    check_disjoint([(record.tensor.offset or 0, record.tensor) for record in records.values()])
     return values, records
 
 

@@ -1,0 +1,99 @@
+"""A quantized weight that is still on disk, whole or a piece at a time."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qsdk._checkpoints.stored import Stored, blaming
+from qsdk._spec.format import TILE, Format, GroupedFormat, ceil_div
+from qsdk._spec.slicing import OUTPUTS, columns_format, cut_outputs, cut_stored_columns
+from qsdk._spec.stacks import stack
+from qsdk._spec.weight import QuantizedWeight, assemble, check_values, resized
+
+
+class Window(NamedTuple):
+    """What to read of a weight. It starts at the edge of a tile, and of a group and of 64 columns."""
+
+    rows: slice
+    columns: slice
+
+    def entries(self, columns_each: int, per: int = 1) -> slice:
+        """The same stretch of K, in a tensor that has `per` entries for every `columns_each` columns."""
+        return slice(self.columns.start * per // columns_each, ceil_div(self.columns.stop * per, columns_each))
+
+    def of(self, format: Format) -> Format:
+        format, span = resized(format, self.rows.stop - self.rows.start), range(self.columns.start, self.columns.stop)
+        return format if len(span) == format.shape[1] else columns_format(format, span)
+
+
+@dataclass(frozen=True)
+class StoredLayer:
+    """An [N, K] weight whose format is known."""
+
+    format: Format
+    # Its tensors in the spec's layout. A codebook is only ever asked for whole, and a permuted weight for all of K.
+    read: Callable[[Window], Mapping[str, Tensor]]
+    origin: Stored  # the tensor that errors name
+
+    def load(self, dtype: torch.dtype, window: Window | None = None) -> QuantizedWeight:
+        window = window or Window(*(slice(0, side) for side in self.format.shape))
+        with blaming(f"{self.origin.file}: the layer of tensor {self.origin.name}"):
+            weight = QuantizedWeight(window.of(self.format), self.read(window), dtype)
+            check_values(weight)
+        return weight
+
+    def load_piece(self, span: range, dim: int) -> tuple[QuantizedWeight, Tensor | None]:
+        """Some outputs, or some stored columns and with a permutation their numbers. It reads little else."""
+        format, (n, k) = self.format, self.format.shape
+        step = format.shape[dim]
+        if isinstance(format, GroupedFormat) and dim == OUTPUTS:
+            step = TILE
+        elif isinstance(format, GroupedFormat) and not format.permuted and k % 8 == 0:
+            step = math.lcm(64, *(size for size in (format.group_size, format.super_size) if 0 < size < k))
+        around = slice(span.start // step * step, min(ceil_div(span.stop, step) * step, format.shape[dim]))
+        inner = range(span.start - around.start, span.stop - around.start)
+        if dim == OUTPUTS:
+            return cut_outputs(self.load(torch.float32, Window(around, slice(0, k))), inner), None
+        weight = self.load(torch.float32, Window(slice(0, n), around))
+        columns = weight.tensors["permutation"][span.start : span.stop].clone() if format.permuted else None
+        return cut_stored_columns(weight, inner, columns_format(format, span)), columns
+
+
+@dataclass(frozen=True)
+class StoredStack:
+    """Experts [E, N, K], which are read one at a time."""
+
+    format: Format
+    expert: Callable[[int], StoredLayer]
+    origin: Stored
+
+    @classmethod
+    def of(cls, experts: Sequence[StoredLayer], common: Format) -> StoredStack:
+        return cls(dataclasses.replace(common, experts=len(experts)), experts.__getitem__, experts[0].origin)
+
+    def only(self, span: range) -> StoredStack:
+        return StoredStack(
+            dataclasses.replace(self.format, experts=len(span)), lambda i: self.expert(span[i]), self.origin
+        )
+
+    def load(self, dtype: torch.dtype) -> QuantizedWeight:
+        count = self.format.experts
+        common = dataclasses.replace(self.format, experts=0)
+        return stack((self.expert(index).load(dtype) for index in range(count)), count, common)
+
+
+StoredWeight = StoredLayer | StoredStack
+
+
+def grouped_layer(
+    format: GroupedFormat, origin: Stored, read: Callable[[Window], Mapping[str, Tensor | Callable[[slice], Tensor]]]
+) -> StoredLayer:
+    """`read` gives what `assemble` takes, for a weight that is only the window."""
+    return StoredLayer(format, lambda window: assemble(window.of(format), read(window)).tensors, origin)

@@ -1,0 +1,1 @@
+"""Layers whose weights are shared out over a device mesh."""

@@ -1,0 +1,139 @@
+"""Each wraps this rank's piece of a layer, which is an ordinary module, and does the communication around it."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from qsdk._errors import InvalidValueError
+from qsdk._ops.run import autocast_dtype, without_autocast
+
+Layer = TypeVar("Layer", bound="Parallel")
+
+
+def own_span(length: int, mesh: DeviceMesh, what: str) -> range:
+    return spans(length, mesh, what)[mesh.get_local_rank()]
+
+
+def spans(length: int, mesh: DeviceMesh, what: str) -> list[range]:
+    """Each rank's share, as torch's `Shard` deals them."""
+    size = -(-length // mesh.size())
+    shares = [range(start, min(start + size, length)) for start in range(0, length, size)]
+    if len(shares) < mesh.size():
+        raise InvalidValueError(f"{length} {what} would leave some of {mesh.size()} ranks with none")
+    return shares
+
+
+class Parallel(nn.Module):
+    _mesh: DeviceMesh
+    _piece_name: str
+    _is_hf_initialized = True
+
+    @classmethod
+    def replace(cls: type[Layer], module: nn.Module, piece: nn.Module, mesh: DeviceMesh) -> Layer:
+        """In place, because `parallelize_module` keeps the objects that it was given. Hooks stay on `module`."""
+        layer: Any = module
+        kept = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
+        layer.__dict__ = {**vars(nn.Module()), **{name: vars(module)[name] for name in kept}}
+        layer.__class__ = cls
+        # The rank is in every key of the state, so no saver takes one piece for the whole and no loader another's.
+        layer._mesh, layer._piece_name = mesh, f"piece_{mesh.get_local_rank()}_of_{mesh.size()}"
+        layer.add_module(layer._piece_name, piece.train(module.training))
+        return layer
+
+    @property
+    def piece(self) -> Any:
+        return self._modules[self._piece_name]
+
+    def _summed(self, partial: Tensor, layout: Placement) -> DTensor:
+        whole = DTensor.from_local(partial, self._mesh, [Partial()], run_check=False)
+        return whole.redistribute(placements=[layout])
+
+    def _whole(self, x: Tensor, layout: Placement, width: int) -> Tensor:
+        """All of x on every rank. Its gradients are added up on the way back."""
+        if layout == Replicate() and not isinstance(x, DTensor) and not (x.requires_grad and torch.is_grad_enabled()):
+            return x
+        return (
+            self._spread(x, layout, width).redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
+        )
+
+    def _spread(self, local: Tensor, layout: Placement, width: int) -> DTensor:
+        if isinstance(local, DTensor):
+            return local
+        if layout not in (Shard(-1), Shard(local.dim() - 1)):
+            return DTensor.from_local(local, self._mesh, [layout], run_check=False)
+        like = torch.empty(*local.shape[:-1], width, device="meta")  # the last rank's share may be short
+        last = Shard(local.dim() - 1)
+        return DTensor.from_local(local, self._mesh, [last], run_check=False, shape=like.shape, stride=like.stride())
+
+
+class ParallelLinear(Parallel):
+    in_features: int
+    out_features: int
+    input_layout: Placement
+    output_layout: Placement
+    use_local_output: bool
+
+    @property
+    def qweight(self) -> Any:
+        return self.piece.qweight
+
+    @property
+    def weight(self) -> Tensor:
+        return self.piece.weight
+
+
+class ColumnLinear(ParallelLinear):
+    """This rank has some of the outputs."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        out = self.piece(self._whole(input, self.input_layout, self.in_features))
+        if self.use_local_output and self.output_layout == Shard(-1):
+            return out
+        out = self._spread(out, Shard(-1), self.out_features).redistribute(placements=[self.output_layout])
+        return out.to_local() if self.use_local_output else out
+
+
+class RowLinear(ParallelLinear):
+    """This rank has some of the columns: a run of them or, with act-order, those in `columns`."""
+
+    bias: Tensor | None
+    columns: Tensor | None
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.columns is not None:
+            x = self._whole(input, self.input_layout, self.in_features).index_select(-1, self.columns)
+        elif self.input_layout == Shard(-1) and not isinstance(input, DTensor):
+            x = input
+        else:
+            x = self._spread(input, self.input_layout, self.in_features).redistribute(placements=[Shard(-1)]).to_local()
+        dtype = autocast_dtype(x.device) or x.dtype
+        # No partial sum may be held in 16 bits, and the bias comes before the one rounding.
+        with without_autocast(x.device):
+            x, piece = x.to(dtype).float(), self.piece
+            dense = type(piece) is nn.Linear
+            out: Any = self._summed(
+                nn.functional.linear(x, piece.weight.float()) if dense else piece(x), self.output_layout
+            )
+        if self.bias is not None:
+            out = out + DTensor.from_local(self.bias.to(dtype).float(), self._mesh, [Replicate()], run_check=False)
+        return out.to_local().to(dtype) if self.use_local_output else out.to(dtype)
+
+
+class ParallelExperts(Parallel):
+    """This rank has the experts in `span`, and every token."""
+
+    span: range
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        x, weights = (self._whole(tensor, Replicate(), 0) for tensor in (hidden_states, top_k_weights))
+        tokens, slots = ((top_k_index >= self.span.start) & (top_k_index < self.span.stop)).nonzero(as_tuple=True)
+        own, inputs = top_k_index[tokens, slots, None] - self.span.start, x[tokens]
+        results = self.piece(inputs, own, torch.ones_like(own, dtype=x.dtype)) if len(tokens) else inputs
+        weighted = x.new_zeros(*top_k_index.shape, x.shape[-1], dtype=torch.float32)
+        weighted[tokens, slots] = results.float() * weights[tokens, slots, None]
+        return self._summed(weighted.sum(1), Replicate()).to_local().to(hidden_states.dtype)
