@@ -1,0 +1,52 @@
+"""The Metal source of one kernel, specialised for a format. Shapes stay arguments, so layers share kernels."""
+
+import math
+from pathlib import Path
+
+import torch
+
+from qsdk.backend import GroupedFormat
+
+KERNELS = Path(__file__).parent / "kernels"
+BLOCK = 32  # columns whose codes fill whole words at every width
+THREADS = {"dequantize": 128, "gemv": 256, "matmul": 128}  # in a threadgroup
+
+_TYPES = {
+    torch.float32: "float",
+    torch.float16: "half",
+    torch.bfloat16: "bfloat",
+    torch.int8: "int8_t",
+    torch.uint8: "uint8_t",
+}
+_WHOLE_ROW = 2**31  # longer than any row, so that one kernel serves one group a row at every K
+
+
+def kernel_source(kernel: str, format: GroupedFormat, dtype: torch.dtype, rows: int) -> str:
+    """`rows` is how many rows of the input one threadgroup takes."""
+    k = format.shape[1]
+    group_size = format.group_size if format.group_size < k else _WHOLE_ROW
+    scale = format.parts["scales"]
+    types = {"Real": dtype, "Scale": scale.dtype, "SuperScale": format.parts.get("super_scales", scale).dtype}
+    constants = {
+        "THREADS": THREADS[kernel],
+        "ROWS": rows,
+        "BLOCK": BLOCK,
+        "BITS": format.bits,
+        "ZERO_POINT": format.zero_point,
+        "GROUP_SIZE": group_size,
+        "SUPER_SIZE": format.super_size if 0 < format.super_size < k else _WHOLE_ROW,
+        "RUN": math.gcd(group_size, BLOCK),
+        "RAGGED": k % BLOCK != 0,
+        "HAS_TABLE": format.table,
+        "HAS_ZEROS": format.zeros,
+        "HAS_OFFSETS": format.offsets,
+        "HAS_SUPER": format.super_size != 0,
+        "HAS_E8M0": format.scale_type == "e8m0",
+        "PERMUTED": format.permuted and kernel != "matmul",
+    }
+    # The include comes first, so that no macro can reach into Apple's headers.
+    lines = ["#include <metal_stdlib>", "using namespace metal;"]
+    lines += [f"typedef {_TYPES[type_]} {name};" for name, type_ in types.items()]
+    lines += [f"#define {name} {int(value)}u" for name, value in constants.items()]
+    lines += [(KERNELS / f"{name}.metal").read_text(encoding="ascii") for name in ("weight", kernel)]
+    return "\n".join(lines)
