@@ -21,8 +21,7 @@ class MpsBackend(Backend):
     features = ("table", "zeros", "offsets", "permutation", "super_scales", "e8m0")
 
     def __init__(self, compile_shader: Callable[[str], Any]) -> None:
-        # Formats that differ only in shape have one source. A function must not outlive its library.
-        self._library = functools.cache(compile_shader)
+        self._library = functools.cache(compile_shader)  # formats that differ only in shape have one source
         self._function = functools.lru_cache(maxsize=4096)(self._compile)
 
     def describe(self) -> str:

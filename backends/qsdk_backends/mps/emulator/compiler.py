@@ -25,7 +25,8 @@ class Compiler:
         self._runtime = self._cached((NATIVE / "runtime.cpp").read_text(), "-O2", "-c")
 
     def build(self, program: str) -> Path:
-        return self._cached(program, "-Og", "-x", "none", str(self._runtime))
+        level = "-O0" if self.sanitize else "-O1"  # the first keeps, and so checks, even a read that goes unused
+        return self._cached(program, level, "-x", "none", str(self._runtime))
 
     def _cached(self, code: str, *options: str) -> Path:
         product = self._folder / _digest(code, *options)

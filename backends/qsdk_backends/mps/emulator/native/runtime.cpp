@@ -18,6 +18,9 @@
 #ifdef __linux__
 #include <sys/prctl.h>
 #endif
+#ifdef __SSE__
+#include <xmmintrin.h>
+#endif
 
 extern "C" const char* __asan_default_options() { return "detect_leaks=0:detect_stack_use_after_return=0"; }
 
@@ -194,6 +197,9 @@ int main(int count, char** arguments) {
   using namespace emulator;
 #ifdef __linux__
   prctl(PR_SET_PDEATHSIG, SIGKILL);  // a kernel that hangs must not outlive the suite's worker
+#endif
+#ifdef __SSE__
+  _mm_setcsr(_mm_getcsr() | 0x8040);  // Apple's GPUs flush float subnormals to zero
 #endif
   auto number = [&](unsigned i) { return size_t(strtoull(arguments[i], nullptr, 10)); };
   const unsigned threads = number(1), bound = (count - 5) / 3;
