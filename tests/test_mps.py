@@ -114,6 +114,8 @@ def test_every_barrier_is_missed_when_it_is_removed(plant, file, occurrence):
         ("gemv", BARRIER, f"if (simd_index != 0u) {BARRIER}", "only some SIMD groups"),
         ("matmul", "left + a * 8u, PITCH", "left + a * 8u + lane / 31u, PITCH", "matrix operations differ"),
         ("matmul", "decoded[BLOCK * PITCH]", "decoded[4u * BLOCK * PITCH]", "more than 32 KB"),
+        ("gemv", "float total = 0.0f", "Real total = Real(0.0f)", "SyntaxError"),
+        ("gemv", "float total = 0.0f", "double total = 0.0f", "poisoned"),
     ],
 )
 def test_the_emulator_holds_a_kernel_to_metals_rules(plant, kernel, right, wrong, report):

@@ -35,14 +35,14 @@ def kernel_source(kernel: str, format: GroupedFormat, dtype: torch.dtype, rows: 
         "ZERO_POINT": format.zero_point,
         "GROUP_SIZE": group_size,
         "SUPER_SIZE": format.super_size if 0 < format.super_size < k else _WHOLE_ROW,
-        "RUN": math.gcd(group_size, BLOCK),
-        "RAGGED": k % BLOCK != 0,
+        "RUN": math.gcd(group_size, BLOCK),  # columns that are sure to share a group
+        "RAGGED": k % BLOCK != 0,  # only then does a kernel test for the end of a row
         "HAS_TABLE": format.table,
         "HAS_ZEROS": format.zeros,
         "HAS_OFFSETS": format.offsets,
         "HAS_SUPER": format.super_size != 0,
         "HAS_E8M0": format.scale_type == "e8m0",
-        "PERMUTED": format.permuted and kernel != "matmul",
+        "PERMUTED": format.permuted and kernel != "matmul",  # its x is gathered beforehand
     }
     # The include comes first, so that no macro can reach into Apple's headers.
     lines = ["#include <metal_stdlib>", "using namespace metal;"]
