@@ -84,6 +84,15 @@ class Simulated(Tensor):
     def __tensor_unflatten__(inner: dict[str, Tensor], device: torch.device, *sizes: Any) -> Simulated:
         return _on_device(inner["host"], device)
 
+    @property
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, other: Tensor) -> None:  # how `Module.to` casts a parameter
+        torch._C.TensorBase.data.__set__(self, other)  # type: ignore[attr-defined]
+        self.host = other.host  # type: ignore[attr-defined]
+
     def data_ptr(self) -> int:
         return self.host.data_ptr()
 
