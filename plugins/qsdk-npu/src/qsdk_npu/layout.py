@@ -1,0 +1,81 @@
+"""Between the spec's layout and Ascend's, on the device.
+
+Ascend's codes are signed, and run along N: int8 [K, N], or int32 [K, N / 8] with the low nibble first. Scales and
+offsets are [groups, N]. That is the untransposed form, which CANN recommends for grouped weights. N stays padded to
+whole tiles, and every tensor has one more dimension in front, for the pieces of a weight too wide for one product.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qsdk.backend import TILE, GroupedFormat, QuantizedWeight
+from qsdk_npu.limits import MAX_SIDE
+
+# The top bit of every code, as an int32. Flipping it turns an unsigned code u into the signed u - 2 ** (bits - 1).
+_SIGNS = {4: 0x88888888 - 2**32, 8: 0x80808080 - 2**32}
+
+
+def to_vendor(weight: QuantizedWeight, dtype: torch.dtype) -> dict[str, Tensor]:
+    format = weight.format
+    assert isinstance(format, GroupedFormat)
+    middle = 2 ** (format.bits - 1)
+    words = weight.part("codes") ^ _SIGNS[format.bits]
+    if format.bits == 4:  # [tile, word, pair of outputs, k % 2, k // 2 % 4] -> [tile, K, pair of outputs]
+        rows = _swap_nibbles(words).view(torch.int8).unflatten(2, (-1, 2, 4)).permute(0, 1, 4, 3, 2).flatten(1, 3)
+    else:
+        rows = words.view(torch.int8).unflatten(2, (-1, 4)).transpose(2, 3).flatten(1, 2)
+    codes = _to_pieces(rows[:, : format.shape[1]])
+    parts = {"codes": codes.view(torch.int32) if format.bits == 4 else codes}
+    parts["scales"] = _to_pieces(weight.part("scales").to(dtype))
+    # Ascend adds its offset where the spec subtracts a zero. It is an integer up to 128, so exact in either dtype.
+    if format.zeros:
+        parts["offsets"] = _to_pieces(middle - weight.part("zeros").to(dtype))
+    elif format.zero_point != middle:
+        parts["offsets"] = torch.full_like(parts["scales"], middle - format.zero_point)
+    if format.permuted:
+        parts["permutation"] = weight.part("permutation")
+    return parts
+
+
+def from_vendor(weight: QuantizedWeight) -> dict[str, Tensor]:
+    format = weight.format
+    assert isinstance(format, GroupedFormat)
+    spec = format.as_saved().parts
+    tiles, length, _ = spec["codes"].shape
+    unsigned = (weight.part("codes").view(torch.int32) ^ _SIGNS[format.bits]).view(torch.int8)
+    rows = _from_pieces(unsigned, tiles, TILE * format.bits // 8)
+    rows = F.pad(rows, (0, 0, 0, length * 32 // format.bits - format.shape[1]))
+    if format.bits == 4:
+        words = _swap_nibbles(_as_words(rows.unflatten(1, (-1, 4, 2)).permute(0, 1, 4, 3, 2)))
+    else:
+        words = _as_words(rows.unflatten(1, (-1, 4)).transpose(2, 3))
+    parts = {"codes": words, "scales": _from_pieces(weight.part("scales"), tiles).to(spec["scales"].dtype)}
+    if format.zeros:
+        parts["zeros"] = (2 ** (format.bits - 1) - _from_pieces(weight.part("offsets"), tiles)).to(torch.uint8)
+    if format.permuted:
+        parts["permutation"] = weight.part("permutation")
+    return parts
+
+
+def _swap_nibbles(words: Tensor) -> Tensor:
+    """Bytes that each hold two columns of one output become bytes that hold two outputs of one column, and back."""
+    even, odd = words[..., 0::2], words[..., 1::2]
+    difference = ((even >> 4) ^ odd) & 0x0F0F0F0F
+    return torch.stack([even ^ (difference << 4), odd ^ difference], dim=-1).flatten(-2)
+
+
+def _as_words(data: Tensor) -> Tensor:
+    return data.contiguous().flatten(2).view(torch.int32)
+
+
+def _to_pieces(tiles: Tensor) -> Tensor:
+    """[tiles, L, lanes] -> [pieces, L, tiles a piece * lanes]"""
+    pieces = -(-len(tiles) // (MAX_SIDE // TILE))
+    if missing := -len(tiles) % pieces:
+        tiles = F.pad(tiles, (0, 0, 0, 0, 0, missing))
+    return tiles.unflatten(0, (pieces, -1)).transpose(1, 2).contiguous().flatten(2)
+
+
+def _from_pieces(pieces: Tensor, tiles: int, lanes: int = TILE) -> Tensor:
+    return pieces.unflatten(2, (-1, lanes)).transpose(1, 2).flatten(0, 1)[:tiles]
