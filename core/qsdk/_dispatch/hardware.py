@@ -13,13 +13,15 @@ class Hardware(NamedTuple):
     device_files: str = ""  # a pattern under /dev that the driver creates
 
 
-_NO_KERNELS = "this release has no kernels for it; install {}, and the reference backend serves it"
+_TORCH = "its backend is built in, and needs {} build of torch, which brings Triton (see pytorch.org/get-started)"
+_PLUGIN = "in a clone of qsdk, run `pip install ./plugins/qsdk-{}`"
 KNOWN = (
-    Hardware("NVIDIA GPU", "cuda", _NO_KERNELS.format("a CUDA build of torch"), "nvidia[0-9]*"),
-    Hardware("AMD GPU", "rocm", _NO_KERNELS.format("a ROCm build of torch"), "kfd"),
-    Hardware("Intel GPU", "xpu", _NO_KERNELS.format("an XPU build of torch")),
-    Hardware("Apple GPU", "mps", _NO_KERNELS.format("torch on macOS 14 or later")),
-    Hardware("Ascend NPU", "npu", _NO_KERNELS.format("torch-npu"), "davinci[0-9]*"),
+    Hardware("NVIDIA GPU", "cuda", _TORCH.format("a CUDA"), "nvidia[0-9]*"),
+    Hardware("AMD GPU", "rocm", _TORCH.format("a ROCm"), "kfd"),
+    Hardware("Intel GPU", "xpu", _TORCH.format("an XPU")),
+    Hardware("Apple GPU", "mps", "its backend is built in, and needs an arm64 build of torch on macOS 14 or later"),
+    Hardware("Ascend NPU", "npu", _PLUGIN.format("npu") + "; it needs CANN and torch-npu", "davinci[0-9]*"),
+    Hardware("Intel CPU", "ipex", _PLUGIN.format("ipex") + "; it needs torch 2.8 and intel-extension-for-pytorch 2.8"),
 )
 
 
