@@ -7,8 +7,9 @@ import torch
 
 import qsdk
 from qsdk._dispatch import hardware
+from qsdk._dispatch.registry import registry
 from qsdk_backends.reference import ReferenceBackend
-from support import assert_product, install_plugin, register, run_python, run_qsdk
+from support import ROOT, assert_product, install_plugin, register, run_python, run_qsdk
 
 X = torch.ones(2, 64)
 
@@ -176,3 +177,11 @@ def test_hardware_is_seen_from_its_device_files(tmp_path):
     for name in ("davinci0", "nvidiactl"):
         (tmp_path / "dev" / name).touch()
     assert [found.backend for found in hardware.seen(tmp_path) if found.backend != "mps"] == ["npu"]
+
+
+@pytest.mark.parametrize("name", ["npu", "ipex"])
+def test_a_missing_plugin_raises_with_its_install_command(name):
+    registry().entries = [entry for entry in registry().entries if entry.name != name]
+    with pytest.raises(qsdk.QsdkError, match=f"not installed; .*`pip install ./plugins/qsdk-{name}`"):
+        qsdk.set_backend(name)
+    assert (ROOT / "plugins" / f"qsdk-{name}" / "pyproject.toml").exists()

@@ -9,6 +9,8 @@ import sys
 import pytest
 import torch
 import torch_npu
+from qsdk_npu import stand_in
+from qsdk_npu.backend import NpuBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -20,8 +22,6 @@ from qsdk._conformance.recipes import RECIPES
 from qsdk._conformance.target import Target
 from qsdk._dispatch.registry import registry
 from qsdk.backend import BackendInfo, QuantizedWeight, unpack_bits, untile
-from qsdk_npu import stand_in
-from qsdk_npu.backend import NpuBackend
 
 PRODUCT = torch.ops.npu.npu_weight_quant_batchmatmul.default
 LAUNCHES = ctypes.c_int.in_dll(ctypes.CDLL("libascendcl.so"), "mock_launches")

@@ -61,7 +61,7 @@ class IpexBackend(Backend):
 
     def matmul(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
         format = weight.format
-        if format.table and weight.part("table").tolist() != _NF4:  # a scheme is only a label: the table decides
+        if "table" in format.parts and weight.part("table").tolist() != _NF4:  # the scheme is only a label
             plain = QuantizedWeight(format.as_saved(), from_vendor(weight), weight.dtype) if format.layout else weight
             out = torch.cat([x.float() @ _decode(slab).T for _, slab in plain.slabs()], dim=1)
         else:
