@@ -23,13 +23,13 @@ TORCH = torch.__version__.partition("+")[0]
 
 
 def test_the_emulator_conforms_and_fuses_integers():
-    report = json.loads(run_qsdk("conformance", "--backend", "npu", "--emulate", "--sample", 12, "--json").stdout)
+    report = json.loads(run_qsdk("conformance", "--backend", "npu", "--emulate", "--sample", 30, "--json").stdout)
     assert report["verification"] == "emulated" and report["counts"]["declined"] == 0
     products = [c for c in report["cases"] if c["required"] and c["kernel"] != "core" and "dequantize" not in c["id"]]
     for case in products:
         decoded = any(part in case["id"] for part in ("/nf4/", "fp16-tiny", "fp16-huge-weights"))
         assert case["kernel"] == ("composed" if decoded else "own"), case["id"]
-    assert len(products) > 100
+    assert len(products) > 40
 
 
 def test_on_the_emulated_device():

@@ -1,5 +1,8 @@
 """Low-bit model weights, correct and fast on any hardware."""
 
+from qsdk import _torch  # noqa: F401  first, since it decides how torch is imported
+
+# isort: split
 from qsdk import backend, nn
 from qsdk._checkpoints.reading import read_checkpoint
 from qsdk._dispatch.choice import FallbackWarning

@@ -120,7 +120,7 @@ def _best_kernel(backend: Backend, operator: str, call: Call) -> _Offer | str:
     if operator == "dequantize":
         return refusal(backend, dataclasses.replace(call, kernel=operator)) or (operator, backend.dequantize)
     # The backend must accept each slab that it will be handed, not just the whole.
-    for format in slab_formats(call.format):
+    for format in slab_formats(call.format, backend.slab_elements):
         if reason := refusal(backend, Call("dequantize", format, torch.float32, 0, call.device)):
             return reason
     product = composed.matmul_backward if operator == "linear_backward" else composed.matmul

@@ -14,7 +14,7 @@ Product = Callable[[Tensor, QuantizedWeight, Tensor | None], Tensor]
 def matmul(backend: Backend, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
     out = x.new_empty(len(x), weight.format.shape[0])
     wide = x.float()
-    for rows, slab in weight.slabs():
+    for rows, slab in weight.slabs(backend.slab_elements):
         product = wide @ backend.dequantize(slab, torch.float32).T
         out[:, rows] = product if bias is None else product + bias[rows]
     return out
@@ -22,7 +22,7 @@ def matmul(backend: Backend, x: Tensor, weight: QuantizedWeight, bias: Tensor | 
 
 def matmul_backward(backend: Backend, grad: Tensor, weight: QuantizedWeight) -> Tensor:
     total = grad.new_zeros(len(grad), weight.format.shape[1], dtype=torch.float32)
-    for rows, slab in weight.slabs():
+    for rows, slab in weight.slabs(backend.slab_elements):
         total.addmm_(grad[:, rows].float(), backend.dequantize(slab, torch.float32))
     return total.to(grad.dtype)
 

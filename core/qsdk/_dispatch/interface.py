@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qsdk._spec.format import Format
-from qsdk._spec.weight import QuantizedWeight
+from qsdk._spec.weight import SLAB_ELEMENTS, QuantizedWeight
 
 API_VERSION = 1
 
@@ -60,6 +60,7 @@ class Backend:
     features: Collection[str] = ()
 
     gemv_rows: int = 8  # the most rows that `gemv` is ever given
+    slab_elements: int = SLAB_ELEMENTS  # how much of a weight a composed product decodes at once
     strided_input: bool = False  # True: inputs arrive with any strides, which saves the core a copy
     emulated: bool = False  # True if no real device runs the kernels; reports then say so
 

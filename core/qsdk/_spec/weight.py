@@ -84,10 +84,10 @@ class QuantizedWeight:
         moved = {name: t.to(target.device, non_blocking=non_blocking) for name, t in weight.tensors.items()}
         return QuantizedWeight(weight.format, moved, target.dtype)
 
-    def slabs(self) -> Iterator[tuple[slice, QuantizedWeight]]:
+    def slabs(self, elements: int = SLAB_ELEMENTS) -> Iterator[tuple[slice, QuantizedWeight]]:
         """Runs of whole tiles, as (outputs, weight), each small enough to decode at once. Copies nothing."""
         n = self.format.shape[0]
-        for rows in slab_rows(self.format):
+        for rows in slab_rows(self.format, elements):
             if rows.stop - rows.start == n:
                 yield rows, self
                 continue
@@ -118,10 +118,10 @@ def _as_stored(format: Format, name: str, tensor: Tensor | None) -> Tensor:
     return tensor.contiguous().view(part.stored)
 
 
-def slab_rows(format: Format) -> Iterator[slice]:
+def slab_rows(format: Format, elements: int = SLAB_ELEMENTS) -> Iterator[slice]:
     n, k = format.shape
     step = math.lcm(*(part.rows for part in format.parts.values() if part.rows)) if not format.layout else n
-    height = step * max(1, SLAB_ELEMENTS // (step * k))
+    height = step * max(1, elements // (step * k))
     return (slice(start, min(start + height, n)) for start in range(0, n, height))
 
 
@@ -130,8 +130,8 @@ def slab_of(format: Format, name: str, tensor: Tensor, rows: slice) -> Tensor:
     return tensor[rows.start // per_index : ceil_div(rows.stop, per_index)] if per_index else tensor
 
 
-def slab_formats(format: Format) -> set[Format]:
-    return {resized(format, rows.stop - rows.start) for rows in slab_rows(format)}
+def slab_formats(format: Format, elements: int) -> set[Format]:
+    return {resized(format, rows.stop - rows.start) for rows in slab_rows(format, elements)}
 
 
 @functools.lru_cache(maxsize=1024)
