@@ -141,7 +141,7 @@ def test_experts_of_several_widths_are_decoded_with_a_warning(tmp_path):
         assert relative_error(qsdk.load_pretrained(tmp_path)(IDS).logits, twin(IDS).logits) < 1e-5
 
 
-@pytest.mark.parametrize(("damage", "message"), [("missing", "has 6 matrices for"), ("bias", "is a bias")])
+@pytest.mark.parametrize(("damage", "message"), [("missing", "has 3 matrices for"), ("bias", "is a bias")])
 def test_a_damaged_expert_is_named(damage, message, tmp_path):
     writers.save_experts_apart(tmp_path, tiny_moe("qwen3_moe"), writers.gptq)
     tensors = load_file(file := tmp_path / "model.safetensors")
