@@ -90,7 +90,9 @@ def test_f29_fused_experts_quantize_save_and_load(family, tmp_path):
     twin = dequantized_twin(dense, model)
     assert "model.layers.1.mlp.experts.down_proj" in model.quantization_report.quantized
     model.save_pretrained(tmp_path / "saved")
-    places = {"model.layers": "disk"} | dict.fromkeys(("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"), "cpu")
+    places = {"model.layers": "disk"} | dict.fromkeys(
+        ("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"), "cpu"
+    )
     for loaded in (
         model,
         copy.deepcopy(model),
@@ -120,7 +122,9 @@ def alternating(**options):
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
-@pytest.mark.parametrize("writer", [writers.awq, writers.bitsandbytes, writers.vptq, alternating(scattered=1, symmetric=1)])
+@pytest.mark.parametrize(
+    "writer", [writers.awq, writers.bitsandbytes, writers.vptq, alternating(scattered=1, symmetric=1)]
+)
 def test_experts_stored_apart_stay_packed(family, writer, tmp_path):
     twin = writers.save_experts_apart(tmp_path / "theirs", tiny_moe(family), writer)
     model = qsdk.load_pretrained(tmp_path / "theirs")

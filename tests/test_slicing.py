@@ -40,7 +40,9 @@ def test_any_split_of_a_grouped_weight_keeps_every_value(recipe, n, k, dim, data
     assert_round_trip(drawn(recipe, n, k), sizes, dim)
 
 
-@pytest.mark.parametrize(("recipe", "dim"), [("nf4", 0), ("nf4", 1), ("gptq", 0), ("q4_k", 1), ("int3-asym", 1), ("vptq", 1)])
+@pytest.mark.parametrize(
+    ("recipe", "dim"), [("nf4", 0), ("nf4", 1), ("gptq", 0), ("q4_k", 1), ("int3-asym", 1), ("vptq", 1)]
+)
 def test_aligned_pieces_cost_nothing_and_join_to_the_same_bytes(recipe, dim):
     weight = drawn(recipe, 512, 512)
     pieces, whole = assert_round_trip(weight, 256, dim)

@@ -156,9 +156,9 @@ def save(folder, layers, config=None, dense=None):
     return folder
 
 
-def save_model(folder, writer, **options):
+def save_model(folder, writer, sizes=(), **options):
     """Returns the dense model that the checkpoint stands for."""
-    model, layers = tiny_llama(intermediate_size=128, num_hidden_layers=1), {}
+    model, layers = tiny_llama(**{"intermediate_size": 128, "num_hidden_layers": 1, **dict(sizes)}), {}
     for name, module in model.model.named_modules(prefix="model"):
         if isinstance(module, torch.nn.Linear):
             layers[name] = writer(*module.weight.shape, **options)
@@ -210,7 +210,9 @@ WRITERS = [gptq, awq, bitsandbytes, compressed_tensors, torchao, vptq]
 def save_experts_apart(folder, model, writer):
     """Each expert as three quantized layers, under the names that real files have. Gives `model` their values."""
     mixtral, layers = model.config.model_type == "mixtral", {}
-    block, leaves = ("block_sparse_moe", ("w1", "w3", "w2")) if mixtral else ("mlp", ("gate_proj", "up_proj", "down_proj"))
+    block, leaves = (
+        ("block_sparse_moe", ("w1", "w3", "w2")) if mixtral else ("mlp", ("gate_proj", "up_proj", "down_proj"))
+    )
     for number, layer in enumerate(model.model.layers):
         for index, (gate_up, down) in enumerate(zip(*(p.data for p in layer.mlp.experts.parameters()), strict=True)):
             for leaf, matrix in zip(leaves, (*gate_up.chunk(2), down), strict=True):

@@ -1,0 +1,15 @@
+"""Every rank runs these tests in step. Each writes its own copy of a checkpoint, from the same seed."""
+
+import datetime
+
+import pytest
+import torch.distributed
+from torch.distributed.device_mesh import init_device_mesh
+
+
+@pytest.fixture(scope="session", autouse=True)
+def mesh():
+    torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+    yield init_device_mesh("cpu", (torch.distributed.get_world_size(),))
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()

@@ -1,0 +1,54 @@
+"""Starts the tests in on_ranks under torchrun, on gloo over loopback."""
+
+import sys
+
+import pytest
+import torch
+
+import qsdk
+import writers
+from support import ROOT, run_python
+
+qlora = pytest.importorskip("qlora", reason="peft is not installed")
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": 1}
+
+
+def torchrun(ranks, *arguments, **environment):
+    where = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    return run_python(
+        "-m", "torch.distributed.run", *where, "--nproc-per-node", ranks, *arguments, **LOOPBACK, **environment
+    )
+
+
+def on_ranks(ranks, *files, options=(), **environment):
+    paths = [ROOT / "tests" / "on_ranks" / file for file in files]
+    done = torchrun(ranks, "-m", "pytest", "-xq", "-p", "no:cacheprovider", *options, *paths, **environment)
+    assert done.stdout.count(" passed") == ranks
+
+
+def test_tensor_parallel_on_four_ranks():
+    on_ranks(4, "check_tensor_parallel.py", options=["-k", "share or part_of_a_mesh"])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_on_two_ranks_and_then_on_one(tmp_path):
+    for name in ("base", "other"):
+        writers.save_model(tmp_path / name, writers.bitsandbytes)
+    model = qlora.build(tmp_path / "base")
+    losses = qlora.train(model, optimizer := qlora.optimizer_for(model), 4)
+    qlora.save(model, optimizer, tmp_path / "saved by one")
+    losses = torch.cat([losses, qlora.train(model, optimizer, 4)])
+    assert losses[-1] < losses[0] - 0.3
+    torch.save(losses, tmp_path / "losses.pt")
+
+    on_ranks(2, "check_tensor_parallel.py", "check_fsdp.py", SHARED_FOLDER=tmp_path)
+
+    model = qlora.build(tmp_path / "other")  # so the packed weights too must come from the checkpoint
+    qlora.resume(model, optimizer := qlora.optimizer_for(model), tmp_path / "saved by ranks")
+    assert qlora.train(model, optimizer, 4) == pytest.approx(losses[4:], rel=1e-4)
+
+
+def test_a_plan_needs_ranks(tmp_path):
+    writers.save_model(tmp_path, writers.gptq)
+    with pytest.raises(qsdk.QsdkError, match="torchrun"):
+        qsdk.load_pretrained(tmp_path, tp_plan="auto")
