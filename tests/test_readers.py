@@ -1,11 +1,17 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
 
 import qsdk
+from qsdk._checkpoints.files import locate
 from qsdk._checkpoints.readers.gguf.blocks import BLOCKS, Record, block_layer
+from qsdk._checkpoints.reading import open_checkpoint
 from qsdk._checkpoints.stored import in_file
 from qsdk._spec.quantizer import requantize
+from qsdk._spec.slicing import COLUMNS, OUTPUTS
+from qsdk.nn import QuantizedLinear
 from support import relative_error, tiny_llama
 from writers import awq, bitsandbytes, compressed_tensors, gptq, save, save_gguf, torchao, vptq
 
@@ -44,6 +50,20 @@ def test_f32_a_layer_reads_back_exactly(writer, n, k, options, tmp_path):
             assert torch.equal(qsdk.dequantize(weight, torch.float32), layer[2])
     if writer is not vptq:
         assert_requantizes(weight)
+        assert_pieces_read_alone(open_checkpoint(locate(tmp_path)).layers["proj"])
+        ours = QuantizedLinear.from_qweight(weight).state_dict(), {"quant_method": "qsdk"}, None
+        assert_pieces_read_alone(open_checkpoint(locate(save(tmp_path / "ours", {"proj": ours}))).layers["proj"])
+
+
+def assert_pieces_read_alone(layer):
+    """As tensor parallelism reads them."""
+    whole = qsdk.dequantize(layer.load(torch.float32))
+    for dim, length in zip((OUTPUTS, COLUMNS), whole.shape, strict=True):
+        cuts = sorted({0, length // 3, length // 2, min(64, length), min(256, length), length})
+        for span in itertools.starmap(range, itertools.pairwise(cuts)):
+            piece, columns = layer.load_piece(span, dim)
+            expected = whole.narrow(dim, span.start, len(span)) if columns is None else whole[:, columns]
+            assert torch.equal(qsdk.dequantize(piece), expected)
 
 
 def assert_requantizes(weight):
@@ -100,7 +120,8 @@ def test_each_gguf_type_decodes_as_the_gguf_package_does(kind, tmp_path, backend
     data = data[(peaks > 1e-3) & (peaks < 1e3)][:140].reshape(70, -1)
     file.write_bytes(data.tobytes())
     tensor = in_file(file, "t", (70, 2, block.size), torch.uint8, 0, data.size)
-    weight = block_layer(Record(tensor, kind, 0), None).load(torch.float32)
+    weight = block_layer(Record(tensor, kind), None).load(torch.float32)
+    assert_pieces_read_alone(block_layer(Record(tensor, kind), torch.arange(70).view(-1, 2, 5).mT.flatten()))
     assert torch.equal(qsdk.dequantize(weight), torch.from_numpy(gguf.dequantize(data, reference)))
     assert_requantizes(weight)
 

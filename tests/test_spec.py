@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 import qsdk
 from qsdk._conformance import oracle
+from qsdk._conformance.recipes import RECIPES, recipe_format
 from qsdk._spec.format import GroupedFormat, parse_format
 from qsdk._spec.slicing import take_rows
 from qsdk.backend import QuantizedWeight, pack_bits, tile, unpack_bits, untile
@@ -28,7 +29,7 @@ def test_packing_is_one_little_endian_number(bits, count):
 def test_the_documented_example_decodes(backend):
     format = GroupedFormat(shape=(1, 8), scheme="int4", bits=4, group_size=8, scale_type="bfloat16", zero_point=8)
     codes = torch.zeros(1, 4, 64, dtype=torch.int32)
-    scales = torch.zeros(1, 1, 64, dtype=torch.int16)
+    scales = torch.zeros(1, 1, 32, dtype=torch.int32)
     codes[0, 0, 0], scales[0, 0, 0] = 0x76543210, 0x3F00
     weight = QuantizedWeight(format, {"codes": codes, "scales": scales}, torch.float32)
     expected = [[-4, -3.5, -3, -2.5, -2, -1.5, -1, -0.5]]
@@ -82,6 +83,19 @@ def test_f3_a_weight_checks_its_tensors(damage, error, words):
     with pytest.raises(error, match=words) as caught:
         QuantizedWeight(weight.format, {**weight.tensors, "scales": damage(weight.tensors["scales"])}, weight.dtype)
     assert isinstance(caught.value, qsdk.QsdkError)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_every_stored_type_is_one_that_nccl_and_gloo_can_send(recipe):
+    stored = {dtype for _, _, dtype in recipe_format(recipe, 70, 201).stored}
+    assert stored <= {torch.int32, torch.uint8, torch.int8}
+
+
+def test_reals_may_come_in_their_own_dtype_and_from_any_address():
+    weight = qsdk.quantize(torch.randn(8, 64))
+    shifted = torch.cat([torch.zeros(1).bfloat16(), weight.part("scales").flatten()])[1:].view(1, 2, 64)
+    twin = QuantizedWeight(weight.format, {**weight.tensors, "scales": shifted}, weight.dtype)
+    assert torch.equal(twin.tensors["scales"], weight.tensors["scales"])
 
 
 def test_a_weight_is_a_pytree_and_can_be_copied():

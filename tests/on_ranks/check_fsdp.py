@@ -42,6 +42,12 @@ def test_ranks_resume_what_one_process_saved(mesh):
     assert train(model, optimizer, 4, mesh) == pytest.approx(expected[4:], rel=1e-4)
 
 
+def test_qlora_under_ddp(mesh):
+    model = torch.nn.parallel.DistributedDataParallel(qlora.build(SHARED / "base"))
+    expected = torch.load(SHARED / "losses.pt", weights_only=True)
+    assert train(model, qlora.optimizer_for(model), 4, mesh) == pytest.approx(expected[:4], rel=1e-4)
+
+
 def test_mixed_precision_leaves_the_packed_integers_alone(mesh):
     model = shard(qlora.build(SHARED / "base"), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     expected = torch.load(SHARED / "losses.pt", weights_only=True)

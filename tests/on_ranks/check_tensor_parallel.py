@@ -53,14 +53,20 @@ def test_a_rank_reads_and_holds_its_share(writer, mesh, tmp_path, bytes_read):
     assert torch.equal(*(m.generate(IDS[:1], max_new_tokens=3, do_sample=False) for m in (model, whole)))
 
 
+def saved(model, folder):
+    """transformers writes on rank 0 alone, so the others take its folder."""
+    model.save_pretrained(folder)
+    torch.distributed.broadcast_object_list(first := [folder])
+    return first[0]
+
+
 @pytest.mark.parametrize("tied", [False, True])
 def test_quantizing_on_load_gives_the_codes_of_one_process(tied, tmp_path):
-    tiny_llama(tied, attention_bias=True, mlp_bias=True).apply(_with_bias).save_pretrained(tmp_path / "dense")
+    dense = saved(tiny_llama(tied, attention_bias=True, mlp_bias=True).apply(_with_bias), tmp_path / "dense")
     for options in ("nf4", qsdk.QuantizationConfig("int4", group_size=-1, symmetric=False, embeddings=True), None):
-        whole = qsdk.load_pretrained(tmp_path / "dense", quantize=options)
-        assert_same_logits(qsdk.load_pretrained(tmp_path / "dense", quantize=options, tp_plan="auto"), whole)
-        whole.save_pretrained(tmp_path / "ours")
-        assert_same_logits(qsdk.load_pretrained(tmp_path / "ours", tp_plan="auto"), whole)
+        whole = qsdk.load_pretrained(dense, quantize=options)
+        assert_same_logits(qsdk.load_pretrained(dense, quantize=options, tp_plan="auto"), whole)
+        assert_same_logits(qsdk.load_pretrained(saved(whole, tmp_path / "ours"), tp_plan="auto"), whole)
 
 
 def _with_bias(module):
@@ -118,7 +124,7 @@ def test_torchs_own_styles_are_refused(mesh):
         parallelize_module(make_layer(256, 256), mesh, torch_styles.ColwiseParallel())(torch.ones(1, 256))
 
 
-@pytest.mark.parametrize("source", ["fused", "quantize", "apart", "mxfp4"])
+@pytest.mark.parametrize("source", ["dense", "quantize", "ours", "apart", "mxfp4"])
 def test_experts_are_shared_out(source, mesh, tmp_path):
     options = {"quantize": "nf4"} if source == "quantize" else {}
     if source == "apart":
@@ -126,7 +132,8 @@ def test_experts_are_shared_out(source, mesh, tmp_path):
     elif source == "mxfp4":
         writers.save_mxfp4(tmp_path, tiny_moe("gpt_oss"))
     else:
-        tiny_moe("qwen3_moe").save_pretrained(tmp_path)
+        model = tiny_moe("qwen3_moe")
+        tmp_path = saved(qsdk.quantize_model(model, quiet=True) if source == "ours" else model, tmp_path)
     whole, model = (qsdk.load_pretrained(tmp_path, tp_plan=plan, **options) for plan in (None, "auto"))
     assert_same_logits(model, whole)
     held = [sum(p.nbytes for p in m.model.layers[0].mlp.experts.parameters()) for m in (model, whole)]

@@ -8,8 +8,9 @@ from torch.distributed.device_mesh import init_device_mesh
 
 
 @pytest.fixture(scope="session", autouse=True)
-def mesh():
+def mesh(request):
     torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
     yield init_device_mesh("cpu", (torch.distributed.get_world_size(),))
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
+    if not request.session.testsfailed:  # a rank that failed is out of step, and would wait for the timeout
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()

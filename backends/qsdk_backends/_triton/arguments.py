@@ -5,6 +5,8 @@ from collections import namedtuple
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from qsdk.backend import TILE, CodebookFormat, Format, GroupedFormat, QuantizedWeight
 
 MAX_SIDE = 2**30  # leaves a block's 32-bit row and column numbers room to run past the end
@@ -62,4 +64,8 @@ def describe(weight: QuantizedWeight) -> tuple[Any, Constants]:
     kind: Any = _Grouped if fixed.kind == "grouped" else _Codebook
     if kind is _Grouped and fixed.tiled:
         n += -n % TILE  # padding may be read, and a mask in whole tiles lets loads be vectors
-    return kind(*map(weight.tensors.get, kind._fields[:-2]), n, k), fixed
+    parts = weight.format.parts
+    tensors = {
+        name: t.view(torch.int16) if parts[name].dtype.itemsize == 2 else t for name, t in weight.tensors.items()
+    }
+    return kind(*map(tensors.get, kind._fields[:-2]), n, k), fixed

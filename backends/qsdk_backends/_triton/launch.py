@@ -13,6 +13,7 @@ from qsdk_backends._triton.tiles import Tile
 
 SLAB_ELEMENTS = 2**26  # of decoded weight, and of float32 sums, that the dense product holds at once
 MAX_SPLITS = 16
+BLOCK_REGISTERS = 2**16  # on every NVIDIA GPU
 
 
 class Launch(NamedTuple):
@@ -21,9 +22,12 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]
     warps: int
     stages: int = 1
+    registers: int = 0
 
     def run(self, warmup: bool = False) -> Any:
         options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+        if self.registers:
+            options["maxnreg"] = min(self.registers, 255, BLOCK_REGISTERS // (32 * self.warps))
         return self.kernel.run(*self.arguments, grid=self.grid, warmup=warmup, **options)
 
     def compile(self) -> Any:
@@ -74,7 +78,8 @@ def fused(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, tile: Tile, u
     sums = out if direct else x.new_empty(splits, m, n, dtype=torch.float32)
     sizes = (tile.outputs, tile.columns, tile.rows)[: 2 + (tile.kernel == "matmul")]
     arguments = (x, w, bias if direct else None, sums, m, n, _blocks(steps, splits), fixed, *sizes)
-    launches = [Launch(getattr(kernels, tile.kernel), (programs, splits), arguments, tile.warps, tile.stages)]
+    kernel = getattr(kernels, tile.kernel)
+    launches = [Launch(kernel, (programs, splits), arguments, tile.warps, tile.stages, tile.registers)]
     if not direct:
         launches.append(finish(sums, x if may_overflow else None, weight, bias, out))
     return Fused(x, sums, out, launches)

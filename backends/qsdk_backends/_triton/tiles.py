@@ -26,6 +26,7 @@ class Tile:
     warps: int
     stages: int
     fill: int  # K is split until there are this many programs for each multiprocessor
+    registers: int = 0  # NVIDIA only: a thread may use this many. Given no limit, ptxas spills to keep under its own.
 
     def __post_init__(self) -> None:
         numbers = {name: value for name, value in vars(self).items() if name != "kernel"}

@@ -35,17 +35,17 @@ class XpuBackend(TritonBackend):
         return super().supports(call)
 
     def prepare(self, weight: QuantizedWeight) -> dict[str, Tensor]:
-        format, tensors = weight.format, dict(weight.tensors)
+        format, tensors = weight.format, {name: weight.part(name) for name in weight.tensors}
         assert isinstance(format, GroupedFormat)
         if format.zeros and tensors["zeros"].max() > 127:  # oneDNN reads them as signed
             return tensors
-        n = format.shape[0]
-        zeros = tensors["zeros"] if format.zeros else torch.full_like(tensors["scales"], format.zero_point).byte()
-        by_group = {"scales": untile(tensors["scales"], n).T, "zeros": untile(zeros, n).T}
+        n, scales = format.shape[0], weight.part("scales")
+        zeros = tensors["zeros"] if format.zeros else torch.full_like(scales, format.zero_point, dtype=torch.uint8)
+        by_group = {"scales": untile(scales, n).T, "zeros": untile(zeros, n).T}
         return {**tensors, "codes": untile(tensors["codes"], n), **by_group}
 
     def unprepare(self, weight: QuantizedWeight) -> dict[str, Tensor]:
-        tensors = weight.tensors
+        tensors = {name: weight.part(name) for name in weight.tensors}
         if constants(weight.format).tiled:
             return tensors
         return {
@@ -64,7 +64,7 @@ class XpuBackend(TritonBackend):
         if format.permuted:
             x = x.index_select(1, parts["permutation"])
         with self._on(weight.device):
-            out = _int4_product(x, parts["codes"], format.group_size, parts["scales"].view(x.dtype), parts["zeros"])
+            out = _int4_product(x, parts["codes"], format.group_size, weight.part("scales"), parts["zeros"])
             if x.dtype == torch.float16:
                 sums, out = out[None], torch.empty_like(out)
                 launch.finish(sums, x, weight, None, out).run()

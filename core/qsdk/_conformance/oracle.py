@@ -37,7 +37,9 @@ class Dense:
 
 
 def arrays(weight: QuantizedWeight) -> dict[str, Array]:
-    return {name: tensor.detach().cpu().numpy() for name, tensor in weight.tensors.items()}
+    """With an integer for each real."""
+    stored = {name: tensor.detach().cpu().numpy() for name, tensor in weight.tensors.items()}
+    return {name: a.view("<i2") if weight.format.parts[name].dtype.itemsize == 2 else a for name, a in stored.items()}
 
 
 def decode(weight: QuantizedWeight) -> Dense:

@@ -23,8 +23,6 @@ SCALE_TYPES = {
     "float16": torch.float16,
     "e8m0": torch.uint8,  # 2 ** (byte - 127)
 }
-# Floats are stored as integers of the same bits, so that casting a model cannot round them.
-_BIT_PATTERNS = {torch.float32: torch.int32, torch.bfloat16: torch.int16, torch.float16: torch.int16}
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -55,8 +53,12 @@ class Part(NamedTuple):
     rows: int = 0  # outputs covered by each index of its first dimension; 0 if all outputs share it
 
     @property
-    def stored(self) -> torch.dtype:
-        return _BIT_PATTERNS.get(self.dtype, self.dtype)
+    def stored(self) -> tuple[tuple[int, ...], torch.dtype]:
+        """Integers with the same bytes, which no cast of a model can round. Not int16: NCCL and gloo refuse it."""
+        if self.dtype.itemsize != 2:
+            return self.shape, torch.int32 if self.dtype == torch.float32 else self.dtype
+        *lead, last = self.shape or (1,)
+        return ((*lead, last * 2), torch.uint8) if last % 2 else ((*lead, last // 2), torch.int32)
 
 
 class VendorLayout(NamedTuple):
@@ -108,7 +110,7 @@ class Format:
         text = json.dumps({"version": VERSION, "kind": self.kind, **settings}, separators=(",", ":"))
         object.__setattr__(self, "text", text)
         object.__setattr__(self, "parts", parts)
-        object.__setattr__(self, "stored", tuple((name, p.shape, p.stored) for name, p in parts.items()))
+        object.__setattr__(self, "stored", tuple((name, *p.stored) for name, p in parts.items()))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return parse_format, (self.text,)

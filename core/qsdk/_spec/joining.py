@@ -74,7 +74,7 @@ def _join_outputs(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
         if not format.parts[name].rows:
             return _shared(weights, name)
         if isinstance(format, GroupedFormat):
-            return tile(torch.cat([untile(weight.tensors[name], weight.shape[0]) for weight in weights]))
+            return tile(torch.cat([untile(weight.part(name), weight.shape[0]) for weight in weights]))
         return torch.cat([weight.tensors[name] for weight in weights])
 
     return QuantizedWeight(format, {name: joined(name) for name in format.parts}, weights[0].dtype)
@@ -134,5 +134,5 @@ def _join_codebooks(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
         raise MismatchError("codebooks that differ can be joined along K only if each has the same number of columns")
     shape = (first.shape[0], sum(weight.shape[1] for weight in weights))
     format = dataclasses.replace(first, shape=shape, codebooks=joined.shape[1])
-    tensors.update({name: torch.cat([weight.tensors[name] for weight in weights]) for name in side_by_side})
+    tensors.update({name: torch.cat([weight.part(name) for weight in weights]) for name in side_by_side})
     return QuantizedWeight(format, {**tensors, "indices": codebook_indices(joined, format)}, weights[0].dtype)

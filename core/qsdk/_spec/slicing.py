@@ -98,8 +98,8 @@ def take_rows(weight: QuantizedWeight, rows: Tensor) -> QuantizedWeight:
         raise InvalidValueError(f"rows can be taken only from a grouped [N, K] weight, not from {format}")
     tiles, lanes = rows // TILE, rows % TILE
     tensors = {
-        name: tile(tensor[tiles, :, lanes]) if format.parts[name].rows else tensor
-        for name, tensor in weight.tensors.items()
+        name: tile(weight.part(name)[tiles, :, lanes]) if part.rows else weight.tensors[name]
+        for name, part in format.parts.items()
     }
     return QuantizedWeight(resized(format, len(rows)), tensors, weight.dtype)
 
@@ -143,7 +143,7 @@ def cut_stored_columns(weight: QuantizedWeight, span: range, piece: Format | Non
         return take_columns(weight, torch.arange(span.start, span.stop, device=weight.device), piece)
     assert isinstance(format, CodebookFormat) and isinstance(piece, CodebookFormat)
     first, column = divmod(max(0, span.start - format.outlier_columns), format.codebook_columns)
-    books, tensors = slice(first, first + piece.codebooks), dict(weight.tensors)
+    books, tensors = slice(first, first + piece.codebooks), {name: weight.part(name) for name in format.parts}
     fields = codebook_fields(weight)[:, books, column : column + piece.codebook_columns]
     tensors["indices"] = codebook_indices(fields, piece)
     own = tensors["permutation"][span.start : span.stop] if format.permuted else slice(span.start, span.stop)
@@ -173,7 +173,7 @@ def by_column(weight: QuantizedWeight, name: str, rows: slice, columns: Tensor) 
     """A grouped weight's codes, scales or the like at some stored columns: [tiles, 64, columns]."""
     format = weight.format
     assert isinstance(format, GroupedFormat)
-    stored = slab_of(format, name, weight.tensors[name], rows).transpose(1, 2)
+    stored = slab_of(format, name, weight.part(name), rows).transpose(1, 2)
     values = unpack_bits(stored, format.bits, format.shape[1]) if name == "codes" else stored
     return values[..., columns // width_of(format, name)]
 
@@ -194,4 +194,4 @@ def store(weight: QuantizedWeight, name: str, rows: slice, values: Tensor) -> No
     """The inverse of `by_column`, from one value for each entry."""
     assert isinstance(weight.format, GroupedFormat)
     stored = pack_bits(values, weight.format.bits) if name == "codes" else values
-    slab_of(weight.format, name, weight.tensors[name], rows).copy_(stored.transpose(1, 2))
+    slab_of(weight.format, name, weight.part(name), rows).copy_(stored.transpose(1, 2))

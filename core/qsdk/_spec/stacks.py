@@ -29,7 +29,7 @@ def widened(weight: QuantizedWeight, format: Format) -> QuantizedWeight:
     tensors = dict(weight.tensors)
     if "zeros" in format.parts and "zeros" not in tensors:
         assert isinstance(weight.format, GroupedFormat)
-        tensors["zeros"] = torch.full_like(tensors["scales"], weight.format.zero_point, dtype=torch.uint8)
+        tensors["zeros"] = torch.full_like(weight.part("scales"), weight.format.zero_point, dtype=torch.uint8)
         tensors["zeros"][-1, :, (format.shape[0] - 1) % tensors["zeros"].shape[-1] + 1 :] = 0  # padding
     if format.permuted and "permutation" not in tensors:
         tensors["permutation"] = torch.arange(format.shape[1], dtype=torch.int32, device=weight.device)

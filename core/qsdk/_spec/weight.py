@@ -22,7 +22,7 @@ SLAB_ELEMENTS = 2**19  # dense values that tile-by-tile code holds at once, unle
 class QuantizedWeight:
     """An [N, K] matrix in few bits, or a stack of them. Get one from `qsdk.quantize`, a checkpoint or a layer.
 
-    `tensors` is what gets saved, with floats as integer bit patterns; `part` gives them their own dtype.
+    `tensors` is what gets saved, with the bytes of floats held as integers; `part` gives them their own dtype.
     `dtype` is only the default for `dequantize`: a product follows its input.
     """
 
@@ -69,8 +69,9 @@ class QuantizedWeight:
 
     def part(self, name: str) -> Tensor:
         """A view of one tensor in the dtype that its bits mean."""
-        tensor, dtype = self.tensors[name], self.format.parts[name].dtype
-        return tensor if tensor.dtype == dtype else tensor.view(dtype)
+        tensor, (shape, dtype, _) = self.tensors[name], self.format.parts[name]
+        view = tensor if tensor.dtype == dtype else tensor.view(dtype)
+        return view if shape else view.view(())
 
     def to(self, *args: Any, **kwargs: Any) -> QuantizedWeight:
         """As `Tensor.to`. A dtype changes only `dtype`: codes and scales are never rounded."""
@@ -129,11 +130,14 @@ def _as_stored(format: Format, name: str, tensor: Tensor | None) -> Tensor:
     part = format.parts[name]
     if tensor is None:
         raise InvalidValueError(f"{format} needs a {name} tensor, and there is none")
-    if tensor.shape != part.shape:
-        raise MismatchError(f"{name} has shape {list(tensor.shape)}, but {format} needs {list(part.shape)}")
-    if tensor.dtype != part.dtype:
-        raise InvalidTypeError(f"{name} has dtype {tensor.dtype}, but {format} stores it as {part.stored}")
-    return tensor.contiguous().view(part.stored)
+    shape, stored = part.stored
+    if tensor.dtype not in (part.dtype, stored):
+        raise InvalidTypeError(f"{name} has dtype {tensor.dtype}, but {format} stores it as {stored}")
+    if tensor.shape != (needed := shape if tensor.dtype == stored else part.shape):
+        raise MismatchError(f"{name} has shape {list(tensor.shape)}, but {format} needs {list(needed)}")
+    flat = tensor.contiguous().view(-1)
+    aligned = flat.storage_offset() * flat.element_size() % stored.itemsize == 0
+    return (flat if aligned else flat.clone()).view(stored).view(shape)
 
 
 def slab_rows(format: Format, elements: int = SLAB_ELEMENTS) -> Iterator[slice]:
