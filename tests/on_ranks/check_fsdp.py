@@ -63,7 +63,7 @@ def test_a_sharded_model_runs_again_and_again_and_gathers(kind, tmp_path):
         writers.save_model(tmp_path, writers.vptq if kind == "vptq" else partial(writers.gptq, scattered=True))
         return qsdk.load_pretrained(tmp_path)
 
-    source, other, full = build(), shard(build()), StateDictOptions(full_state_dict=True)
+    source, other, full = build(), shard(build(), reshard_after_forward=True), StateDictOptions(full_state_dict=True)
     with torch.no_grad():
         expected = source(qlora.BATCH).logits
         shard(source)
