@@ -77,6 +77,12 @@ def test_f31_a_file_of_format_version_1_opens():
         torch.testing.assert_close(qsdk.dequantize(weight).double().sum(0), expected[f"sums.{name}"])
 
 
+@pytest.mark.parametrize("setting", [{"max_window_layers": 94}, {"time_step_limit": [0.0, float("inf")]}])
+def test_a_config_is_read_as_transformers_reads_it(setting, tmp_path):
+    tiny_llama(**setting).save_pretrained(tmp_path)
+    assert setting.items() <= qsdk.load_pretrained(tmp_path).config.to_dict().items()
+
+
 def test_a_later_format_version_is_refused(tmp_path):
     qsdk.quantize_model(tiny_llama()).save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())

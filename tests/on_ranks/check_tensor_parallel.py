@@ -140,6 +140,21 @@ def test_experts_are_shared_out(source, mesh, tmp_path):
     assert held[0] * mesh.size() / held[1] == pytest.approx(1, abs=0.06)
 
 
+def test_attention_sinks_follow_their_heads(tmp_path):
+    model = tiny_moe("granitemoe_swa")
+    for layer in model.model.layers:
+        layer.self_attn.sinks.data.normal_()
+    assert_same_logits(qsdk.load_pretrained(saved(model, tmp_path), tp_plan="auto"), model)
+
+
+def test_experts_with_a_norm_of_their_own_stay_whole(tmp_path):
+    model = tiny_moe("ergo", num_experts=4, moe_intermediate_size=32, mlp_layer_types=["sparse"] * 2)
+    for parameter in model.model.layers[0].mlp.experts.post_expert_norm.parameters():
+        parameter.data.normal_()
+    with pytest.warns(UserWarning, match="more than its projections"):
+        assert_same_logits(qsdk.load_pretrained(saved(model, tmp_path), tp_plan="auto"), model)
+
+
 def test_a_plan_of_ones_own_on_part_of_a_mesh(mesh, tmp_path):
     dense = writers.save_model(tmp_path, writers.gptq)
     grid = init_device_mesh("cpu", (mesh.size() // 2, 2), mesh_dim_names=("dp", "tp"))

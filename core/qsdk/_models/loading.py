@@ -25,6 +25,7 @@ from qsdk._spec.format import check_activations, check_float
 
 # transformers takes some values of these as the name of code to download and run.
 _CODE_KEYS = ("attn_implementation", "experts_implementation", "auto_map", "custom_generate")
+_HARMLESS_DEPTH = 256  # some such keys build nothing, like Qwen's max_window_layers, and may pass a small model's depth
 
 
 def load_pretrained(
@@ -173,6 +174,7 @@ def describe_model(checkpoint: Checkpoint, config: Any = None, **options: Any) -
     if str(values.get("model_type")).lower() not in transformers.CONFIG_MAPPING:
         raise CheckpointError(f"{where}: model_type {values.get('model_type')!r} is unknown to this transformers")
     try:
+        values = transformers.PreTrainedConfig._decode_special_floats(values)  # its spelling of infinity
         values.update(model_type=values["model_type"].lower(), dtype=checkpoint.dtype, torch_dtype=None)
         config = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
         for name in [name for name in options if hasattr(config, name)]:
@@ -200,7 +202,7 @@ def _check_depth(values: dict[str, Any], checkpoint: Checkpoint, where: Path) ->
         elif (
             type(value) is int
             and str(key).endswith(("_layers", "n_layer"))
-            and value > len(checkpoint.dense) + len(checkpoint.layers)
+            and value > max(_HARMLESS_DEPTH, len(checkpoint.dense) + len(checkpoint.layers))
         ):
             raise CheckpointError(f"{where}: {key} is {value}, which is more than the checkpoint has tensors")
         elif type(value) is int and key == "num_labels" and value > checkpoint.file_bytes:

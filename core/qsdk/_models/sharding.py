@@ -6,6 +6,7 @@ import copy
 import fnmatch
 import os
 import re
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +21,7 @@ from qsdk._checkpoints.layer import StoredLayer, StoredStack, Window
 from qsdk._checkpoints.stored import Stored, blaming
 from qsdk._dispatch.selection import default_device
 from qsdk._errors import InvalidTypeError, InvalidValueError, QsdkError, unknown
-from qsdk._models.experts import is_experts
+from qsdk._models.experts import experts_obstacle, is_experts
 from qsdk._models.on_load import OnLoad
 from qsdk._models.skeleton import Fit
 from qsdk._parallel.layers import ParallelExperts, own_span
@@ -37,7 +38,8 @@ STYLES: dict[str, LinearStyle | None] = {
     "rowwise": RowwiseParallel(),
     "rowwise_split_input": RowwiseParallel(input_layouts=Replicate()),
     # These are right with the module left whole on every rank.
-    **dict.fromkeys(("replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj", "embedding_rowwise")),
+    **dict.fromkeys(("replicate", "replicated_with_grad_allreduce", "local_params")),
+    **dict.fromkeys(("mla_kv_a_proj", "embedding_rowwise", "embedding_colwise")),
 }
 
 
@@ -77,16 +79,23 @@ class Sharding:
             unused.pop(pattern, None)  # type: ignore[arg-type]
             if pattern is None or not (style := STYLES[plan[pattern]]):
                 continue
-            if name in tied and style.layouts == (Replicate(), Replicate()):
-                continue  # a piece would be a second copy of what the embedding holds anyway
+            if style.layouts == (Replicate(), Replicate()) and (name in tied or self._is_odd_head(model, module)):
+                continue  # it may stay whole, and a piece of a tied head would be a second copy of the embedding's
             try:
-                self._shrink_linear(model, name, module, style, fit, on_load)
+                if isinstance(module, nn.Parameter) and module.dim() == 1 and plan[pattern] == "colwise":
+                    self._shrink_vector(model, name, module, fit)
+                else:
+                    self._shrink_linear(model, name, module, style, fit, on_load)
             except QsdkError as error:
                 raise type(error)(f"cannot shard {name}: {error}") from None
         if unused and isinstance(self._plan, dict):
             raise InvalidValueError(f"tp_plan names {next(iter(unused))!r}, but the model has no such module")
         for name, module in experts.items():
-            self._shrink_experts(model, name, module, fit, on_load)
+            # Whatever else such a module keeps for each expert would be indexed by this rank's own numbers.
+            if reason := is_experts(module) and experts_obstacle(module):
+                warnings.warn(f"every rank holds all of the experts, because {reason}", stacklevel=2)
+            else:
+                self._shrink_experts(model, name, module, fit, on_load)
 
     def wrap(self) -> None:
         """Once the pieces are loaded."""
@@ -102,6 +111,15 @@ class Sharding:
                     f"{self._mesh.size()} ranks cannot share {counts[0]} attention heads and {counts[1] or counts[0]} "
                     f"key-value heads evenly; use {' or '.join(map(str, fitting))}"
                 )
+
+    def _is_odd_head(self, model: Any, module: Any) -> bool:
+        return module is model.get_output_embeddings() and type(module) not in (nn.Linear, QuantizedLinear)
+
+    def _shrink_vector(self, model: Any, name: str, values: Tensor, fit: Fit) -> None:
+        """One value for each head, such as attention sinks."""
+        span, (owner, _, leaf) = own_span(len(values), self._mesh, "values"), name.rpartition(".")
+        _narrow(fit, name, span, 0)
+        model.get_submodule(owner).register_parameter(leaf, narrowed(values, span, 0))
 
     def _shrink_linear(
         self, model: Any, name: str, module: Any, style: LinearStyle, fit: Fit, on_load: OnLoad | None
