@@ -71,6 +71,10 @@ def run_qsdk(*arguments, **options):
     return run_python("-m", "qsdk", *arguments, **options)
 
 
+def composed_operators(report):
+    return {case["id"].split("/")[1] for case in report["cases"] if case["kernel"] == "composed"}
+
+
 def tiny_llama(tied=False, dtype=torch.float32, **changes):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 64, "intermediate_size": 160, "num_hidden_layers": 2, "num_attention_heads": 4}

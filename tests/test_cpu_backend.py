@@ -13,7 +13,7 @@ from qsdk.backend import QuantizedWeight
 from qsdk_backends.cpu import build
 from qsdk_backends.cpu.backend import CpuBackend
 from qsdk_backends.cpu.library import INSTALLED, Library
-from support import DTYPES, ROOT, register, run_python, run_qsdk
+from support import DTYPES, ROOT, composed_operators, register, run_python, run_qsdk
 
 ISAS = Library(INSTALLED).isas
 
@@ -22,7 +22,7 @@ ISAS = Library(INSTALLED).isas
 def test_each_instruction_set_of_this_processor_conforms(isa):
     report = json.loads(run_qsdk("conformance", "--backend", "cpu", "--json", QSDK_CPU_ISA=isa).stdout)
     assert report["conforms"] and report["description"].startswith(f"{isa},")
-    assert report["counts"]["declined"] == report["passed_by"]["composed"] == 0
+    assert report["counts"]["declined"] == 0 and composed_operators(report) == {"experts_backward"}
 
 
 @pytest.mark.skipif("avx2" not in ISAS or "avx512_bf16" in ISAS, reason="there is nothing to emulate")

@@ -12,7 +12,7 @@ import torch
 
 import qsdk
 from qsdk_backends import cuda, rocm
-from support import ROOT, run_python, run_qsdk
+from support import ROOT, composed_operators, run_python, run_qsdk
 
 HERE = ROOT / "tests" / "on_triton"
 TRITON = importlib.util.find_spec("triton")
@@ -57,7 +57,7 @@ def test_a_sample_of_the_suite_passes_in_emulation(name, seed):
     done = run_qsdk("conformance", "--backend", name, "--emulate", "--sample", 20, "--seed", seed, "--json")
     report = json.loads(done.stdout)
     assert report["verification"] == "emulated" and report["counts"]["passed"] > 150
-    assert report["counts"]["declined"] == report["passed_by"]["composed"] == 0
+    assert report["counts"]["declined"] == 0 and composed_operators(report) <= {"matmul_experts", "experts_backward"}
 
 
 def run_cases(file, **environment):

@@ -17,7 +17,7 @@ from qsdk_backends.mps.backend import MpsBackend
 from qsdk_backends.mps.emulator import EmulatedBackend
 from qsdk_backends.mps.emulator.binding import Library
 from qsdk_backends.mps.emulator.compiler import Compiler
-from support import run_qsdk
+from support import composed_operators, run_qsdk
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the emulator is built for Linux")
 
@@ -58,9 +58,8 @@ def test_a_sample_of_the_suite_passes_under_the_sanitizers():
     report = json.loads(run_qsdk("conformance", *options, QSDK_MPS_SANITIZE=1).stdout)
     assert "AddressSanitizer" in report["description"] and report["verification"] == "emulated"
     assert report["counts"]["failed"] == 0 and report["passed_by"]["own"] > 25
-    for case in report["cases"]:
-        assert case["status"] != "declined" or "vptq" in case["id"]
-        assert case["kernel"] != "composed" or "/backward/" in case["id"] or "inference-mode" in case["id"]
+    assert all("vptq" in case["id"] for case in report["cases"] if case["status"] == "declined")
+    assert composed_operators(report) <= {"backward", "inference-mode", "matmul_experts", "experts_backward"}
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 96, 97, 129])

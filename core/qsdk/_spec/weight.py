@@ -135,7 +135,7 @@ def _as_stored(format: Format, name: str, tensor: Tensor | None) -> Tensor:
         raise InvalidTypeError(f"{name} has dtype {tensor.dtype}, but {format} stores it as {stored}")
     if tensor.shape != (needed := shape if tensor.dtype == stored else part.shape):
         raise MismatchError(f"{name} has shape {list(tensor.shape)}, but {format} needs {list(needed)}")
-    flat = tensor.contiguous().view(-1)
+    flat = tensor.contiguous().as_strided([tensor.numel()], [1])  # `view` would keep a lone element's stride
     aligned = flat.storage_offset() * flat.element_size() % stored.itemsize == 0
     return (flat if aligned else flat.clone()).view(stored).view(shape)
 
