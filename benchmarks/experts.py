@@ -38,7 +38,8 @@ def microseconds(calls: Calls) -> float:
 for scheme, (model, (n, k, top, counts)) in itertools.product(sys.argv[1:] or ["nf4"], STACKS.items()):
     one, x = qsdk.quantize(torch.randn(1, n, k), scheme), torch.randn(1, k).bfloat16()
     size = top * one.nbytes
-    entrants = {"read": [torch.ones(size // 8, dtype=torch.int64).sum for _ in range(int(POOL_BYTES // size) + 1)]}
+    buffers = [torch.ones(size // 8, dtype=torch.int64) for _ in range(int(POOL_BYTES // size) + 1)]
+    entrants: dict[str, list[Callable[[], object]]] = {"read": [buffer.sum for buffer in buffers]}
     for count in counts:
         stacks = [qsdk.join([one] * count) for _ in range(int(POOL_BYTES // (count * one.nbytes)) + 1)]
         entrants[f"E={count}"] = list(products(x, stacks, top, "float"))

@@ -1,5 +1,8 @@
+import contextlib
 import json
 import sys
+import time
+import types
 
 import pytest
 import torch
@@ -64,6 +67,20 @@ def test_bench_times_a_whole_model(tmp_path):
     timings = json.loads(done.stdout)["timings"]
     assert [timing["library"] for timing in timings] == ["qsdk", "qsdk int8 activations"]
     assert all(timing["decode_tokens_per_second"] > 0 < timing["prefill_tokens_per_second"] for timing in timings)
+
+
+def test_bench_tunes_first_and_times_captured_calls(qsdk_command, monkeypatch):
+    from qsdk_backends.cpu.backend import CpuBackend
+
+    replays, tuned = [], []
+    graph = types.SimpleNamespace(replay=lambda: replays.append(time.sleep(1e-4)))
+    monkeypatch.setattr(torch.cpu, "CPUGraph", lambda: graph, raising=False)
+    monkeypatch.setattr(torch.cpu, "graph", contextlib.nullcontext, raising=False)
+    monkeypatch.setattr(CpuBackend, "tune", lambda self, weights, dtype: tuned.append(weights[0].shape) or [])
+    sizes = ("--shape", "64x128", "--rows", "1", "--pool", "0", "--rounds", "1", "--peers", "dense")
+    status, out = qsdk_command("bench", *sizes, "--tune", "--graphs", "--json")
+    assert status == 0 and tuned == [(64, 128)]
+    assert [timing["microseconds"] > 10 for timing in json.loads(out)["timings"]] == [True] * 4 and len(replays) == 84
 
 
 def test_bench_never_times_a_wrong_result(qsdk_command, monkeypatch):

@@ -27,8 +27,8 @@ def test_each_instruction_set_of_this_processor_conforms(isa):
 
 @pytest.mark.skipif("avx2" not in ISAS or "avx512_bf16" in ISAS, reason="there is nothing to emulate")
 def test_the_avx512_paths_conform_in_emulation():
-    out = run_python(ROOT / "ci" / "cpu_builds.py", "emulated").stdout
-    assert out.count("conforms to API version 1 (emulated)") == 2 - ("avx512" in ISAS)
+    out = run_python(ROOT / "ci" / "cpu_builds.py", "emulated", "--sample", 4).stdout
+    assert out.count("on cpu, emulated: avx512") == out.count("no unexpected failure") == 2 - ("avx512" in ISAS)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])

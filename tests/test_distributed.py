@@ -1,5 +1,6 @@
 """Starts the tests in on_ranks under torchrun, on gloo over loopback."""
 
+import re
 import sys
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 import qsdk
 import writers
-from support import ROOT, run_python
+from support import ROOT, downloads, run_python
 
 qlora = pytest.importorskip("qlora", reason="peft is not installed")
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": 1}
@@ -46,6 +47,14 @@ def test_on_two_ranks_and_then_on_one(tmp_path):
     model = qlora.build(tmp_path / "other")  # so the packed weights too must come from the checkpoint
     qlora.resume(model, optimizer := qlora.optimizer_for(model), tmp_path / "saved by ranks")
     assert qlora.train(model, optimizer, 4) == pytest.approx(losses[4:], rel=1e-4)
+
+
+@downloads
+def test_the_examples_run(tmp_path):
+    assert "Paris" in torchrun(3, ROOT / "examples" / "tensor_parallel.py").stdout
+    losses = re.findall(r"loss (.+)", torchrun(2, ROOT / "examples" / "qlora_fsdp.py", tmp_path).stdout)
+    assert float(losses[2]) < float(losses[0]) and (tmp_path / ".metadata").exists()
+    assert "[5, 2, 512]" in run_python(ROOT / "examples" / "mixture_of_experts.py").stdout
 
 
 def test_a_plan_needs_ranks(tmp_path):

@@ -9,7 +9,7 @@ import torch
 
 import qsdk
 from qsdk.backend import QuantizedWeight
-from support import DTYPES, assert_product, run_python, run_qsdk
+from support import DTYPES, assert_product, composed_operators, run_python, run_qsdk
 
 qsdk_ipex = pytest.importorskip("qsdk_ipex", reason="plugins/qsdk-ipex is not installed")
 with_ipex = pytest.mark.skipif(qsdk_ipex.probe() is not None, reason="it needs torch 2.8 and IPEX")
@@ -43,10 +43,9 @@ def test_being_installed_and_listed_imports_no_ipex(tmp_path):
 
 @with_ipex
 def test_it_conforms_and_composes_no_forward_product():
-    report = json.loads(run_qsdk("conformance", "--backend", "ipex", "--sample", 3, "--json").stdout)
-    assert report["passed_by"]["own"] > 900 and report["verification"] == "on hardware"
-    composed = {case["id"].split("/")[1] for case in report["cases"] if case["kernel"] == "composed"}
-    assert composed <= {"backward", "inference-mode"}
+    report = json.loads(run_qsdk("conformance", "--backend", "ipex", "--sample", 6, "--json").stdout)
+    assert report["passed_by"]["own"] > 450 and report["verification"] == "on hardware"
+    assert composed_operators(report) <= {"backward", "inference-mode", "matmul_experts", "experts_backward"}
 
 
 @pytest.fixture

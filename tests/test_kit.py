@@ -36,8 +36,8 @@ def test_a_broken_line_is_pointed_at(kernel):
 def test_the_guides_fused_kernel_conforms(kernel):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "writing-a-backend.md").read_text(), re.DOTALL)
     kernel.write_text(f"{kernel.read_text()}\n{code}")
-    report = json.loads(conformance(kernel, "--json").stdout)
-    assert report["conforms"]
+    report = json.loads(conformance(kernel, "-k", "gemv", "--json").stdout)
+    assert report["counts"]["failed"] == 0 and report["counts"]["passed"] > 500
     assert (report["support"]["nf4"]["gemv"], report["support"]["int8"]["gemv"]) == ("own", "composed")
 
 

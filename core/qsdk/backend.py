@@ -1,12 +1,11 @@
 """The interface for backend plugins. docs/writing-a-backend.md walks through it."""
 
-from qsdk._dispatch.interface import API_VERSION, Backend, BackendInfo, Call, hookimpl
+from qsdk._dispatch.interface import Backend, BackendInfo, Call, hookimpl
 from qsdk._spec.format import TILE, CodebookFormat, Format, GroupedFormat
 from qsdk._spec.packing import pack_bits, tile, unpack_bits, untile
 from qsdk._spec.weight import QuantizedWeight
 
 __all__ = [
-    "API_VERSION",
     "TILE",
     "Backend",
     "BackendInfo",

@@ -15,16 +15,6 @@ from qsdk._conformance.recipes import RECIPES, bits_of
 from qsdk._spec.schemes import SCHEMES
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
-OPERATORS = (
-    "dequantize",
-    "gemv",
-    "matmul_4bit",
-    "linear",
-    "backward",
-    "embedding",
-    "matmul_experts",
-    "experts_backward",
-)
 PRODUCTS = ("gemv", "matmul_4bit")
 CORE_WEIGHTS = ("nf4", "int4", "int8")
 LAYOUTS = ("transposed", "stepped", "padded", "last-token", "expanded", "unaligned", "fenced", "fenced-front")
@@ -37,7 +27,7 @@ LIFECYCLE = (
 @dataclass(frozen=True)
 class Case:
     category: str
-    operator: str  # one of OPERATORS, or of LIFECYCLE in that category
+    operator: str  # as `checks.py` and `experts.py` name them, or one of LIFECYCLE in that category
     weight: str = "nf4"  # a key of RECIPES
     n: int = 72
     k: int = 160

@@ -1,4 +1,4 @@
-"""python examples/experts.py
+"""python examples/mixture_of_experts.py
 
 A small Mixtral with random weights, so that nothing is downloaded. `qsdk.load_pretrained` takes a real one.
 """
