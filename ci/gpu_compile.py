@@ -7,6 +7,7 @@ instruction. Every shipped tile is compiled, with the formats taking turns; --al
 The target xpu needs triton-xpu in place of triton.
 """
 
+import dataclasses
 import re
 import subprocess
 import sys
@@ -83,8 +84,10 @@ def faults(compiled: Any, target: str) -> Iterator[str]:
 def calls(backend: TritonBackend, turn: int, everything: bool) -> Iterator[str]:
     """Makes calls on the meta device, and names each once it is made."""
 
-    def weight_of(recipe: str) -> Any:
-        return empty_weight(recipe_format(recipe, 4096, 4096), torch.float32, "meta")
+    def weight_of(recipe: str, experts: int = 0) -> Any:
+        return empty_weight(
+            dataclasses.replace(recipe_format(recipe, 4096, 4096), experts=experts), torch.float32, "meta"
+        )
 
     def some(recipes: tuple[str, ...]) -> Iterator[str]:
         nonlocal turn
@@ -102,6 +105,10 @@ def calls(backend: TritonBackend, turn: int, everything: bool) -> Iterator[str]:
     for recipe in some(FUSED):
         backend.dequantize(weight_of(recipe), torch.bfloat16)
         yield recipe
+    for recipe in some(FUSED):
+        x, stack = torch.empty(8, 4096, dtype=torch.float16, device="meta"), weight_of(recipe, experts=8)
+        backend.matmul_experts(x, stack, x.new_empty(8, dtype=torch.int64), x)
+        yield f"{recipe}, experts"
     for recipe in some(DECODED):
         x = torch.empty(4096, 4096, dtype=torch.float16, device="meta")
         backend.matmul(x, weight_of(recipe), None)

@@ -99,6 +99,21 @@ def test_xpu_gives_prepared_weights_to_onednn_unless_there_is_a_bias(dtype, weig
         assert (result.status, len(calls)) == ("passed", not bias), result
 
 
+@pytest.mark.parametrize(("weight", "k"), [("table4", 96), ("table4", 1100), ("gptq", 1100)])
+def test_a_token_meets_its_experts_in_one_product(weight, k):
+    case = Case("experts", "matmul_experts", weight, 70, k, (2, 2), "fp16", routing="spread", bias=True)
+    result = run_case(case, Target("cuda", emulate=True))
+    assert (result.status, result.kernel) == ("passed", "own"), result
+
+
+@pytest.mark.parametrize("k", [64, 1024])
+def test_an_expert_outside_the_stack_gives_nan_in_its_row_alone(k):
+    stack, x = qsdk.quantize(torch.randn(3, 70, k)), torch.randn(4, k)
+    out = cuda.emulate()[0].matmul_experts(x, stack, torch.tensor([-1, 2, 3, 2**32]), torch.zeros(3, 70))
+    assert out[[0, 2, 3]].isnan().all()
+    assert_product(out[1], x[1], stack.expert(2))
+
+
 def test_the_dense_product_joins_its_slabs(monkeypatch):
     monkeypatch.setattr(launch, "SLAB_ELEMENTS", 1)
     target = Target("cuda", emulate=True)

@@ -55,15 +55,20 @@ def constants(format: Format) -> Constants:
         MAX_SIDE if size >= format.shape[1] else size for size in (format.group_size, format.super_size)
     )
     shifted = not format.table or format.zeros or format.offsets
-    tiled = len(format.parts["codes"].shape) == 3
+    tiled = len(format.parts["codes"].shape) > 2
     return Constants(format.kind, format.scale_type, format.bits, group, super_size, format.zero_point, shifted, tiled)
+
+
+def tiled_outputs(format: Format) -> int:
+    """With the padding. A stack's tiles follow one another as those of one tall weight would."""
+    return max(1, format.experts) * (format.shape[0] + -format.shape[0] % TILE)
 
 
 def describe(weight: QuantizedWeight) -> tuple[Any, Constants]:
     fixed, (n, k) = constants(weight.format), weight.format.shape
     kind: Any = _Grouped if fixed.kind == "grouped" else _Codebook
     if kind is _Grouped and fixed.tiled:
-        n += -n % TILE  # padding may be read, and a mask in whole tiles lets loads be vectors
+        n = tiled_outputs(weight.format)  # padding may be read, and a mask in whole tiles lets loads be vectors
     parts = weight.format.parts
     tensors = {
         name: t.view(torch.int16) if parts[name].dtype.itemsize == 2 else t for name, t in weight.tensors.items()

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from qsdk.backend import Backend, Call, QuantizedWeight
 from qsdk_backends._triton import launch, tiles
-from qsdk_backends._triton.arguments import MAX_SIDE, constants
+from qsdk_backends._triton.arguments import MAX_SIDE, constants, tiled_outputs
 from qsdk_backends._triton.replay import replayer
 
 FLOAT32_ROWS = 16  # matrix units would round float32 inputs, so those take gemv up to here, and then the BLAS
+ROUTED_ROWS = 64  # each reads its expert anew, so beyond this, or two an expert, one product for each expert reads less
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,11 @@ class TritonBackend(Backend):
     def supports(self, call: Call) -> Literal[True] | str:
         if max(*call.format.shape, call.rows) > MAX_SIDE:
             return "N, K and the number of rows may each be at most 2**30"
+        if call.kernel == "matmul_experts":
+            if not constants(call.format).whole_words or tiled_outputs(call.format) > MAX_SIDE:
+                return "the stack has no fused kernel"
+            if call.rows > max(ROUTED_ROWS, 2 * call.format.experts):
+                return "with this many rows, experts share their reads"
         return self.gpu(call.device).unsupported or True
 
     def dequantize(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
@@ -82,6 +88,14 @@ class TritonBackend(Backend):
             return launch.dense(x, weight, bias)
 
     gemv = matmul  # the tile table knows best at how many rows the kernels cross over
+
+    def matmul_experts(self, x: Tensor, weight: QuantizedWeight, experts: Tensor, bias: Tensor | None) -> Tensor:
+        if self._lacks(x.dtype, weight.device):
+            return self.matmul_experts(x.float(), weight, experts, None if bias is None else bias.float()).to(x.dtype)
+        with self._on(weight.device):
+            if weight.format.permuted:
+                x = x.gather(1, weight.tensors["permutation"][experts.clamp(0, weight.format.experts - 1)].long())
+            return launch.routed(x, weight, experts, bias, self.table(weight)[0], self.gpu(weight.device).units)
 
     def bind(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
         flat, device = x.view(-1, x.shape[-1]), weight.device

@@ -44,11 +44,11 @@ def _zero(w, outputs, columns, F: tl.constexpr):
 
 
 @triton.jit
-def _look_up(w, codes, F: tl.constexpr):
+def _look_up(table, codes, F: tl.constexpr):
     # A flat gather compiles to one read of shared memory a code. A load by code takes three times the instructions.
     entries = tl.arange(0, 1 << F.bits)
-    table = tl.load(w.table + entries, mask=entries < (1 << F.bits), other=0).to(tl.float32, bitcast=True)
-    return tl.reshape(tl.gather(table, tl.ravel(codes), 0), codes.shape)
+    levels = tl.load(table + entries, mask=entries < (1 << F.bits), other=0).to(tl.float32, bitcast=True)
+    return tl.reshape(tl.gather(levels, tl.ravel(codes), 0), codes.shape)
 
 
 @triton.jit
@@ -60,7 +60,7 @@ def grouped_values(w, outputs, columns, F: tl.constexpr):
     else:
         codes = straddling(_words(w, outputs, word, F), _words(w, outputs, word + 1, F), bit)
     codes &= (1 << F.bits) - 1
-    levels = codes.to(tl.float32) if w.table is None else _look_up(w, codes, F)
+    levels = codes.to(tl.float32) if w.table is None else _look_up(w.table, codes, F)
     weights = (levels - _zero(w, outputs, columns, F)) * _factor(w.scales, w.super_scales, w, outputs, columns, F)
     if w.offsets is not None:
         weights += _factor(w.offsets, w.super_offsets, w, outputs, columns, F)
@@ -68,10 +68,11 @@ def grouped_values(w, outputs, columns, F: tl.constexpr):
 
 
 @triton.jit
-def word_terms(w, outputs, words, F: tl.constexpr):
+def word_terms(w, expert, outputs, words, F: tl.constexpr):
     """Whole words, for formats where no group ends inside one: their weights are `levels * scale + shift`.
 
     `outputs` is a column and `words` a row. `levels` has a third dimension, for the codes of a word.
+    `expert` picks a stack's table, and is otherwise 0.
     """
     PER_WORD: tl.constexpr = 32 // F.bits
     codes = _words(w, outputs, words, F)
@@ -91,7 +92,7 @@ def word_terms(w, outputs, words, F: tl.constexpr):
         levels = (codes << (23 - F.bits) | (127 + F.bits) << 23).to(tl.float32, bitcast=True)
         zero += 1 << F.bits
     else:
-        levels = _look_up(w, codes, F)
+        levels = _look_up(w.table + (expert << F.bits), codes, F)
 
     shift = -zero * scale
     if w.offsets is not None:

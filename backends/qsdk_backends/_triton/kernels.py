@@ -33,24 +33,44 @@ def dequantize(w, order, out, first, n, F: tl.constexpr, OUTPUTS: tl.constexpr, 
     _store(out, weights, None, rows, columns, n, w.k, w.k)
 
 
-@triton.jit(do_not_specialize=["m", "steps"])
-def gemv(x, w, bias, out, m, n, steps, F: tl.constexpr, OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr):
-    """One row of x by a block of outputs, over one split of K. `out` is [splits, m, n]."""
+@triton.jit
+def _row_sums(x, w, expert, outputs, steps, F: tl.constexpr, COLUMNS: tl.constexpr):
+    """The row at `x` by a block of outputs, over this program's split of K."""
     PER_WORD: tl.constexpr = 32 // F.bits
     WORDS: tl.constexpr = COLUMNS // PER_WORD
-    row, split = tl.program_id(0) % m, tl.program_id(1)
-    outputs = tl.program_id(0) // m * OUTPUTS + tl.arange(0, OUTPUTS)
-    x += row.to(tl.int64) * w.k
-    total = tl.zeros((OUTPUTS, WORDS), tl.float32)  # lanes are summed once, after the loop
+    total = tl.zeros((outputs.shape[0], WORDS), tl.float32)  # lanes are summed once, after the loop
     for step in range(steps):
-        words = (split * steps + step) * WORDS + tl.arange(0, WORDS)
+        words = (tl.program_id(1) * steps + step) * WORDS + tl.arange(0, WORDS)
         columns = words[:, None] * PER_WORD + tl.arange(0, PER_WORD)[None, :]
         inputs = tl.load(x + columns, mask=columns < w.k, other=0).to(tl.float32)
-        levels, scale, shift = word_terms(w, outputs[:, None], words[None, :], F)
+        levels, scale, shift = word_terms(w, expert, outputs[:, None], words[None, :], F)
         total += tl.sum(levels * inputs[None, :, :], 2) * scale
         if F.shifted:
             total += shift * tl.sum(inputs, 1)[None, :]
-    _store(out + split.to(tl.int64) * m * n, tl.sum(total, 1), bias, row, outputs, m, n, n)
+    return tl.sum(total, 1)
+
+
+@triton.jit(do_not_specialize=["m", "steps"])
+def gemv(x, w, bias, out, m, n, steps, F: tl.constexpr, OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr):
+    """One row of x by a block of outputs, over one split of K. `out` is [splits, m, n]."""
+    row, split = tl.program_id(0) % m, tl.program_id(1)
+    outputs = tl.program_id(0) // m * OUTPUTS + tl.arange(0, OUTPUTS)
+    total = _row_sums(x + row.to(tl.int64) * w.k, w, 0, outputs, steps, F, COLUMNS)
+    _store(out + split.to(tl.int64) * m * n, total, bias, row, outputs, m, n, n)
+
+
+@triton.jit(do_not_specialize=["m", "steps"])
+def routed_gemv(x, w, bias, out, m, n, steps, experts, F: tl.constexpr, OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr):
+    """As `gemv`, by the row's own expert. `w` is the stack as one tall weight. An index outside it gives NaN."""
+    row, split, padded = tl.program_id(0) % m, tl.program_id(1), (n + 63) // 64 * 64
+    outputs = tl.program_id(0) // m * OUTPUTS + tl.arange(0, OUTPUTS)
+    index = tl.load(experts + row, mask=row < m, other=0)
+    exists = (index >= 0) & (index < w.n // padded)
+    expert = tl.where(exists, index, 0).to(tl.int32)
+    total = _row_sums(x + row.to(tl.int64) * w.k, w, expert, expert * padded + outputs, steps, F, COLUMNS)
+    if bias is not None:  # the first split adds it
+        total += tl.load(bias + expert * n + outputs, mask=(outputs < n) & (split == 0), other=0).to(tl.float32)
+    _store(out + split.to(tl.int64) * m * n, tl.where(exists, total, float("nan")), None, row, outputs, m, n, n)
 
 
 @triton.jit(do_not_specialize=["m", "steps"])
@@ -70,7 +90,7 @@ def matmul(
         words = (split * steps + step) * WORDS + tl.arange(0, WORDS)[None, :]
         columns = (split * steps + step) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
         inputs = tl.load(x + columns, mask=(rows < m) & (columns < w.k), other=0)
-        levels, scale, shift = word_terms(w, outputs, words, F)
+        levels, scale, shift = word_terms(w, 0, outputs, words, F)
         weights = levels * scale[:, :, None]
         if F.shifted:
             weights += shift[:, :, None]

@@ -62,27 +62,47 @@ def dequantize(weight: QuantizedWeight, dtype: torch.dtype, outputs: range, orde
     return out
 
 
-def fused(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, tile: Tile, units: int) -> Fused:
-    """`x` has its columns in stored order. `units` is the number of multiprocessors."""
-    w, fixed = describe(weight)
-    m, n = len(x), weight.format.shape[0]
-    programs, steps = _blocks(m, tile.rows) * _blocks(n, tile.outputs), _blocks(w.k, tile.columns)
+def _share_out(m: int, n: int, k: int, tile: Tile, units: int) -> tuple[int, int, int]:
+    """Programs for each split of K, splits, and steps in each."""
+    programs, steps = _blocks(m, tile.rows) * _blocks(n, tile.outputs), _blocks(k, tile.columns)
     # K is split until the device is full, while each split still has two steps.
     splits = 1
     while programs * splits < tile.fill * units and splits < MAX_SPLITS and steps >= 4 * splits:
         splits *= 2
+    return programs, splits, _blocks(steps, splits)
+
+
+def fused(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, tile: Tile, units: int) -> Fused:
+    """`x` has its columns in stored order. `units` is the number of multiprocessors."""
+    w, fixed = describe(weight)
+    m, n = len(x), weight.format.shape[0]
+    programs, splits, steps = _share_out(m, n, w.k, tile, units)
     may_overflow = tile.kernel == "matmul" and x.dtype == torch.float16
     direct = splits == 1 and not may_overflow
 
     out = x.new_empty(m, n)
     sums = out if direct else x.new_empty(splits, m, n, dtype=torch.float32)
     sizes = (tile.outputs, tile.columns, tile.rows)[: 2 + (tile.kernel == "matmul")]
-    arguments = (x, w, bias if direct else None, sums, m, n, _blocks(steps, splits), fixed, *sizes)
+    arguments = (x, w, bias if direct else None, sums, m, n, steps, fixed, *sizes)
     kernel = getattr(kernels, tile.kernel)
     launches = [Launch(kernel, (programs, splits), arguments, tile.warps, tile.stages, tile.registers)]
     if not direct:
         launches.append(finish(sums, x if may_overflow else None, weight, bias, out))
     return Fused(x, sums, out, launches)
+
+
+def routed(x: Tensor, stack: QuantizedWeight, experts: Tensor, bias: Tensor | None, tile: Tile, units: int) -> Tensor:
+    """As `fused` with a gemv tile, where each row meets its own expert."""
+    w, fixed = describe(stack)
+    m, n = len(x), stack.format.shape[0]
+    programs, splits, steps = _share_out(m, n, w.k, tile, units)
+    out = x.new_empty(m, n)
+    sums = out if splits == 1 else x.new_empty(splits, m, n, dtype=torch.float32)
+    arguments = (x, w, bias, sums, m, n, steps, experts, fixed, tile.outputs, tile.columns)
+    Launch(kernels.routed_gemv, (programs, splits), arguments, tile.warps, tile.stages, tile.registers).run()
+    if splits > 1:
+        finish(sums, None, stack, None, out).run()
+    return out
 
 
 def finish(

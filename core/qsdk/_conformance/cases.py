@@ -173,7 +173,8 @@ def _standard() -> Iterator[Case]:
     yield from routed(weight=["nf4", "int4"], routing=routings, lead=[(1, 2), (1, 8), (19, 3)], bias=True)
     yield from routed(weight=["int8", "mxfp4", "gptq", "q4_k", "everything", "vptq"], lead=(3, 2), dtype=halves)
     yield from routed(dtype=dtypes, data="random", lead=(2, 3, 2), layout=["transposed", "fenced"], bias=True)
-    yield from routed(lead=[(0, 2), (2,)])
+    yield from routed(lead=[(0, 2), (2,), (40, 2)])
+    yield from routed(weight=["nf4", "table4", "gptq"], size=(130, 1100), lead=(1, 2), bias=True)
     yield from routed(operator="experts_backward", weight=["nf4", "gptq"], routing=routings, lead=(4, 2))
 
     for name in LIFECYCLE:
