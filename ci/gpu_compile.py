@@ -107,7 +107,7 @@ def calls(backend: TritonBackend, turn: int, everything: bool) -> Iterator[str]:
         yield recipe
     for recipe in some(FUSED):
         x, stack = torch.empty(8, 4096, dtype=torch.float16, device="meta"), weight_of(recipe, experts=8)
-        backend.matmul_experts(x, stack, x.new_empty(8, dtype=torch.int64), x)
+        backend.matmul_experts(x, stack, x.new_empty(8, 2, dtype=torch.int64), x)
         yield f"{recipe}, experts"
     for recipe in some(DECODED):
         x = torch.empty(4096, 4096, dtype=torch.float16, device="meta")

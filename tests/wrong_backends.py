@@ -467,6 +467,16 @@ class BackwardIgnoresScales(Right):
         return (grad.float() @ self.levels(w)).to(grad.dtype)
 
 
+@wrong("in the rows of expert")
+class GivesEveryExpertTheFirstInput(Right):
+    def matmul_experts(self, x, w, experts, bias):
+        def product(row, index):
+            return self.matmul(row.view(-1, w.shape[2])[:1], w.expert(index), None if bias is None else bias[index])
+
+        tokens = zip(x, experts.tolist(), strict=True)
+        return torch.stack([torch.cat([product(row, index) for index in chosen]) for row, chosen in tokens])
+
+
 @wrong("unprepare did not give back")
 class PrepareRoundsTheTable(Right):
     def prepare(self, w):

@@ -109,9 +109,9 @@ def test_a_token_meets_its_experts_in_one_product(weight, k):
 @pytest.mark.parametrize("k", [64, 1024])
 def test_an_expert_outside_the_stack_gives_nan_in_its_row_alone(k):
     stack, x = qsdk.quantize(torch.randn(3, 70, k)), torch.randn(4, k)
-    out = cuda.emulate()[0].matmul_experts(x, stack, torch.tensor([-1, 2, 3, 2**32]), torch.zeros(3, 70))
+    out = cuda.emulate()[0].matmul_experts(x, stack, torch.tensor([[-1], [2], [3], [2**32]]), torch.zeros(3, 70))
     assert out[[0, 2, 3]].isnan().all()
-    assert_product(out[1], x[1], stack.expert(2))
+    assert_product(out[1, 0], x[1], stack.expert(2))
 
 
 def test_the_dense_product_joins_its_slabs(monkeypatch):

@@ -94,7 +94,8 @@ class TritonBackend(Backend):
             return self.matmul_experts(x.float(), weight, experts, None if bias is None else bias.float()).to(x.dtype)
         with self._on(weight.device):
             if weight.format.permuted:
-                x = x.gather(1, weight.tensors["permutation"][experts.clamp(0, weight.format.experts - 1)].long())
+                orders = weight.tensors["permutation"][experts.clamp(0, weight.format.experts - 1)].long()
+                x = x.view(len(x), -1, x.shape[-1]).expand_as(orders).gather(2, orders)
             return launch.routed(x, weight, experts, bias, self.table(weight)[0], self.gpu(weight.device).units)
 
     def bind(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:

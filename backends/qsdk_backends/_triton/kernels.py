@@ -59,15 +59,21 @@ def gemv(x, w, bias, out, m, n, steps, F: tl.constexpr, OUTPUTS: tl.constexpr, C
     _store(out + split.to(tl.int64) * m * n, total, bias, row, outputs, m, n, n)
 
 
-@triton.jit(do_not_specialize=["m", "steps"])
-def routed_gemv(x, w, bias, out, m, n, steps, experts, F: tl.constexpr, OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr):
-    """As `gemv`, by the row's own expert. `w` is the stack as one tall weight. An index outside it gives NaN."""
+@triton.jit(do_not_specialize=["m", "steps", "sharing"])
+def routed_gemv(
+    x, w, bias, out, m, n, steps, experts, sharing, F: tl.constexpr, OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """As `gemv`, by the row's own expert. `w` is the stack as one tall weight. An index outside it gives NaN.
+
+    Each row of x serves `sharing` rows of the result.
+    """
     row, split, padded = tl.program_id(0) % m, tl.program_id(1), (n + 63) // 64 * 64
     outputs = tl.program_id(0) // m * OUTPUTS + tl.arange(0, OUTPUTS)
     index = tl.load(experts + row, mask=row < m, other=0)
     exists = (index >= 0) & (index < w.n // padded)
     expert = tl.where(exists, index, 0).to(tl.int32)
-    total = _row_sums(x + row.to(tl.int64) * w.k, w, expert, expert * padded + outputs, steps, F, COLUMNS)
+    x += (row // sharing).to(tl.int64) * w.k
+    total = _row_sums(x, w, expert, expert * padded + outputs, steps, F, COLUMNS)
     if bias is not None:  # the first split adds it
         total += tl.load(bias + expert * n + outputs, mask=(outputs < n) & (split == 0), other=0).to(tl.float32)
     _store(out + split.to(tl.int64) * m * n, tl.where(exists, total, float("nan")), None, row, outputs, m, n, n)

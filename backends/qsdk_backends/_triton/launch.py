@@ -94,11 +94,11 @@ def fused(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, tile: Tile, u
 def routed(x: Tensor, stack: QuantizedWeight, experts: Tensor, bias: Tensor | None, tile: Tile, units: int) -> Tensor:
     """As `fused` with a gemv tile, where each row meets its own expert."""
     w, fixed = describe(stack)
-    m, n = len(x), stack.format.shape[0]
+    m, n, sharing = experts.numel(), stack.format.shape[0], experts.shape[1] if x.dim() == 2 else 1
     programs, splits, steps = _share_out(m, n, w.k, tile, units)
-    out = x.new_empty(m, n)
+    out = x.new_empty(*experts.shape, n)
     sums = out if splits == 1 else x.new_empty(splits, m, n, dtype=torch.float32)
-    arguments = (x, w, bias, sums, m, n, steps, experts, fixed, tile.outputs, tile.columns)
+    arguments = (x, w, bias, sums, m, n, steps, experts, sharing, fixed, tile.outputs, tile.columns)
     Launch(kernels.routed_gemv, (programs, splits), arguments, tile.warps, tile.stages, tile.registers).run()
     if splits > 1:
         finish(sums, None, stack, None, out).run()
@@ -110,7 +110,7 @@ def finish(
 ) -> Launch:
     (splits, m, n), rows = sums.shape, 8
     w, fixed = (None, None) if x is None else describe(weight)  # with nothing to mend, all formats share a kernel
-    arguments = (sums, x, w, bias, out, m, n, first, out.shape[1], fixed, splits, TILE, rows)
+    arguments = (sums, x, w, bias, out, m, n, first, out.shape[-1], fixed, splits, TILE, rows)
     return Launch(kernels.finish, (_blocks(m, rows) * _blocks(n, TILE),), arguments, 4)
 
 

@@ -84,10 +84,12 @@ class CpuBackend(Backend):
         return self._run(_BACKWARD, weight, rows, grad, None, grad.new_empty(rows, weight.format.shape[1]))
 
     def matmul_experts(self, x: Tensor, weight: QuantizedWeight, experts: Tensor, bias: Tensor | None) -> Tensor:
-        out = x.new_empty(len(x), weight.format.shape[0])
-        call = self._describe(_EXPERTS, weight, len(x), bias, x.dtype)
+        tokens, top = experts.shape
+        out = x.new_empty(tokens, top, weight.format.shape[0])
+        call = self._describe(_EXPERTS, weight, tokens * top, bias, x.dtype)
         call += _pack_buffers(torch.get_num_threads(), x.data_ptr(), out.data_ptr())
-        if status := self._library.run(call + _stack_packer(weight.format)(experts.data_ptr())):
+        call += _stack_packer(weight.format)(top if x.dim() == 2 else 1, experts.data_ptr())
+        if status := self._library.run(call):
             raise _failure(status)
         return out
 
@@ -137,10 +139,10 @@ def _packer(isa: int, format: Format) -> Callable[..., bytes]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _stack_packer(format: Format) -> Callable[[int], bytes]:
+def _stack_packer(format: Format) -> Callable[[int, int], bytes]:
     strides = {name: math.prod(shape[1:]) * dtype.itemsize for name, shape, dtype in format.stored}
     fixed = (format.experts, *(strides.get(name, 0) for name in _POINTERS[format.kind]))
-    return functools.partial(struct.Struct("=9qQ").pack, *fixed)
+    return functools.partial(struct.Struct("=10qQ").pack, *fixed)
 
 
 def _failure(status: int) -> Exception:

@@ -85,10 +85,8 @@ class Target:
         if name == "dequantize":
             shape, dtype = weight.shape, arguments[1]
         else:
-            shape, dtype = (
-                torch.Size((len(arguments[0]), weight.format.shape[name == "matmul_backward"])),
-                arguments[0].dtype,
-            )
+            lead = arguments[2].shape if name == "matmul_experts" else arguments[0].shape[:1]
+            shape, dtype = torch.Size((*lead, weight.format.shape[name == "matmul_backward"])), arguments[0].dtype
         if not isinstance(result, Tensor):
             raise Failure(f"{name} returned {type(result).__name__}, not a tensor")
         if (result.shape, result.dtype, result.device) != (shape, dtype, weight.device):

@@ -34,11 +34,12 @@ def in_batches(gemv: Product, rows: int, x: Tensor, weight: QuantizedWeight, bia
 
 def by_expert(product: Product, x: Tensor, weight: QuantizedWeight, experts: Tensor, bias: Tensor | None) -> Tensor:
     """One product for each expert that has rows. Finding out which those are waits for the device."""
-    ordered, order = experts.cpu().sort(stable=True)
+    ordered, order = experts.cpu().flatten().sort(stable=True)
     chosen, counts = (values.tolist() for values in ordered.unique_consecutive(return_counts=True))
-    batches = x.index_select(0, order.to(x.device)).split(counts)
+    rows = order if x.dim() == 3 else order // experts.shape[1]
+    batches = x.flatten(0, -2).index_select(0, rows.to(x.device)).split(counts)
     results = [
         product(batch, weight.expert(index), None if bias is None else bias[index])
         for index, batch in zip(chosen, batches, strict=True)
     ]
-    return torch.cat(results).index_select(0, order.argsort().to(x.device))
+    return torch.cat(results)[order.argsort().view(experts.shape).to(x.device)]

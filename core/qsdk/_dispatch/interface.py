@@ -42,7 +42,7 @@ class Call:
     kernel: str  # the Backend method: dequantize, gemv, matmul, matmul_backward, matmul_experts or prepare
     format: Format
     dtype: torch.dtype  # of the input and the result
-    rows: int  # of the input; 0 for dequantize and prepare
+    rows: int  # of the result; 0 for dequantize and prepare
     device: torch.device
 
 
@@ -92,10 +92,11 @@ class Backend:
         raise NotImplementedError
 
     def matmul_experts(self, x: Tensor, weight: QuantizedWeight, experts: Tensor, bias: Tensor | None) -> Tensor:
-        """[M, K] -> [M, N], where row i meets `weight.expert(experts[i])`. No other kernel is given a stack.
+        """-> [M, top, N], where [i, j] is by `weight.expert(experts[i, j])`. No other kernel is given a stack.
 
-        `experts` is int64 [M], and a bias [E, N]. Nobody has read the indices: raise IndexError for one outside
-        the stack, or give NaN for its row where raising would mean waiting for the device.
+        `experts` is int64 [M, top], x is [M, top, K] or else [M, K] for all of a token's experts, and a bias [E, N].
+        Nobody has read the indices: raise IndexError for one outside the stack, or give NaN for its row where raising
+        would mean waiting for the device.
         """
         raise NotImplementedError
 

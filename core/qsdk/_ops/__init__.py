@@ -51,10 +51,10 @@ def matmul_experts(x: Tensor, qweight: QuantizedWeight, experts: Tensor, bias: T
     """
     check_experts(x, qweight, experts, bias)
     x, bias, plain = _as_computed(x, qweight, bias)
-    if x.dim() == experts.dim():
-        x = x.unsqueeze(-2).expand(*experts.shape, -1)
     if plain and type(experts) is Tensor:
         return run_experts(x, qweight, experts, bias, backward=False)
+    if x.dim() == experts.dim():  # so that autograd adds up a token's gradients
+        x = x.unsqueeze(-2).expand(*experts.shape, -1)
     return library.ops.matmul_experts(x, list(qweight.tensors.values()), qweight.format.text, experts, bias)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -72,18 +73,21 @@ def run_product(operator: str, x: Tensor, weight: QuantizedWeight, bias: Tensor 
 
 
 def run_experts(x: Tensor, weight: QuantizedWeight, experts: Tensor, bias: Tensor | None, backward: bool) -> Tensor:
-    """`x` has a row for each index of `experts`."""
-    width, rows = weight.format.shape[backward], experts.numel()
+    # A product leaves the caches cold, and then each torch call costs as much as 100 KB of weights. So few are made.
+    shape, width, rows = experts.shape, weight.format.shape[backward], experts.numel()
     if rows == 0:
-        return x.new_empty(*experts.shape, width)
-    flat = x.resolve_neg().reshape(rows, -1).contiguous()
-    indices, bias = experts.reshape(rows).long().contiguous(), None if bias is None else bias.contiguous()
-    if indices.is_cpu:  # on a device, reading them would stall it
-        for end in map(int, indices.aminmax()):
-            if not 0 <= end < weight.format.experts:
-                raise OutOfRangeError(f"there is no expert {end} in {weight.format}")
+        return x.new_empty(*shape, width)
+    if len(shape) != 2:
+        x, experts = x.reshape(-1, *x.shape[len(shape) - 1 :]), experts.reshape(-1, shape[-1])
+    x, experts = x.resolve_neg().contiguous(), experts.long().contiguous()
     if backward:
-        run = functools.partial(by_expert, functools.partial(run_product, "linear_backward"))
-        return _reshape(run(flat, weight, indices, None), (*experts.shape, width))
-    out = kernel_for("matmul_experts", weight, x.dtype, rows).run(flat, weight, indices, bias)
-    return _reshape(out.contiguous(), (*experts.shape, width))
+        run: Callable[..., Tensor] = functools.partial(by_expert, functools.partial(run_product, "linear_backward"))
+    else:
+        run = kernel_for("matmul_experts", weight, x.dtype, rows).run
+    try:
+        out = run(x, weight, experts, None if bias is None else bias.contiguous()).contiguous()
+    except IndexError:
+        for end in experts.aminmax():
+            weight.expert(int(end))  # raises, and names the index
+        raise
+    return out if len(shape) == 2 else _reshape(out, (*shape, width))

@@ -7,7 +7,7 @@ namespace qsdk {
 
 static_assert(sizeof(void*) == 8, "the call structure assumes 64-bit pointers");
 
-constexpr int ABI_VERSION = 1;
+constexpr int ABI_VERSION = 2;
 constexpr int TILE = 64;
 
 enum Type : int64_t { FLOAT32, BFLOAT16, FLOAT16, E8M0 };
@@ -38,7 +38,8 @@ struct Call {
 struct Stack {
   int64_t experts;
   int64_t strides[8];     // of each tensor, in bytes from one expert to the next
-  const int64_t* chosen;  // for each row of x
+  int64_t sharing;        // how many rows of the result share each row of x
+  const int64_t* chosen;  // for each row of the result
 };
 
 enum Part { CODES, SCALES, ZEROS, OFFSETS, SUPER_SCALES, SUPER_OFFSETS, TABLE, PERMUTATION, PARTS };

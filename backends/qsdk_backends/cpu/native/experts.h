@@ -1,4 +1,4 @@
-// A product with a stack of experts: each row of x meets one of them. Compiled for the baseline processor.
+// A product with a stack of experts: each row of the result comes from one. Compiled for the baseline processor.
 #pragma once
 #include <stdlib.h>
 #include <string.h>
@@ -66,14 +66,15 @@ class Routed {
     for (int part = 0; part < PARTS; part++)
       if (own.tensors[part]) own.tensors[part] = (const char*)call.tensors[part] + routes->expert * stack.strides[part];
 
-    if (routes[rows - 1].row - routes->row == rows - 1) {  // already side by side
-      own.x = (const char*)call.x + routes->row * in, own.out = (char*)call.out + routes->row * out;
+    auto input = [&](int64_t i) { return (const char*)call.x + routes[i].row / stack.sharing * in; };
+    if (rows == 1 || (stack.sharing == 1 && routes[rows - 1].row - routes->row == rows - 1)) {  // already side by side
+      own.x = input(0), own.out = (char*)call.out + routes->row * out;
       return run(own);
     }
     char* gathered = (char*)malloc(rows * (in + out));
     if (!gathered) return OUT_OF_MEMORY;
     own.x = gathered, own.out = gathered + rows * in;
-    for (int64_t i = 0; i < rows; i++) memcpy(gathered + i * in, (const char*)call.x + routes[i].row * in, in);
+    for (int64_t i = 0; i < rows; i++) memcpy(gathered + i * in, input(i), in);
     const Status status = run(own);
     for (int64_t i = 0; i < rows; i++) memcpy((char*)call.out + routes[i].row * out, (char*)own.out + i * out, out);
     free(gathered);
