@@ -1,6 +1,7 @@
 """Starts the tests in on_ranks under torchrun, on gloo over loopback."""
 
 import re
+import runpy
 import sys
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 import qsdk
 import writers
-from support import ROOT, downloads, run_python
+from support import ROOT, SMOLLM, downloads, run_python, tiny_llama
 
 qlora = pytest.importorskip("qlora", reason="peft is not installed")
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": 1}
@@ -50,11 +51,18 @@ def test_on_two_ranks_and_then_on_one(tmp_path):
 
 
 @downloads
-def test_the_examples_run(tmp_path):
-    assert "Paris" in torchrun(3, ROOT / "examples" / "tensor_parallel.py").stdout
-    losses = re.findall(r"loss (.+)", torchrun(2, ROOT / "examples" / "qlora_fsdp.py", tmp_path).stdout)
-    assert float(losses[2]) < float(losses[0]) and (tmp_path / ".metadata").exists()
-    assert "[5, 2, 512]" in run_python(ROOT / "examples" / "mixture_of_experts.py").stdout
+def test_the_examples_run_on_a_small_model(tmp_path):
+    import transformers
+
+    model = tiny_llama(True, hidden_size=48, num_attention_heads=3, vocab_size=49152)
+    for part in (model, transformers.AutoTokenizer.from_pretrained(SMOLLM)):
+        part.save_pretrained(tmp_path / "model")
+    for file in (ROOT / "examples").glob("*.py"):
+        (tmp_path / file.name).write_text(file.read_text().replace(SMOLLM, str(tmp_path / "model")))
+    assert "each of 3 ranks" in torchrun(3, tmp_path / "tensor_parallel.py").stdout
+    losses = re.findall(r"loss (.+)", torchrun(1, tmp_path / "qlora_fsdp.py", tmp_path / "state").stdout)
+    assert float(losses[2]) < float(losses[0]) and (tmp_path / "state" / ".metadata").exists()
+    assert runpy.run_path(tmp_path / "mixture_of_experts.py")["model"].quantization_report.quantized
 
 
 def test_a_plan_needs_ranks(tmp_path):

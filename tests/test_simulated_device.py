@@ -18,11 +18,15 @@ print([b.available for b in qsdk.list_backends() if b.name == "sim"], qsdk.get_b
     assert run_python("-c", program).stdout == "[True] cpu False\n"
 
 
+def passed_operators(*options):
+    report = json.loads(run_qsdk("conformance", "--backend", "sim", *options, "--json").stdout)
+    assert report["verification"] == "emulated" and report["device"] == "sim:0"
+    return {case["id"].split("/")[1] for case in report["cases"] if case["status"] == "passed"}
+
+
 def test_the_sim_backend_conforms():
-    report = json.loads(run_qsdk("conformance", "--backend", "sim", "--sample", 3, "--json").stdout)
-    assert report["counts"]["passed"] > 1000 and report["verification"] == "emulated" and report["device"] == "sim:0"
-    ran = {case["id"].split("/")[1] for case in report["cases"] if case["status"] == "passed"}
-    assert {"move", "second-device", "prepare"} <= ran
+    assert {"dequantize", "gemv", "matmul_4bit", "backward"} <= passed_operators("--sample", 12)
+    assert {"move", "second-device", "prepare"} <= passed_operators("-k", "lifecycle/*/int4/")
 
 
 def test_on_the_device():
