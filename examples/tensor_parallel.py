@@ -1,6 +1,7 @@
 """torchrun --standalone --nproc-per-node 3 examples/tensor_parallel.py
 
 The ranks must divide the model's attention heads and key-value heads, and this one has 9 and 3.
+For GPUs, also set QSDK_BACKEND=cuda.
 """
 
 import torch.distributed as dist

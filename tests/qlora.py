@@ -13,7 +13,7 @@ BATCH = torch.arange(64).view(4, 16)
 def build(folder, **options):
     torch.manual_seed(1)
     model = qsdk.load_pretrained(folder, **options)
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     return peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=32, target_modules="all-linear")).train()
 
 

@@ -30,7 +30,7 @@ def test_training_with_checkpointing_follows_the_dense_model(writer, tmp_path):
     dense = save_model(tmp_path, writer)
     curves = []
     for model in (dense, qsdk.load_pretrained(tmp_path)):
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
         torch.manual_seed(1)
         curves.append(train(adapt(model)))
     assert curves[1][-1] < curves[1][0] - 0.3

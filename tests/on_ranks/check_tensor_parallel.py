@@ -174,6 +174,9 @@ def test_what_cannot_be_done_is_named(tmp_path):
         ("good", {"tp_plan": {"model.nothing": "colwise"}}, "no such module"),
         ("good", {"tp_plan": {"model.norm": "colwise"}}, "takes a linear layer"),
         ("good", {"tp_plan": {"lm_head": "colwize"}}, "colwise"),
+        ("good", {"tp_plan": {"lm_head": ColwiseParallel()}}, "names of styles"),
+        ("good", {"device_mesh": [0, 1]}, "must be a DeviceMesh"),
+        ("good", {"tp_plan": None, "device_mesh": [0, 1]}, "needs a tp_plan"),
         ("good", {"device_map": "cpu"}, "leave device_map unset"),
     ]:
         with pytest.raises(qsdk.QsdkError, match=message):

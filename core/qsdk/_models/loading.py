@@ -68,6 +68,8 @@ def load_pretrained(
             raise InvalidValueError("with tp_plan each rank loads onto its own device; leave device_map unset")
         sharding = Sharding(tp_plan, mesh)
         device_map = None if sharding.device.type == "cpu" else {"": sharding.device}
+    elif mesh is not None:
+        raise InvalidValueError("device_mesh needs a tp_plan, such as 'auto'")
     model, info = load_checkpoint(checkpoint, dtype, device_map, wanted, sharding, **hf_options)
     model.name_or_path = model.config.name_or_path = str(path)
     prepare(model, activations=activations)

@@ -45,8 +45,11 @@ STYLES: dict[str, LinearStyle | None] = {
 
 class Sharding:
     def __init__(self, plan: object, mesh: DeviceMesh | None) -> None:
-        if plan != "auto" and not isinstance(plan, dict):
-            raise InvalidTypeError(f"tp_plan must be 'auto' or a dict from module names to styles, not {plan!r}")
+        names = isinstance(plan, dict) and all(isinstance(text, str) for pair in plan.items() for text in pair)
+        if plan != "auto" and not names:
+            raise InvalidTypeError(f"tp_plan must be 'auto' or a dict from modules to names of styles, not {plan!r}")
+        if not isinstance(mesh, DeviceMesh | None):
+            raise InvalidTypeError(f"device_mesh must be a DeviceMesh, not {type(mesh).__name__}")
         if mesh is None and not torch.distributed.is_initialized() and "WORLD_SIZE" not in os.environ:
             raise InvalidValueError("tp_plan needs several processes; start this one with torchrun --nproc-per-node N")
         self.device = torch.device(mesh.device_type) if mesh else default_device()
