@@ -39,7 +39,7 @@ class XpuBackend(TritonBackend):
         assert isinstance(format, GroupedFormat)
         if format.zeros and tensors["zeros"].max() > 127:  # oneDNN reads them as signed
             return tensors
-        n, scales = format.shape[0], weight.part("scales")
+        n, scales = format.shape[0], tensors["scales"]
         zeros = tensors["zeros"] if format.zeros else torch.full_like(scales, format.zero_point, dtype=torch.uint8)
         by_group = {"scales": untile(scales, n).T, "zeros": untile(zeros, n).T}
         return {**tensors, "codes": untile(tensors["codes"], n), **by_group}

@@ -25,7 +25,7 @@ from qsdk._models.experts import experts_obstacle, is_experts
 from qsdk._models.on_load import OnLoad
 from qsdk._models.skeleton import Fit
 from qsdk._parallel.layers import ParallelExperts, own_span
-from qsdk._parallel.styles import ColwiseParallel, LinearStyle, RowwiseParallel, dense_linear, narrowed
+from qsdk._parallel.styles import ColwiseParallel, LinearStyle, RowwiseParallel, dense_linear, is_plain_linear, narrowed
 from qsdk._spec.quantizer import quantize
 from qsdk._spec.slicing import OUTPUTS, columns_format, cut_stored_columns
 from qsdk._spec.weight import QuantizedWeight, empty_weight, resized
@@ -116,7 +116,7 @@ class Sharding:
                 )
 
     def _is_odd_head(self, model: Any, module: Any) -> bool:
-        return module is model.get_output_embeddings() and type(module) not in (nn.Linear, QuantizedLinear)
+        return module is model.get_output_embeddings() and not is_plain_linear(module)
 
     def _shrink_vector(self, model: Any, name: str, values: Tensor, fit: Fit) -> None:
         """One value for each head, such as attention sinks."""

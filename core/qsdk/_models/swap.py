@@ -14,6 +14,10 @@ from qsdk.nn._packed import PackedModule
 _HOOKS = [name for name in vars(nn.Module()) if name.startswith(("_forward_", "_backward_", "_is_full_backward"))]
 
 
+def _keep_hooks(dense: nn.Module, twin: nn.Module) -> None:
+    twin.__dict__.update({name: dense.__dict__[name] for name in _HOOKS})
+
+
 def stand_ins(layers: Mapping[str, nn.Module], qweight: QuantizedWeight) -> dict[str, PackedModule]:
     """Quantized twins of layers that share one weight. They share it too, and keep their biases and hooks."""
     twins: dict[nn.Module, PackedModule] = {}
@@ -24,7 +28,7 @@ def stand_ins(layers: Mapping[str, nn.Module], qweight: QuantizedWeight) -> dict
         else:
             assert dense.bias is None or isinstance(dense.bias, Tensor)
             twin = QuantizedLinear.from_qweight(qweight, dense.bias)
-        twin.__dict__.update({name: dense.__dict__[name] for name in _HOOKS})
+        _keep_hooks(dense, twin)
         twin.format = next(iter(twins.values()), twin).format
         twins[dense] = twin.train(dense.training)
         qweight = twin.qweight  # now made of parameters, which the next twin takes as they are
@@ -33,7 +37,7 @@ def stand_ins(layers: Mapping[str, nn.Module], qweight: QuantizedWeight) -> dict
 
 def experts_stand_in(dense: nn.Module) -> QuantizedExperts:
     twin = QuantizedExperts(dense)
-    twin.__dict__.update({name: dense.__dict__[name] for name in _HOOKS})
+    _keep_hooks(dense, twin)
     return twin
 
 

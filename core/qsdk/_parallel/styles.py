@@ -18,6 +18,10 @@ from qsdk._spec.weight import in_spec_layout
 from qsdk.nn import QuantizedLinear
 
 
+def is_plain_linear(module: object) -> bool:
+    return isinstance(module, QuantizedLinear) or type(module) is nn.Linear
+
+
 def dense_linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
     layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight, layer.bias = weight, bias  # type: ignore[assignment]
@@ -50,7 +54,7 @@ class LinearStyle(ParallelStyle):
 
     def _span(self, module: Any, mesh: DeviceMesh) -> range:
         """Every rank raises alike, or none does."""
-        if not isinstance(module, QuantizedLinear) and type(module) is not nn.Linear:
+        if not is_plain_linear(module):
             raise InvalidTypeError(f"{type(self).__name__} takes a linear layer, not {type(module).__name__}")
         shares = spans((module.out_features, module.in_features)[self.dim], mesh, ("outputs", "columns")[self.dim])
         if isinstance(module, QuantizedLinear):

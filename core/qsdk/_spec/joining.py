@@ -22,6 +22,7 @@ from qsdk._spec.slicing import (
     check_dim,
     codebook_fields,
     codebook_indices,
+    end_to_end,
     store,
     width_of,
 )
@@ -52,11 +53,6 @@ def join(qweights: Iterable[QuantizedWeight], dim: int = 0) -> QuantizedWeight:
     return _join_groups(weights) if isinstance(weights[0].format, GroupedFormat) else _join_codebooks(weights)
 
 
-def _spans(weights: Sequence[QuantizedWeight], dim: int) -> list[range]:
-    ends = [0, *itertools.accumulate(weight.shape[dim] for weight in weights)]
-    return list(itertools.starmap(range, itertools.pairwise(ends)))
-
-
 def _shared(weights: Sequence[QuantizedWeight], name: str) -> Tensor:
     first, *others = (weight.tensors[name] for weight in weights)
     if not first.is_meta and not all(torch.equal(first, other) for other in others):
@@ -65,7 +61,7 @@ def _shared(weights: Sequence[QuantizedWeight], name: str) -> Tensor:
 
 
 def _join_outputs(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
-    spans = _spans(weights, OUTPUTS)
+    spans = end_to_end(weight.shape[OUTPUTS] for weight in weights)
     format = common_format([resized(weight.format, spans[-1].stop) for weight in weights])
     check_cuts(format, spans, OUTPUTS)
     weights = [widened(weight, resized(format, weight.shape[0])) for weight in weights]
@@ -81,7 +77,7 @@ def _join_outputs(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
 
 
 def _join_groups(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
-    spans = _spans(weights, COLUMNS)
+    spans = end_to_end(weight.shape[COLUMNS] for weight in weights)
     shape = (weights[0].shape[0], spans[-1].stop)
 
     def run(field: str) -> int:

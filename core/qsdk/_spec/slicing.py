@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -35,9 +35,13 @@ def split(qweight: QuantizedWeight, sizes: int | Sequence[int], dim: int = 0) ->
         raise InvalidValueError(f"sizes={sizes!r} must be a positive integer, or a list of them")
     if sum(sizes) != length:
         raise InvalidValueError(f"sizes={list(sizes)} add up to {sum(sizes)}, but that dimension has {length}")
-    spans = [range(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+    spans = end_to_end(sizes)
     check_cuts(weight.format, spans, dim)
     return [_piece(weight, span, dim) for span in spans]
+
+
+def end_to_end(sizes: Iterable[int]) -> list[range]:
+    return [range(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
 
 
 def check_dim(weight: QuantizedWeight, dim: object) -> int:
