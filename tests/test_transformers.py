@@ -4,7 +4,6 @@ import pickle
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import qsdk
 from support import ROOT, relative_error, run_python, tiny_llama
@@ -64,18 +63,6 @@ def test_f31_the_file_is_the_same_from_every_backend(tmp_path):
             model(IDS)
             model.save_pretrained(tmp_path / name)
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("cpu", "reference")}) == 1
-
-
-@pytest.mark.parametrize("folder", sorted(SAVED.parent.iterdir()), ids=lambda folder: folder.name)
-def test_f31_a_file_of_format_version_1_opens(folder):
-    """Never write these files again: they stand for what users have saved."""
-    expected = load_file(folder / "expected.safetensors")
-    for model in (qsdk.load_pretrained(folder), Auto.from_pretrained(folder)):
-        assert relative_error(model(expected["input_ids"]).logits, expected["logits"]) < 1e-5
-    weights = qsdk.read_checkpoint(folder)
-    assert {f"sums.{name}" for name in weights} == {key for key in expected if key.startswith("sums.")}
-    for name, weight in weights.items():
-        torch.testing.assert_close(qsdk.dequantize(weight).double().sum(-2), expected[f"sums.{name}"])
 
 
 @pytest.mark.parametrize("setting", [{"max_window_layers": 94}, {"time_step_limit": [0.0, float("inf")]}])

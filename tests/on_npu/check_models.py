@@ -1,9 +1,9 @@
 import pytest
 import torch
+from test_foreign_checkpoints import INDEX, error, sample
 
 import qsdk
 from qsdk.nn import QuantizedLinear
-from test_foreign_checkpoints import INDEX, error, sample
 from writers import awq, bitsandbytes, gptq, save_model
 
 pytestmark = pytest.mark.filterwarnings("error::qsdk.FallbackWarning")

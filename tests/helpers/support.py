@@ -12,7 +12,7 @@ from qsdk._conformance import oracle
 from qsdk._dispatch.registry import registry
 from qsdk.backend import BackendInfo
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 SCHEMES = ["nf4", "fp4", "mxfp4", "int2", "int3", "int4", "int8"]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -60,7 +60,7 @@ def install_plugin(folder, name, source):
 
 
 def run_python(*arguments, path=None, cwd=None, check=True, **environment):
-    folders = os.pathsep.join(str(folder) for folder in (path, ROOT / "tests") if folder)
+    folders = os.pathsep.join(str(folder) for folder in (path, Path(__file__).parent) if folder)
     env = {**os.environ, "PYTHONPATH": folders, **{name: str(value) for name, value in environment.items()}}
     done = subprocess.run([sys.executable, *map(str, arguments)], env=env, cwd=cwd, capture_output=True, text=True)
     assert done.returncode == 0 or not check, done.stdout[-6000:] + done.stderr[-6000:]

@@ -1,0 +1,85 @@
+"""Makes a release's files, which every later release must open. Run it once, at that release:
+
+PYTHONPATH=tests/helpers python tests/promises/make.py tests/data/release_<commit>
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+from safetensors.torch import save_file
+
+import qsdk
+from interface import interface
+from qsdk._conformance.recipes import RECIPES, make_weight, recipe_format
+
+IDS = torch.arange(6)[None]
+
+
+def tiny(family, **changes):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes |= {"num_key_value_heads": 2, "head_dim": 16, "vocab_size": 60, "initializer_range": 0.1, "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model(family, **sizes | changes)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def save_model(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    weights = qsdk.read_checkpoint(folder).items()
+    sums = {f"sums.{name}": qsdk.dequantize(weight).double().sum(-2) for name, weight in weights}
+    save_file({"input_ids": IDS, "logits": model(IDS).logits, **sums}, folder / "expected.safetensors")
+
+
+def every_kind_of_weight():
+    model = qsdk.quantize_model(tiny("llama", num_hidden_layers=5), embeddings=True)
+    layers = [layer for layer in model.modules() if isinstance(layer, qsdk.nn.QuantizedLinear)]
+    recipes = [name for name in RECIPES if name != "vptq-65536"]  # its tables alone take half a megabyte
+    assert len(layers) >= len(recipes)
+    for layer, name in zip(layers, recipes, strict=False):
+        layer.qweight = make_weight(name, recipe_format(name, 32, 32), "random", torch.default_generator)
+    return model
+
+
+def pickles():
+    """name -> an object, what to call it with, and its result."""
+    x, dense = torch.randn(2, 32), torch.nn.Linear(32, 8)
+    linear = qsdk.nn.QuantizedLinear.from_linear
+    tied = qsdk.quantize_model(tiny("llama", tie_word_embeddings=True), "int8", embeddings=True)
+    adapted = peft.get_peft_model(
+        torch.nn.Sequential(linear(dense)), peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+    ).base_model.model
+    experts = qsdk.quantize_model(tiny("gpt_oss", num_local_experts=3)).model.layers[0].mlp.experts
+    calls = {
+        "linear": (linear(dense), (x,)),
+        "linear_int8_activations": (linear(dense, "int4", symmetric=False, activations="int8"), (x.sign() * 127,)),
+        "embedding_and_head": (torch.nn.Sequential(tied.model.embed_tokens, tied.lm_head), (IDS,)),
+        "experts": (experts, (x, torch.tensor([[0, 2], [1, 0]]), torch.rand(2, 2))),
+        "lora": (adapted, (x,)),
+    }
+    yield from ((name, (layer, given, layer(*given))) for name, (layer, given) in calls.items())
+    weight = qsdk.quantize(torch.randn(2, 8, 32), "mxfp4")
+    yield "weight", (qsdk.dequantize, (weight,), qsdk.dequantize(weight))
+    config = qsdk.QuantizationConfig("int4", group_size=16, skip=["lm_head"])
+    yield "records", (config, tied.quantization_report, tied.config.quantization_config, tied.hf_quantizer)
+
+
+@torch.no_grad()
+def main(folder):
+    torch.manual_seed(0)
+    (folder / "pickles").mkdir(parents=True)
+    (folder / "interface.json").write_text(json.dumps(interface()).replace(', "qsdk.', ',\n"qsdk.') + "\n")
+    save_model(every_kind_of_weight(), folder / "models" / "every_kind_in_shards", max_shard_size="60KB")
+    tied = qsdk.quantize_model(tiny("llama", tie_word_embeddings=True), "int4", embeddings=True, symmetric=False)
+    save_model(tied, folder / "models" / "tied_embedding")
+    experts = qsdk.quantize_model(tiny("gpt_oss", num_local_experts=3, num_experts_per_tok=2))
+    save_model(experts, folder / "models" / "transposed_experts")
+    save_model(qsdk.quantize_model(tiny("gpt2", max_position_embeddings=8), "int8"), folder / "models" / "conv1d")
+    for name, value in pickles():
+        torch.save(value, folder / "pickles" / f"{name}.pt")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
