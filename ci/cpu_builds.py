@@ -27,14 +27,16 @@ Runs = Iterator[tuple[str, str, dict[str, str]]]  # backend, instruction set, en
 
 def emulated(library: Path) -> Runs:
     missing = [isa for isa in build.X86_FLAGS if isa not in NATIVE and "avx2" in NATIVE]
-    flags = ["-O1", "-DQSDK_NO_UNROLL", "-DQSDK_EMULATED_AVX512", "-isystem", str(ROOT / "tests" / "avx512_emulation")]
+    headers = ROOT / "tests" / "backends" / "cpu" / "avx512_emulation"
+    flags = ["-O1", "-DQSDK_NO_UNROLL", "-DQSDK_EMULATED_AVX512", "-isystem", str(headers)]
     build.build(library, flags, dict.fromkeys(missing, build.X86_FLAGS["avx2"]))
     for isa in missing:
         yield "cpu", isa, {"QSDK_CPU_LIBRARY": str(library)}
 
 
 def sanitized(library: Path) -> Runs:
-    flags = ["-O1", "-g1", "-DQSDK_NO_UNROLL", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    flags = ["-Og", "-g1", "-DQSDK_NO_UNROLL", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    flags.append("--param=asan-instrumentation-with-call-threshold=0")  # the same checks as calls compile much faster
     build.build(library, flags, {isa: options for isa, options in build.X86_FLAGS.items() if isa in NATIVE})
     runtimes = [
         subprocess.check_output([*build.find_compiler(), f"-print-file-name={name}"], text=True).strip()

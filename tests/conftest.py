@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 from hypothesis import settings
@@ -7,6 +9,13 @@ from qsdk._dispatch import choice, registry, selection
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("native") and (reason := registry.registry().find("cpu").problem()):
+        pytest.skip(f"there is no cpu backend: {reason}")
+    if item.get_closest_marker("compiler") and not (shutil.which("g++") or shutil.which("clang++")):
+        pytest.skip("there is no C++ compiler")
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +31,7 @@ def fresh_dispatch(monkeypatch):
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu", "reference"])
+@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.native), "reference"])
 def backend(request):
     with qsdk.use_backend(request.param, strict=True):
         yield request.param

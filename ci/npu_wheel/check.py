@@ -21,6 +21,7 @@ from qsdk._conformance.operands import make_operands
 from qsdk._conformance.recipes import RECIPES
 from qsdk._conformance.target import Target
 from qsdk._dispatch.registry import registry
+from qsdk._ops.operators import LINEAR, LINEAR_BACKWARD
 from qsdk.backend import BackendInfo, QuantizedWeight, unpack_bits, untile
 
 PRODUCT = torch.ops.npu.npu_weight_quant_batchmatmul.default
@@ -128,9 +129,9 @@ def test_every_operator_that_we_call_has_an_npu_kernel(on_host):
         with qsdk.use_backend("host", strict=True):
             for weight in (operands.weight, qsdk.prepare(operands.weight)):
                 for x in (operands.x, operands.x.float()):
-                    run = qsdk._ops.run.run_product  # below the op, which would hide its kernels from the recorder
-                    with recorder:
-                        run("linear_backward", run("linear", x, weight, operands.bias.to(x.dtype)), weight, None)
+                    with recorder:  # below the op, which would hide its kernels
+                        out = LINEAR.run(LINEAR, x, weight, operands.bias.to(x.dtype))
+                        LINEAR_BACKWARD.run(LINEAR_BACKWARD, out, weight)
     assert {PRODUCT, torch.ops.aten.index_select.default} < recorder.seen
     assert not runs_on_npu(torch.ops.aten.digamma.out)
     assert sorted(str(op) for op in recorder.seen if not runs_on_npu(op)) == []

@@ -9,10 +9,11 @@ from qsdk._dispatch.choice import FallbackWarning
 from qsdk._dispatch.registry import list_backends
 from qsdk._dispatch.selection import get_backend, set_backend, use_backend
 from qsdk._errors import QsdkError
-from qsdk._models import import_hooks as _import_hooks
+from qsdk._integrations import import_hooks as _import_hooks
+from qsdk._integrations.quantize_model import quantize_model
+from qsdk._integrations.transformers.loading import load_pretrained
 from qsdk._models.config import QuantizationConfig
-from qsdk._models.loading import load_pretrained
-from qsdk._models.quantize import prepare, quantize_model
+from qsdk._models.prepare import prepare
 from qsdk._ops import dequantize, explain, gemv, linear, matmul_4bit, matmul_experts
 from qsdk._spec.joining import join
 from qsdk._spec.quantizer import quantize
@@ -22,29 +23,9 @@ from qsdk._spec.weight import QuantizedWeight
 __version__ = "0.1.0"
 
 __all__ = [
-    "FallbackWarning",
-    "QsdkError",
-    "QuantizationConfig",
-    "QuantizedWeight",
-    "backend",
-    "dequantize",
-    "explain",
-    "gemv",
-    "get_backend",
-    "join",
-    "linear",
-    "list_backends",
-    "load_pretrained",
-    "matmul_4bit",
-    "matmul_experts",
-    "nn",
-    "prepare",
-    "quantize",
-    "quantize_model",
-    "read_checkpoint",
-    "set_backend",
-    "split",
-    "use_backend",
-]
+    "FallbackWarning", "QsdkError", "QuantizationConfig", "QuantizedWeight", "backend", "dequantize", "explain",
+    "gemv", "get_backend", "join", "linear", "list_backends", "load_pretrained", "matmul_4bit", "matmul_experts",
+    "nn", "prepare", "quantize", "quantize_model", "read_checkpoint", "set_backend", "split", "use_backend",
+]  # fmt: skip
 
 _import_hooks.install()

@@ -1,13 +1,20 @@
 """Every error is a QsdkError and the built-in that fits, so callers may catch either."""
 
+import contextlib
 import difflib
+import functools
 import importlib
-from collections.abc import Iterable
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
+from typing import Any, TypeVar, cast
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class QsdkError(Exception):
-    """The base of every error that qsdk raises on purpose."""
+    """The base of every error that qsdk raises."""
 
 
 class InvalidValueError(QsdkError, ValueError):
@@ -46,6 +53,67 @@ class ReadOnlyError(QsdkError, RuntimeError):
     pass
 
 
+class _Adopted(QsdkError):
+    """An error of a kernel, a library or the system. It keeps its own type, words and traceback."""
+
+    original: Exception
+
+    def __str__(self) -> str:
+        return str(self.original)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return adopted, (self.original,)
+
+
+_ALLOWS_SUBCLASSES = 1 << 10  # a flag of CPython's, which a few compiled types lack
+_as_ours: Any = functools.cache(lambda kind: type(kind.__name__, (_Adopted, kind), {"__module__": kind.__module__}))
+
+
+def adopted(error: Exception) -> Exception:
+    """The same error, now also a QsdkError."""
+    if isinstance(error, QsdkError) or not type(error).__flags__ & _ALLOWS_SUBCLASSES:
+        return error
+    twin = (kind := _as_ours(type(error))).__new__(kind, *error.args)
+    for name in (name for name in dir(error) if not name.startswith("__")):
+        with contextlib.suppress(AttributeError):  # some are unset, and some read-only
+            if not callable(value := getattr(error, name)):
+                setattr(twin, name, value)
+    vars(twin)["original"] = error
+    return twin.with_traceback(error.__traceback__)
+
+
+def public(function: Function) -> Function:
+    """Makes every error of an entry point a QsdkError."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            raise adopted(error) from error.__cause__
+
+    return cast(Function, call)
+
+
+@contextlib.contextmanager
+def concerning(subject: object, kind: type[QsdkError] | None = None) -> Iterator[None]:
+    """Puts the subject before the words of qsdk's own errors. With `kind`, they become that."""
+    try:
+        yield
+    except QsdkError as error:
+        if isinstance(error, _Adopted) or (kind is CheckpointError and isinstance(error, kind)):  # it names its file
+            raise
+        raise (kind or type(error))(f"{subject}: {error}") from None
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """From the line that called qsdk."""
+    level = 1
+    while sys._getframe(level).f_back and sys._getframe(level).f_globals.get("__name__", "").startswith("qsdk."):
+        level += 1
+    warnings.warn(message, category, stacklevel=level + 1)
+
+
 def unknown(what: str, value: object, known: Iterable[str]) -> InvalidValueError:
     names = list(known)
     close = difflib.get_close_matches(str(value).lower(), names, n=1)
@@ -63,4 +131,5 @@ def require(package: str, purpose: str) -> ModuleType:
 
 
 def describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, QsdkError) else f"{type(error).__name__}: {error}"
+    ours = isinstance(error, QsdkError) and not isinstance(error, _Adopted)
+    return str(error) if ours else f"{type(error).__name__}: {error}"

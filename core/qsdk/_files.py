@@ -3,7 +3,6 @@
 import codecs
 import contextlib
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,12 +33,9 @@ def read_text(path: Path) -> str:
 def staged(path: Path) -> Iterator[Path]:
     """Yields a place to make a file or folder, and renames it to `path` only once it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=f".{path.name}.", suffix=".partial", dir=path.parent))
-    try:
-        yield scratch / "new"
-        (scratch / "new").replace(path)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    with tempfile.TemporaryDirectory(".partial", f".{path.name}.", path.parent, ignore_cleanup_errors=True) as scratch:
+        yield Path(scratch, "new")
+        Path(scratch, "new").replace(path)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -6,17 +6,6 @@ from qsdk._spec.packing import pack_bits, tile, unpack_bits, untile
 from qsdk._spec.weight import QuantizedWeight
 
 __all__ = [
-    "TILE",
-    "Backend",
-    "BackendInfo",
-    "Call",
-    "CodebookFormat",
-    "Format",
-    "GroupedFormat",
-    "QuantizedWeight",
-    "hookimpl",
-    "pack_bits",
-    "tile",
-    "unpack_bits",
-    "untile",
-]
+    "TILE", "Backend", "BackendInfo", "Call", "CodebookFormat", "Format", "GroupedFormat", "QuantizedWeight",
+    "hookimpl", "pack_bits", "tile", "unpack_bits", "untile",
+]  # fmt: skip

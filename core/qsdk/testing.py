@@ -17,11 +17,7 @@ __all__ = ["conformance_test", "simulate_device", "why_no_simulation"]
 
 
 def conformance_test(
-    backend: str,
-    *,
-    emulate: bool = False,
-    full: bool = False,
-    known_failures: str | os.PathLike[str] | None = None,
+    backend: str, *, emulate: bool = False, full: bool = False, known_failures: str | os.PathLike[str] | None = None
 ) -> Callable[..., None]:
     """A test with one parameter set for each case: `test_conformance = conformance_test("acme")`."""
     import pytest

@@ -1,8 +1,11 @@
 import os
+import re
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -11,11 +14,13 @@ import qsdk
 from qsdk._conformance import oracle
 from qsdk._dispatch.registry import registry
 from qsdk.backend import BackendInfo
+from qsdk_backends.cpu.backend import CpuBackend, probe
 
 ROOT = Path(__file__).parents[2]
 SCHEMES = ["nf4", "fp4", "mxfp4", "int2", "int3", "int4", "int8"]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ISAS = [] if probe() else CpuBackend()._library.isas  # of this processor, the best first
 
 downloads = pytest.mark.skipif(not os.environ.get("QSDK_TEST_MODELS"), reason="QSDK_TEST_MODELS is not set")
 
@@ -69,6 +74,28 @@ def run_python(*arguments, path=None, cwd=None, check=True, **environment):
 
 def run_qsdk(*arguments, **options):
     return run_python("-m", "qsdk", *arguments, **options)
+
+
+def passed_in_child(*arguments, start=run_python, **options):
+    """Runs pytest in other processes. For each of them: the tests that passed, and those that were skipped."""
+    with tempfile.TemporaryDirectory() as folder:
+        report = f"--junitxml={folder}/rank-$RANK.xml"  # pytest fills in the variable, where torchrun has set it
+        start("-m", "pytest", "-xq", "-p", "no:cacheprovider", report, *arguments, **options)
+        reports = [list(ElementTree.parse(file).iter("testcase")) for file in Path(folder).iterdir()]
+    return [
+        tuple([case.get("name") for case in cases if (case.find("skipped") is None) == ran] for ran in (True, False))
+        for cases in reports
+    ]
+
+
+def assert_child_passes(files, only="", may_skip=(), processes=1, **options):
+    """Each process passes every test that the files define, or those whose names have a word of `only`."""
+    defined = {name for file in files for name in re.findall(r"^def (test_\w+)", file.read_text(), re.MULTILINE)}
+    wanted = {name for name in defined if re.search("|".join(only.split()), name)}
+    results = passed_in_child(*files, "-k", " or ".join(only.split()), **options)
+    assert wanted and len(results) == processes
+    for passed, skipped in ([{name.partition("[")[0] for name in names} for names in result] for result in results):
+        assert skipped <= set(may_skip) and passed | skipped == wanted
 
 
 def composed_operators(report):

@@ -7,12 +7,12 @@ import torch
 
 from qsdk.backend import Backend, unpack_bits, untile
 
-WRONG = {}  # name -> (class, words that its first failure must contain)
+WRONG = {}  # name -> (class, words that its first failure must contain, the cases to try first)
 
 
-def wrong(words=""):
+def wrong(words="", start=""):
     def add(cls):
-        WRONG[cls.__name__] = (cls, words)
+        WRONG[cls.__name__] = (cls, words, start)
         return cls
 
     return add
@@ -270,7 +270,7 @@ class QuantizesActivations(Right):
         return super().sums((x / step).round() * step, w)
 
 
-@wrong()
+@wrong(start="sparse")
 class RoundsInputsToFixedPoint(Right):
     def sums(self, x, w):
         if x.dtype != torch.bfloat16 or not x.isfinite().all():
@@ -360,7 +360,7 @@ class WrongOnlyAbove256Rows(Right):
         return super().sums(x[torch.arange(len(x)) % 256], w)
 
 
-@wrong()
+@wrong(start="k14336")
 class WrongOnlyForLongRows(Right):
     def sums(self, x, w):
         return x[:, :8192].float() @ self.values(w)[:, :8192].T
@@ -426,7 +426,7 @@ class DeclinesOddSizes(Right):
 # State
 
 
-@wrong("stale cache")
+@wrong("stale cache", start="/refill/")
 class CachesTheWeight(Right):
     def values(self, w):
         codes = w.tensors["codes"]
@@ -435,7 +435,7 @@ class CachesTheWeight(Right):
         return codes.decoded.clone()
 
 
-@wrong("still holds the weight")
+@wrong("still holds the weight", start="/free/")
 class KeepsTheLastWeight(Right):
     def values(self, w):
         self.last = w
@@ -453,7 +453,7 @@ class ReusesItsOutput(Right):
             return self.buffers.setdefault((out.shape, out.dtype), out.clone()).copy_(out)
 
 
-@wrong()
+@wrong(start="/threads/")
 class SharesScratchBetweenThreads(Right):
     def sums(self, x, w):
         self.scratch = x.float().clone()
@@ -477,7 +477,7 @@ class GivesEveryExpertTheFirstInput(Right):
         return torch.stack([torch.cat([product(row, index) for index in chosen]) for row, chosen in tokens])
 
 
-@wrong("unprepare did not give back")
+@wrong("unprepare did not give back", start="/prepare/")
 class PrepareRoundsTheTable(Right):
     def prepare(self, w):
         return {name: w.part(name).clone() for name in w.tensors}

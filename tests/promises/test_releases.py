@@ -70,6 +70,7 @@ def test_what_a_pickled_model_holds_beside_its_layers_opens(path):
 
 
 @each("*/plugin.py")
+@pytest.mark.slow
 def test_a_plugin_still_conforms(path, tmp_path):
     install_plugin(tmp_path, "promised", path.read_text())
     done = run_qsdk("conformance", "--backend", "promised", "--sample", 8, "--json", path=tmp_path)

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 
-OLDEST = (3, 4)  # what torch 2.8 brings
+OLDEST = (3, 4)  # what torch 2.8 brings; the oldest that is checked is 3.6
 
 
 def why_no_triton(package: str) -> str | None:

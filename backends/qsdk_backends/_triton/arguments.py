@@ -11,11 +11,9 @@ from qsdk.backend import TILE, CodebookFormat, Format, GroupedFormat, QuantizedW
 
 MAX_SIDE = 2**30  # leaves a block's 32-bit row and column numbers room to run past the end
 
-_Grouped = namedtuple("_Grouped", "codes scales zeros offsets super_scales super_offsets table n k")
-_Codebook = namedtuple(
-    "_Codebook",
-    "indices centroids residuals outlier_indices outlier_centroids column_scales column_offsets permutation n k",
-)
+# A grouped weight's permutation is applied to x, before any kernel.
+_Grouped = namedtuple("_Grouped", [*GroupedFormat.part_names[:-1], "n", "k"])  # type: ignore[misc]
+_Codebook = namedtuple("_Codebook", [*CodebookFormat.part_names, "n", "k"])  # type: ignore[misc]
 
 
 @dataclass(frozen=True)

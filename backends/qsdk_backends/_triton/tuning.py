@@ -51,7 +51,7 @@ class _Trial:
             except (triton.TritonError, RuntimeError):  # the compiler or the device refuses this tile
                 return math.inf
             if not error < WRONG:
-                raise RuntimeError(f"{tile} gave a wrong result on {weight}; please report this")
+                raise RuntimeError(f"{tile} gave a wrong result on {weight}; no tiles were stored")
             times.append(seconds(run))
         return math.prod(times) ** (1 / len(times))
 

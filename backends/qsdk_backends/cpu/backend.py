@@ -14,14 +14,8 @@ from qsdk.backend import Backend, Format, QuantizedWeight
 from qsdk_backends.cpu.library import INSTALLED, Library, why_missing
 
 _DEQUANTIZE, _PRODUCT, _BACKWARD, _EXPERTS = range(4)
-_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.uint8: 3}
-_POINTERS = {
-    "grouped": ("codes", "scales", "zeros", "offsets", "super_scales", "super_offsets", "table", "permutation"),
-    "codebook": (
-        "indices", "centroids", "residuals", "outlier_indices", "outlier_centroids", "column_scales",
-        "column_offsets", "permutation",
-    ),
-}  # fmt: skip
+_REALS = ("float32", "bfloat16", "float16", "e8m0")  # `Type`, in order
+_TYPES = {getattr(torch, name): index for index, name in enumerate(_REALS[:3])}
 _SIZES = (
     "bits", "group_size", "super_size", "zero_point",
     "codebooks", "vector_length", "index_bits", "residual_bits", "outlier_columns", "outlier_length", "outlier_bits",
@@ -43,19 +37,12 @@ def probe() -> str | None:
 
 
 class CpuBackend(Backend):
-    kinds = tuple(_POINTERS)
+    kinds = ("grouped", "codebook")
     bits = range(2, 9)
     features = (
-        "table",
-        "zeros",
-        "offsets",
-        "permutation",
-        "super_scales",
-        "e8m0",
-        "residuals",
-        "outliers",
-        "column_norms",
-    )
+        "table", "zeros", "offsets", "permutation", "super_scales", "residuals", "outliers", "column_norms",
+        *_REALS[3:],
+    )  # fmt: skip
 
     def __init__(self, library: Library | None = None) -> None:
         self._library = library or Library(_library_path())
@@ -129,11 +116,11 @@ _pack_buffers = struct.Struct("=qQQ").pack
 
 @functools.lru_cache(maxsize=4096)
 def _packer(isa: int, format: Format) -> Callable[..., bytes]:
-    slots = _POINTERS[format.kind]
-    real = next(format.parts[name].dtype for name in ("centroids", "super_scales", "scales") if name in format.parts)
+    slots = format.part_names
+    real = _REALS.index(getattr(format, "scale_type" if format.kind == "grouped" else "value_type"))
     sizes = (*format.shape, *(getattr(format, name, 0) for name in _SIZES))
     present = sum(1 << slots.index(name) for name in format.parts)
-    fixed = (isa, *sizes, _TYPES[real], format.activations == "int8", present)
+    fixed = (isa, *sizes, real, format.activations == "int8", present)
     pointers = "".join("Q" if name in format.parts else "8x" for name in slots)
     return functools.partial(struct.Struct(f"={len(fixed) + 3}qQ{pointers}").pack, *fixed)
 
@@ -141,7 +128,7 @@ def _packer(isa: int, format: Format) -> Callable[..., bytes]:
 @functools.lru_cache(maxsize=4096)
 def _stack_packer(format: Format) -> Callable[[int, int], bytes]:
     strides = {name: math.prod(shape[1:]) * dtype.itemsize for name, shape, dtype in format.stored}
-    fixed = (format.experts, *(strides.get(name, 0) for name in _POINTERS[format.kind]))
+    fixed = (format.experts, *(strides.get(name, 0) for name in format.part_names))
     return functools.partial(struct.Struct("=10qQ").pack, *fixed)
 
 

@@ -11,7 +11,6 @@ from torch import Tensor
 from qsdk.backend import TILE, Backend, GroupedFormat, QuantizedWeight
 from qsdk_backends.mps.source import BLOCK, THREADS, kernel_source
 
-_PARTS = ("codes", "scales", "zeros", "offsets", "super_scales", "super_offsets", "table", "permutation")
 _STRIP = 32  # outputs of one gemv threadgroup
 _REGISTER_ROWS = 4  # the most rows whose sums a gemv thread keeps
 
@@ -63,7 +62,7 @@ class MpsBackend(Backend):
     ) -> None:
         tensors, threads = weight.tensors, THREADS[kernel]
         unused = tensors["codes"]  # torch binds no None
-        parts = [tensors.get(name, unused) for name in _PARTS]
+        parts = [tensors.get(name, unused) for name in GroupedFormat.part_names]
         function = self._function(kernel, weight.format, out.dtype, rows)
         # Threadgroups are counted along y and z, where no count of threads can pass 32 bits.
         function(*parts, sizes, out, *inputs, threads=(threads, *grid), group_size=(threads, 1, 1))

@@ -42,7 +42,7 @@ def self_test(backend: Backend, device: str) -> str | None:
         except (RuntimeError, SyntaxError, ValueError) as error:  # torch reports Metal's errors as SyntaxError
             return f"its {kernel} kernel does not run here: {error}"
         if not torch.equal(got, (x @ dense.T + bias if rows else dense).to(dtype)):
-            return f"its {kernel} kernel gives a wrong result here; please report this"
+            return f"its {kernel} kernel gives a wrong result here"
     return None
 
 

@@ -41,12 +41,12 @@ def kernel_source(kernel: str, format: GroupedFormat, dtype: torch.dtype, rows: 
         "HAS_ZEROS": format.zeros,
         "HAS_OFFSETS": format.offsets,
         "HAS_SUPER": format.super_size != 0,
-        "HAS_E8M0": format.scale_type == "e8m0",
         "PERMUTED": format.permuted and kernel != "matmul",  # its x is gathered beforehand
     }
     # The include comes first, so that no macro can reach into Apple's headers.
     lines = ["#include <metal_stdlib>", "using namespace metal;"]
     lines += [f"typedef {_TYPES[type_]} {name};" for name, type_ in types.items()]
     lines += [f"#define {name} {int(value)}u" for name, value in constants.items()]
+    lines.append(f"#define SCALES_{format.scale_type.upper()}")
     lines += [(KERNELS / f"{name}.metal").read_text(encoding="ascii") for name in ("weight", kernel)]
     return "\n".join(lines)

@@ -2,7 +2,7 @@
 
 import threading
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from qsdk_backends._triton.arguments import constants
 from qsdk_backends._triton.backend import Gpu, TritonBackend
 
 _flag_lock = threading.Lock()
+_onednn: Any = torch.backends.mkldnn
 
 
 class XpuBackend(TritonBackend):
@@ -75,9 +76,8 @@ class XpuBackend(TritonBackend):
 
 def _int4_product(x: Tensor, codes: Tensor, group_size: int, scales: Tensor, zeros: Tensor) -> Tensor:
     with _flag_lock:  # unless it is told not to, oneDNN may add partial sums in any order
-        before = torch._C._get_mkldnn_deterministic()
-        torch._C._set_mkldnn_deterministic(True)
+        before, _onednn.deterministic = _onednn.deterministic, True
         try:
             return torch._weight_int4pack_mm_with_scales_and_zeros(x, codes, group_size, scales, zeros.view(torch.int8))
         finally:
-            torch._C._set_mkldnn_deterministic(before)
+            _onednn.deterministic = before

@@ -17,7 +17,7 @@ def _product(x: Tensor, codes: Tensor, group_size: int, scales: Tensor, zeros: T
         "scales and zeros are [K / G, N]": scales.shape == zeros.shape == (k // group_size, n),
         "scales are floats, and zeros int8": scales.is_floating_point() and zeros.dtype == torch.int8,
         "every tensor is contiguous": all(tensor.is_contiguous() for tensor in (x, codes, scales, zeros)),
-        "sums have a fixed order": torch._C._get_mkldnn_deterministic(),
+        "sums have a fixed order": torch.backends.mkldnn.deterministic,
     }
     if broken := [rule for rule, kept in rules.items() if not kept]:
         raise RuntimeError(f"_weight_int4pack_mm_with_scales_and_zeros expects that {broken[0]}")

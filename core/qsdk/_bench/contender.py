@@ -1,5 +1,6 @@
 """What the benchmark needs from each library."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -27,3 +28,13 @@ class Contender:
     new_copy: Callable[[], Run]  # the product, on weights in memory of their own
     adapt: Callable[[Tensor], Tensor] = lambda x: x  # converts the input, outside the timing
     sets_up: bool = False  # each copy sets itself up the first time that it sees an input
+
+
+def wait_until_idle(limit: float = 0.5) -> None:
+    """Thread pools spin for a while after their last job, which would slow whichever library comes next."""
+    deadline = time.perf_counter() + limit
+    while time.perf_counter() < deadline:
+        used = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - used < 0.002:
+            return

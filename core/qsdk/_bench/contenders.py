@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from qsdk._bench.contender import Contender, Run, Unavailable
-from qsdk._models.quantize import prepare
+from qsdk._compat.torch import int4_product
+from qsdk._models.prepare import prepare
 from qsdk._ops import dequantize
 from qsdk._spec.packing import unpack_bits, untile
 from qsdk._spec.quantizer import quantize
@@ -79,14 +80,7 @@ def symmetric_int4(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def torch_int4(weight: Tensor) -> Contender:
     codes, scales, values = symmetric_int4(weight)
     factors = torch.stack([scales.T, torch.zeros_like(scales.T)], dim=-1).to(weight.dtype).contiguous()
-    if weight.is_cpu:
-        packed, product = (
-            torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes, 1),
-            torch._weight_int4pack_mm_for_cpu,
-        )
-    else:
-        pairs = (codes[:, ::2] << 4 | codes[:, 1::2]).to(torch.uint8)
-        packed, product = torch._convert_weight_to_int4pack(pairs, 2), torch._weight_int4pack_mm
+    packed, product = int4_product(codes)
 
     def new_copy() -> Run:
         own_codes, own_factors = packed.clone(), factors.clone()

@@ -1,10 +1,6 @@
 """A model of random weights in each library, as a function that gives decode and prefill tokens a second."""
 
-from __future__ import annotations
-
-import contextlib
 import functools
-import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -18,10 +14,10 @@ from torch import Tensor, nn
 from qsdk._bench import contenders, ggml
 from qsdk._bench.contender import Unavailable
 from qsdk._dispatch.selection import default_device, set_backend
-from qsdk._memory import release_freed_memory
-from qsdk._models.plan import make_plan
-from qsdk._models.quantize import prepare
-from qsdk._models.swap import install, job_stand_ins
+from qsdk._models.carry_out import carry_out
+from qsdk._models.choosing import plan_quantizing
+from qsdk._models.config import QuantizationConfig
+from qsdk._models.prepare import prepare
 from qsdk._spec.quantizer import quantize
 from qsdk._spec.slicing import take_rows
 from qsdk._spec.stacks import stack
@@ -37,19 +33,6 @@ class Job:
     dtype: torch.dtype
     backend: str | None
     prompt_tokens: int
-
-
-def peak_memory() -> int:
-    """In bytes, or 0 where the system does not say."""
-    with contextlib.suppress(OSError):
-        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-    return 0
-
-
-def forget_peak_memory() -> None:
-    release_freed_memory()
-    with contextlib.suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")
 
 
 def _random_rows(shape: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -85,13 +68,14 @@ def _fill(model: Any) -> Any:
 def _qsdk(activations: str, folder: Path, job: Job) -> Measure:
     set_backend(job.backend)
     model = _skeleton(folder, job)
-    twins: dict[str, nn.Module] = {}
-    for work in make_plan(model, [], embeddings=True).jobs:
-        *experts, n, k = (work.dense.mT if work.transposed else work.dense).shape
-        rows, repeated = _random_rows((n, k), job.dtype)
-        weight = take_rows(quantize(rows, job.scheme), repeated)
-        twins.update(job_stand_ins(work, stack([weight] * experts[0], experts[0]) if experts else weight, twins))
-    install(model, twins)
+    plan = plan_quantizing(model, QuantizationConfig(job.scheme, skip=[], embeddings=True))
+    carry_out(model, plan)
+    for step in plan.steps:
+        rows, repeated = _random_rows(step.format.shape, job.dtype)
+        weight, count = take_rows(quantize(rows, job.scheme), repeated), step.format.experts
+        for layer in map(model.get_submodule, step.layers):
+            layer.qweight = stack([weight] * count, count) if count else weight
+            layer.format, weight = model.get_submodule(step.layers[0]).format, weight if count else layer.qweight
     return _in_transformers(prepare(_fill(model), activations=activations), job)
 
 
@@ -189,9 +173,8 @@ def _write_gguf(model: Any, file: Path, context: int) -> None:
             writer.add_tensor(name, torch.ones(empty.shape).numpy())
         else:
             rows, repeated = _random_rows(empty.shape, torch.float32)
-            writer.add_tensor(
-                name, ggml.quantize("Q4_0", rows)[repeated].numpy(), raw_dtype=gguf.GGMLQuantizationType.Q4_0
-            )
+            blocks = ggml.quantize("Q4_0", rows)[repeated].numpy()
+            writer.add_tensor(name, blocks, raw_dtype=gguf.GGMLQuantizationType.Q4_0)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

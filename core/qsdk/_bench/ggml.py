@@ -17,16 +17,11 @@ from qsdk._bench.contender import Contender, Run, Unavailable
 TYPES = {"Q4_0": (2, 32, 18), "Q4_K": (12, 256, 144)}  # ggml's number, and a block's values and bytes
 _F32 = 0
 _SILENT = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
-_POINTER_RESULTS: tuple[str, ...] = (
-    "init",
-    "new_tensor_2d",
-    "mul_mat",
-    "new_graph_custom",
-    "backend_cpu_init",
-    "backend_get_device",
-)
-_POINTER_RESULTS += ("backend_dev_backend_reg", "backend_reg_get_proc_address", "backend_cpu_buffer_from_ptr")
-_POINTER_RESULTS += ("backend_alloc_ctx_tensors_from_buft", "backend_buft_name")
+_POINTER_RESULTS = (
+    "init", "new_tensor_2d", "mul_mat", "new_graph_custom", "backend_cpu_init", "backend_get_device",
+    "backend_dev_backend_reg", "backend_reg_get_proc_address", "backend_cpu_buffer_from_ptr",
+    "backend_alloc_ctx_tensors_from_buft", "backend_buft_name",
+)  # fmt: skip
 
 
 class _InitParams(ctypes.Structure):
@@ -60,9 +55,8 @@ def _backend() -> tuple[c_void_p, c_void_p]:
     ggml("log_set", _SILENT, None)
     backend = ggml("backend_cpu_init")
     device = ggml("backend_get_device", backend)
-    address = ggml(
-        "backend_reg_get_proc_address", ggml("backend_dev_backend_reg", device), b"ggml_backend_dev_get_extra_bufts"
-    )
+    registry = ggml("backend_dev_backend_reg", device)
+    address = ggml("backend_reg_get_proc_address", registry, b"ggml_backend_dev_get_extra_bufts")
     kinds = ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)(address.value)(device)
     for kind in iter(iter(kinds).__next__, None):
         if b"REPACK" in (ctypes.cast(ggml("backend_buft_name", c_void_p(kind)), c_char_p).value or b""):
@@ -139,10 +133,5 @@ def contender(name: str, weight: Tensor) -> Contender:
 
         return run
 
-    return Contender(
-        dense,
-        blocks.nbytes,
-        new_copy,
-        functools.lru_cache(maxsize=1)(lambda x: x.to(torch.float32, copy=True)),
-        sets_up=True,
-    )
+    widen = functools.lru_cache(maxsize=1)(lambda x: x.to(torch.float32, copy=True))
+    return Contender(dense, blocks.nbytes, new_copy, widen, sets_up=True)

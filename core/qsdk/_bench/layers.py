@@ -1,7 +1,5 @@
 """Times one layer's product in every library."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import statistics
@@ -13,8 +11,7 @@ import torch
 from torch import Tensor
 
 from qsdk._bench import contenders, ggml, onnxruntime
-from qsdk._bench.contender import Contender, Run, why_absent
-from qsdk._bench.idle import wait_until_idle
+from qsdk._bench.contender import Contender, Run, wait_until_idle, why_absent
 from qsdk._environment import new_graph
 from qsdk._errors import BackendError
 from qsdk._spec.format import ceil_div

@@ -1,27 +1,26 @@
 """Times a whole model in each library. Each has a process of its own, so that its peak memory is its own."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import multiprocessing
+import re
 import statistics
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from qsdk._bench import engines
-from qsdk._bench.contender import why_absent
-from qsdk._bench.idle import wait_until_idle
+from qsdk._bench.contender import wait_until_idle, why_absent
 from qsdk._bench.layers import QSDK
 from qsdk._checkpoints.files import locate
 from qsdk._checkpoints.stored import read_json
 from qsdk._errors import BackendError, require
+from qsdk._memory import release_freed_memory
 
 SHAPES = {
     "llama-3.2-1b": {
@@ -29,6 +28,7 @@ SHAPES = {
         "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "tie_word_embeddings": True,
     }
 }  # fmt: skip
+_ready: dict[str, engines.Measure] = {}  # in a library's own process
 
 
 @dataclass
@@ -49,46 +49,41 @@ def bench_model(shape: str, libraries: Sequence[str], job: engines.Job, rounds: 
         Path(folder, "config.json").write_text(json.dumps({**config, "quantization_config": None}))
         workers = {}
         for name in libraries:
-            ours, theirs = multiprocessing.Pipe()
-            arguments = (theirs, name, Path(folder), job, torch.get_num_threads())
-            process = multiprocessing.get_context("spawn").Process(target=_serve, args=arguments, daemon=True)
-            process.start()
-            stack.callback(process.kill)
-            theirs.close()
-            if note := _reply(ours, name):
-                if name.startswith(QSDK):
-                    raise BackendError(f"{name} could not run this model: {note}")
-                timings[name].note = note
-            else:
-                workers[name] = ours
-        samples: dict[str, list[tuple[float, float, int]]] = {name: [] for name in workers}
-        for _ in range(rounds):
-            for name, connection in workers.items():
-                connection.send("run")
-                samples[name].append(_reply(connection, name))
-    for name, runs in samples.items():
+            worker = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+            if not (note := _ask(worker, name, _set_up, Path(folder), job, torch.get_num_threads())):
+                workers[name] = worker
+            elif name.startswith(QSDK):
+                raise BackendError(f"{name} could not run this model: {note}")
+            timings[name].note = note
+        turns = [[_ask(worker, name, _measure) for name, worker in workers.items()] for _ in range(rounds)]
+    for name, runs in zip(workers, zip(*turns, strict=True), strict=True):
         decode, prefill, peak = (statistics.median(column) for column in zip(*runs, strict=True))
         timings[name] = ModelTiming(name, round(decode, 2), round(prefill, 1), round(peak / 1e6) or None)
     return list(timings.values())
 
 
-def _reply(connection: Connection, name: str) -> Any:
+def _ask(worker: ProcessPoolExecutor, name: str, work: Callable[..., Any], *arguments: Any) -> Any:
     try:
-        return connection.recv()
-    except EOFError:
+        return worker.submit(work, name, *arguments).result()
+    except BrokenExecutor:
         raise BackendError(f"the process running {name} died") from None
 
 
-def _serve(connection: Connection, name: str, folder: Path, job: engines.Job, threads: int) -> None:
+def _set_up(name: str, folder: Path, job: engines.Job, threads: int) -> str:
+    """Gives the reason, if this library cannot run."""
     torch.set_num_threads(threads)
     try:
-        measure = engines.ENGINES[name](folder, job)
+        _ready[name] = engines.ENGINES[name](folder, job)
     except Exception as error:
-        return connection.send(why_absent(error))
-    engines.forget_peak_memory()
-    connection.send("")
-    while connection.recv():
-        speeds = measure()
-        wait_until_idle()
-        connection.send((*speeds, engines.peak_memory()))
-    return None
+        return why_absent(error)
+    release_freed_memory()
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    return ""
+
+
+def _measure(name: str) -> tuple[float, float, int]:
+    """Both speeds, then the peak memory in bytes, or 0 where the system does not say."""
+    speeds, status = _ready[name](), Path("/proc/self/status")
+    wait_until_idle()
+    return *speeds, 1024 * sum(map(int, re.findall(r"VmHWM:\s*(\d+)", status.read_text() if status.exists() else "")))

@@ -8,6 +8,8 @@ from torch import Tensor
 from qsdk._bench.contender import Contender, Run, Unavailable
 from qsdk._bench.contenders import PEER_GROUP, symmetric_int4
 
+_once = functools.cache(lambda function, *arguments: function(*arguments))
+
 
 def contender(weight: Tensor) -> Contender:
     import onnxruntime
@@ -18,22 +20,16 @@ def contender(weight: Tensor) -> Contender:
     n, k = weight.shape
     codes, scales, values = symmetric_int4(weight)
     pairs = (codes[:, ::2] | codes[:, 1::2] << 4).to(torch.uint8).view(n, -1, PEER_GROUP // 2)
-    constants = [
-        numpy_helper.from_array(pairs.numpy(), "codes"),
-        numpy_helper.from_array(scales.float().numpy(), "scales"),
-    ]
+    constants = [numpy_helper.from_array(t.numpy(), name) for name, t in (("codes", pairs), ("scales", scales.float()))]
     sizes = {"K": k, "N": n, "bits": 4, "block_size": PEER_GROUP, "accuracy_level": 4}
     node = helper.make_node("MatMulNBits", ["x", "codes", "scales"], ["y"], domain="com.microsoft", **sizes)
-    x, y = (
-        helper.make_tensor_value_info(name, TensorProto.FLOAT, ["rows", width]) for name, width in (("x", k), ("y", n))
-    )
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["M", size]) for name, size in (("x", k), ("y", n)))
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
-    model = helper.make_model(
-        helper.make_graph([node], "layer", [x], [y], constants), opset_imports=opsets, ir_version=10
-    )
+    graph = helper.make_graph([node], "layer", [x], [y], constants)
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
     # One pool for all copies, as a model's layers have, so that its threads stay awake from one to the next.
-    _share_threads()
+    _once(onnxruntime.set_global_thread_pool_sizes, torch.get_num_threads(), 1)
     options = onnxruntime.SessionOptions()
     options.use_per_session_threads = False
 
@@ -42,10 +38,3 @@ def contender(weight: Tensor) -> Contender:
         return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
 
     return Contender(values, pairs.nbytes + 4 * scales.numel(), new_copy, Tensor.float, sets_up=True)
-
-
-@functools.cache
-def _share_threads() -> None:
-    import onnxruntime
-
-    onnxruntime.set_global_thread_pool_sizes(torch.get_num_threads(), 1)

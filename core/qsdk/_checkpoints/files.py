@@ -1,7 +1,5 @@
 """From a path or a hub id to the files that hold the weights."""
 
-from __future__ import annotations
-
 import os
 import re
 from pathlib import Path
@@ -12,17 +10,10 @@ from qsdk._errors import CheckpointError, InvalidTypeError, NotFoundError, requi
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 _INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
+_SUFFIXES = (".gguf", ".pt", ".safetensors", ".bin")
 # In order of preference. A folder often holds other tensors too, so only the first match is read.
-_WEIGHTS = (
-    "model.safetensors",
-    _INDEXES[0],
-    "pytorch_model.bin",
-    _INDEXES[1],
-    "*.gguf",
-    "*.pt",
-    "*.safetensors",
-    "*.bin",
-)
+_WEIGHTS = ("model.safetensors", _INDEXES[0], "pytorch_model.bin", _INDEXES[1], *(f"*{end}" for end in _SUFFIXES))
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.)")
 
 
@@ -32,7 +23,7 @@ def locate(name: str | os.PathLike[str], subfolder: str = "", gguf_file: str | N
         raise InvalidTypeError(f"a checkpoint is named by a path or a hub id, not by {type(name).__name__}")
     path = Path(name).expanduser()
     if not path.exists():
-        if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or _is_weights(path):
+        if not isinstance(name, str) or not _HUB_ID.fullmatch(name) or path.suffix.lower() in _SUFFIXES:
             raise NotFoundError(f"{name} does not exist")
         path = _download(name, subfolder, gguf_file, hub_options)
     path = path / subfolder / (gguf_file or "")
@@ -46,10 +37,6 @@ def locate(name: str | os.PathLike[str], subfolder: str = "", gguf_file: str | N
     if len({_SHARD.sub("", file.name) for file in found}) > 1:
         raise CheckpointError(f"{folder} holds {', '.join(file.name for file in found)}; name the one to load")
     return found[0]
-
-
-def _is_weights(path: Path) -> bool:
-    return path.suffix.lower() in (".gguf", ".pt", ".safetensors", ".bin")
 
 
 def _weights_in(folder: Path) -> list[Path]:
@@ -97,9 +84,8 @@ def open_shards(files: list[Path]) -> tuple[dict[str, Stored], dict[str, Any], i
     tensors: dict[str, Stored] = {}
     metadata: dict[str, Any] = {}
     for file in files:
-        found, notes = (
-            (open_pickle(file), {}) if file.suffix.lower() in (".pt", ".pth", ".bin") else open_safetensors(file)
-        )
+        pickled = file.suffix.lower() in (".pt", ".pth", ".bin")
+        found, notes = (open_pickle(file), {}) if pickled else open_safetensors(file)
         if twice := found.keys() & tensors.keys():
             raise found[min(twice)].error(f"is also in {tensors[min(twice)].file}")
         tensors.update(found)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qsdk._checkpoints.stored import Stored, blaming
-from qsdk._spec.format import TILE, Format, GroupedFormat, ceil_div
+from qsdk._spec.format import TILE, Format, GroupedFormat, ceil_div, one_expert
 from qsdk._spec.slicing import OUTPUTS, columns_format, cut_outputs, cut_stored_columns
 from qsdk._spec.stacks import stack
 from qsdk._spec.weight import QuantizedWeight, assemble, check_values, resized
@@ -79,13 +79,11 @@ class StoredStack:
         return cls(dataclasses.replace(common, experts=len(experts)), experts.__getitem__, experts[0].origin)
 
     def only(self, span: range) -> StoredStack:
-        return StoredStack(
-            dataclasses.replace(self.format, experts=len(span)), lambda i: self.expert(span[i]), self.origin
-        )
+        format = dataclasses.replace(self.format, experts=len(span))
+        return StoredStack(format, lambda index: self.expert(span[index]), self.origin)
 
     def load(self, dtype: torch.dtype) -> QuantizedWeight:
-        count = self.format.experts
-        common = dataclasses.replace(self.format, experts=0)
+        count, common = self.format.experts, one_expert(self.format)
         return stack((self.expert(index).load(dtype) for index in range(count)), count, common)
 
 

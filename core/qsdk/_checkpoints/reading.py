@@ -1,9 +1,6 @@
 """Works out a checkpoint's format, and hands each quantized layer to that format's reader."""
 
-from __future__ import annotations
-
 import os
-import warnings
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -14,9 +11,9 @@ from qsdk._checkpoints.files import locate, open_tensors
 from qsdk._checkpoints.readers import READERS
 from qsdk._checkpoints.readers.gguf import open_gguf
 from qsdk._checkpoints.settings import Settings
-from qsdk._checkpoints.source import Checkpoint, Source
+from qsdk._checkpoints.source import Checkpoint, Complain, Source, stop
 from qsdk._checkpoints.stored import Stored, blaming, read_json
-from qsdk._errors import CheckpointError
+from qsdk._errors import CheckpointError, public, warn
 from qsdk._spec.format import FLOAT_DTYPES, dtype_name
 from qsdk._spec.weight import QuantizedWeight
 
@@ -25,21 +22,21 @@ _SIDE_CONFIGS = ("quantize_config.json", "quant_config.json", "quantization_conf
 _ALIASES = {"compressed_tensors": "compressed-tensors", "bitsandbytes_4bit": "bitsandbytes"}
 
 
+@public
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, QuantizedWeight]:
     """A checkpoint's quantized weights, on the CPU, by their module names in transformers.
 
     `path` is a folder, a file or a hub id. Codes and scales carry over as they are: nothing is quantized again.
     """
     checkpoint = open_checkpoint(locate(path))
-    checkpoint.require_sound()
     if checkpoint.method == DENSE:
         raise CheckpointError(f"{checkpoint.where} is not quantized; use load_pretrained(path, quantize='nf4')")
     for message in checkpoint.warnings:
-        warnings.warn(message, stacklevel=2)
+        warn(message)
     return {name: layer.load(checkpoint.dtype) for name, layer in checkpoint.layers.items()}
 
 
-def open_checkpoint(start: Path) -> Checkpoint:
+def open_checkpoint(start: Path, complain: Complain = stop) -> Checkpoint:
     """Reads headers, configs and the smallest tensors. `start` is what `locate` found."""
     with start.open("rb") as stream:
         if stream.read(4) == b"GGUF" or start.suffix.lower() == ".gguf":
@@ -48,7 +45,7 @@ def open_checkpoint(start: Path) -> Checkpoint:
     config = read_json(file) if file.is_file() else None
     settings = _take_settings(config or {}, file)
     tensors, metadata, size = open_tensors(start)
-    return read_layers(Source(start, tensors, settings, metadata), config, size)
+    return read_layers(Source(start, tensors, settings, metadata), config, size, complain)
 
 
 def _take_settings(config: dict[str, Any], file: Path) -> Settings:
@@ -66,35 +63,32 @@ def _take_settings(config: dict[str, Any], file: Path) -> Settings:
     return Settings(values, places[0] if places else file)
 
 
-def read_layers(source: Source, config: dict[str, Any] | None, file_bytes: int) -> Checkpoint:
+def read_layers(source: Source, config: dict[str, Any] | None, size: int, complain: Complain = stop) -> Checkpoint:
     dtype, method = _dtype(config or {}, source.tensors), _method(source)
-    layers, problems = {}, {}
+    layers, unreadable = {}, []
     if method != DENSE:
         reader = READERS[method]
         separator = getattr(reader, "SEPARATOR", ".")
         names = _layer_names(source.tensors, reader.SUFFIXES, separator)
         if not names and method != "qsdk":
-            wanted = f"*{separator}{reader.SUFFIXES[0]}"
-            raise CheckpointError(
-                f"{source.settings.where} says {method}, but {source.where} has no tensor named {wanted}"
-            )
+            lacking = f"{source.where} has no tensor named *{separator}{reader.SUFFIXES[0]}"
+            raise CheckpointError(f"{source.settings.where} says {method}, but {lacking}")
         for name in names:
             try:
                 with blaming(f"{source.where}: layer {name}"):
                     layers[name] = reader.read_layer(source, name)
             except CheckpointError as error:
-                problems[name] = str(error)
+                complain(error)
+                unreadable.append(name)
                 for suffix in (*reader.SUFFIXES, "weight"):
                     source.take_if_present(f"{name}{separator}{suffix}")
     for name, tensor in source.tensors.items():
         if name.endswith(".weight") and (tensor.dtype.itemsize == 1 or not tensor.is_floating_point()):
-            problems[name.removesuffix(".weight")] = str(
-                tensor.error(f"is {tensor.dtype}, with no scales that qsdk reads")
-            )
+            complain(tensor.error(f"is {tensor.dtype}, with no scales that qsdk reads"))
         elif name.endswith((".act.scales", ".activation_fn.scales", ".gelu_impl.scales")):
-            problems[name] = str(tensor.error("rescales an activation function, which qsdk does not support"))
+            complain(tensor.error("rescales an activation function, which qsdk does not support"))
     notes = list(dict.fromkeys(source.warnings))
-    return Checkpoint(source.where, method, config, dtype, layers, source.tensors, file_bytes, problems, notes)
+    return Checkpoint(source.where, method, config, dtype, layers, source.tensors, size, notes, unreadable)
 
 
 def _layer_names(tensors: dict[str, Stored], suffixes: tuple[str, ...], separator: str = ".") -> list[str]:

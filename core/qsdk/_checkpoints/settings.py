@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from qsdk._errors import CheckpointError
 
 _REQUIRED: Any = object()
+_NUMBER = re.compile(r"\s*-?\d{1,19}\s*")
 
 
 class Settings:
@@ -29,7 +31,7 @@ class Settings:
 
     def integer(self, *keys: str, among: Collection[int] = range(1, 2**31), default: Any = _REQUIRED) -> int:
         value = self.get(*keys, default=default)
-        if (isinstance(value, float) and value.is_integer()) or (isinstance(value, str) and _is_number(value)):
+        if (isinstance(value, float) and value.is_integer()) or (isinstance(value, str) and _NUMBER.fullmatch(value)):
             value = int(value)
         if type(value) is not int or value not in among:
             wanted = f"integers from {among.start} to {among.stop - 1}" if isinstance(among, range) else str(among)
@@ -53,7 +55,3 @@ class Settings:
 
     def section(self, key: str) -> Settings:
         return Settings(self.get(key, default={}), f"{self.where}.{key}")
-
-
-def _is_number(text: str) -> bool:
-    return len(text) < 20 and text.strip().removeprefix("-").isdecimal()

@@ -1,7 +1,6 @@
 """What every reader is given, and what it gives back."""
 
-from __future__ import annotations
-
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -46,10 +45,12 @@ class Checkpoint:
     layers: dict[str, StoredWeight]  # by module name
     dense: dict[str, Stored]  # by parameter name
     file_bytes: int
-    problems: dict[str, str]  # by module name; `inspect` lists them all, and loaders raise
     warnings: list[str]
+    unreadable: list[str] = field(default_factory=list)  # layers that were complained of
 
-    def require_sound(self) -> None:
-        if self.problems:
-            more = f" (and {len(self.problems) - 1} more; qsdk inspect lists them)" * (len(self.problems) > 1)
-            raise CheckpointError(next(iter(self.problems.values())) + more)
+
+Complain = Callable[[CheckpointError], None]  # `inspect` passes one that takes a note and goes on
+
+
+def stop(problem: CheckpointError) -> None:
+    raise problem

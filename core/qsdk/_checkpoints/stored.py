@@ -12,7 +12,7 @@ import math
 import operator
 import pickle
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qsdk._errors import CheckpointError, QsdkError
+from qsdk._errors import CheckpointError, concerning
 from qsdk._files import read_text
 
 MAX_HEADER_BYTES = 100 * 2**20
@@ -53,9 +53,8 @@ class Stored:
         """None in `shape` stands for any size but zero."""
         if dtypes and self.dtype not in dtypes:
             raise self.error(f"has dtype {self.dtype}, not {' or '.join(map(str, dtypes))}")
-        if len(shape) != len(self.shape) or not all(
-            s and want in (None, s) for s, want in zip(self.shape, shape, strict=True)
-        ):
+        fits = (size and wanted in (None, size) for size, wanted in zip(self.shape, shape, strict=True))
+        if len(shape) != len(self.shape) or not all(fits):
             wanted = ", ".join("any" if size is None else str(size) for size in shape)
             raise self.error(f"has shape {list(self.shape)}, but {because or 'its format'} needs [{wanted}]")
         return self
@@ -82,9 +81,7 @@ class Stored:
     def entry(self, index: int) -> Stored:
         """One index of the first dimension."""
         offset = None if self.offset is None else self.offset + index * self.nbytes // self.shape[0]
-        return Stored(
-            self.file, self.name, self.shape[1:], self.dtype, lambda: self.block(slice(index, index + 1))[0], offset
-        )
+        return replace(self, shape=self.shape[1:], read=lambda: self.block(slice(index, index + 1))[0], offset=offset)
 
     def as_bytes(self, *shape: int) -> Stored:
         return replace(
@@ -125,15 +122,9 @@ def in_file(file: Path, name: str, shape: tuple[int, ...], dtype: torch.dtype, o
     return stored
 
 
-@contextlib.contextmanager
-def blaming(where: object) -> Iterator[None]:
-    """Says where a problem was found, unless the error already does."""
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except QsdkError as error:
-        raise CheckpointError(f"{where}: {error}") from None
+def blaming(where: object) -> contextlib.AbstractContextManager[None]:
+    """Says where in a checkpoint a problem was found, unless the error already does."""
+    return concerning(where, CheckpointError)
 
 
 def parse_json(text: str | bytes, where: object) -> dict[str, Any]:
@@ -186,9 +177,7 @@ def open_safetensors(file: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
 
 
 def _sizes(values: object, lengths: Any) -> bool:
-    return (
-        isinstance(values, list) and len(values) in lengths and all(type(v) is int and 0 <= v < 2**63 for v in values)
-    )
+    return type(values) is list and len(values) in lengths and all(type(v) is int and 0 <= v < 2**63 for v in values)
 
 
 def check_disjoint(spans: list[tuple[int, Stored]]) -> None:

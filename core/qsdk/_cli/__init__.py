@@ -15,7 +15,7 @@ from qsdk._cli.generate import generate
 from qsdk._cli.inspect import inspect
 from qsdk._cli.new_backend import new_backend
 from qsdk._cli.output import plain
-from qsdk._errors import QsdkError
+from qsdk._errors import QsdkError, describe
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (generate, inspect, convert, doctor, conformance, bench, new_backend):
@@ -41,4 +41,4 @@ def main() -> None:
     try:
         app(prog_name="qsdk")
     except (QsdkError, OSError) as error:
-        sys.exit(plain(f"error: {error}"))
+        sys.exit(plain(f"error: {error if isinstance(error, OSError) else describe(error)}"))

@@ -25,9 +25,7 @@ from qsdk._spec.schemes import check_options
 
 
 def bench(
-    shapes: Annotated[
-        list[str] | None, typer.Option("--shape", help="NxK; may be repeated. [default: 4096x4096]")
-    ] = None,
+    shapes: Annotated[list[str] | None, typer.Option("--shape", help="NxK; repeatable. [default: 4096x4096]")] = None,
     rows: Annotated[str, typer.Option(help="Row counts of the input, with commas between.")] = "1,4,8,32,512",
     scheme: SchemeOption = "nf4",
     dtype: Annotated[str, typer.Option(help="Of the input: bf16, fp16 or fp32.")] = "bf16",
@@ -78,9 +76,8 @@ def bench(
     if plot:
         draw(timings, title, plot)
     if json:
-        return print_json(
-            {**facts, "pool_mb": pool, "graphs": graphs, "timings": [dataclasses.asdict(t) for t in timings]}
-        )
+        results = [dataclasses.asdict(timing) for timing in timings]
+        return print_json({**facts, "pool_mb": pool, "graphs": graphs, "timings": results})
     print(plain(f"{title}; median microseconds, and in brackets times qsdk's"))
     for n, k in sizes:
         _print_shape([timing for timing in timings if (timing.n, timing.k) == (n, k)], row_counts)

@@ -1,5 +1,4 @@
 import fnmatch
-import json as json_module
 import sys
 import textwrap
 import time
@@ -11,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from qsdk._cli.output import JsonFlag, plain, print_json, print_table
+from qsdk._cli.output import JsonFlag, plain, print_table
 from qsdk._conformance.cases import Case, all_cases
 from qsdk._conformance.known_failures import apply_known_failures, read_known_failures
 from qsdk._conformance.outcome import DECLINED, FAILED, NOT_RUN, PASSED
@@ -53,7 +52,8 @@ def conformance(
 ) -> None:
     """Hold a backend to the operator spec. Exits with 1 on any unexpected result."""
     every = all_cases(full, seed, random)
-    cases = _choose([case for case in every if _drawn(case, sample, seed)], filters or [], case_ids or [], required)
+    drawn = [case for case in every if (zlib.crc32(case.id.encode()) + seed) % sample == 0]
+    cases = _choose(drawn, filters or [], case_ids or [], required)
     if list_only:
         print("\n".join(case.id for case in cases))
         return
@@ -76,23 +76,15 @@ def conformance(
     complete = len(results) == len(every)
     run = Report(backend, target, environment(), options, complete, results, time.perf_counter() - started)
 
-    for file, render in ((report, _as_json_text), (junit, Report.as_junit), (html, as_html)):
+    for file, render in ((report, Report.as_json), (junit, Report.as_junit), (html, as_html)):
         if file:
             write_text(file, render(run))
     if json:
-        print_json(run.as_json())
+        print(run.as_json(), end="")
     else:
         _print(run)
     if run.problems or not run.counts[PASSED] + run.counts["known failure"]:  # all declined is no success
         raise typer.Exit(1)
-
-
-def _as_json_text(report: Report) -> str:
-    return json_module.dumps(report.as_json(), indent=1) + "\n"
-
-
-def _drawn(case: Case, sample: int, seed: int) -> bool:
-    return (zlib.crc32(case.id.encode()) + seed) % sample == 0
 
 
 def _choose(cases: Sequence[Case], filters: list[str], ids: list[str], required: bool) -> list[Case]:
@@ -115,14 +107,12 @@ def _print(report: Report) -> None:
     kinds = {(r.id.split("/")[1], r.message.partition("likely cause")[2][:30]): r for r in reversed(report.problems)}
     firsts = {result.id for result in kinds.values()}
     for result in sorted(report.problems, key=lambda result: result.id not in firsts)[:SHOWN_FAILURES]:
-        body = f"{result.message}\nrepeat: {report.repeat_command(result)}"
-        print(plain(f"{result.status.upper()} {result.id}\n{textwrap.indent(body, '  ')}\n"))
+        print(plain(f"{result.status.upper()} {result.id}\n{textwrap.indent(report.account(result), '  ')}\n"))
     if len(report.problems) > SHOWN_FAILURES:
         print(f"... and {len(report.problems) - SHOWN_FAILURES} more; --html or --report has them all.\n")
 
-    print(
-        plain(f"{report.backend} on {report.target['device']}, {report.verification}: {report.target['description']}")
-    )
+    target = report.target
+    print(plain(f"{report.backend} on {target['device']}, {report.verification}: {target['description']}"))
     shown = [status for status, count in report.counts.items() if count or status in (PASSED, FAILED)]
     tally = Counter((result.id.split("/")[0], result.status) for result in report.results)
     categories = dict.fromkeys(category for category, _ in tally)
@@ -130,9 +120,7 @@ def _print(report: Report) -> None:
     reasons = Counter((r.status, r.message) for r in report.results if r.status in (DECLINED, NOT_RUN))
     for (status, reason), count in reasons.most_common(8):
         print(plain(f"{status} ({count}): {reason}"))
-    by = report.summary()["passed_by"]
-    print(
-        f"passes: {by['own']} by its own kernels, {by['composed']} composed by the core, {by['core']} needing no kernel"
-    )
+    own, composed, core = report.summary()["passed_by"].values()
+    print(f"passes: {own} by its own kernels, {composed} composed by the core, {core} needing no kernel")
     counts = ", ".join(f"{report.counts[status]} {status}" for status in shown)
     print(plain(f"{counts} in {report.seconds:.0f} s\n{report.verdict}"))

@@ -12,7 +12,7 @@ from qsdk._cli.output import plain
 from qsdk._cli.tokenizer import TOKENIZER_FILES, load_tokenizer, tokenizer_source
 from qsdk._errors import InvalidValueError, QsdkError
 from qsdk._files import staged
-from qsdk._models.loading import load_checkpoint
+from qsdk._integrations.transformers.loading import load_checkpoint
 
 
 def convert(

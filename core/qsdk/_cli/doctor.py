@@ -21,15 +21,12 @@ def doctor(json: JsonFlag = False) -> None:
         selected, error = None, str(problem)
 
     if json:
-        print_json(
-            {"environment": environment(), "selected": selected, "error": error, "backends": backends, "hints": hints}
-        )
+        facts = {"environment": environment(), "selected": selected, "error": error}
+        print_json({**facts, "backends": backends, "hints": hints})
     else:
         print(", ".join(f"{name} {value}" for name, value in environment().items()))
-        print_table(
-            ("backend", "device", "package", "status", "details"),
-            ((r["name"], r["device_type"] or "-", r["package"], r["status"], r["details"]) for r in backends),
-        )
+        rows = ((r["name"], r["device_type"] or "-", r["package"], r["status"], r["details"]) for r in backends)
+        print_table(("backend", "device", "package", "status", "details"), rows)
         print(plain("\n".join([f"error: {error}" if error else f"Default backend: {selected}", *hints])))
     if error:
         raise typer.Exit(1)

@@ -7,63 +7,48 @@ import typer
 
 from qsdk._checkpoints.files import locate
 from qsdk._checkpoints.reading import open_checkpoint
-from qsdk._cli.options import (
-    ActivationsOption,
-    BackendOption,
-    DtypeOption,
-    EmbeddingsOption,
-    GgufOption,
-    GroupSizeOption,
-    ModelArgument,
-    QuantizeOption,
-    describe_backend,
-    parse_dtype,
-    quantization,
-    select,
-)
+from qsdk._cli import options
 from qsdk._cli.output import plain
 from qsdk._cli.tokenizer import load_tokenizer, tokenizer_source
 from qsdk._errors import InvalidValueError
-from qsdk._models.loading import load_checkpoint
-from qsdk._models.quantize import prepare
-from qsdk._models.swap import packed_layers
+from qsdk._integrations.transformers.loading import load_checkpoint
+from qsdk._models.prepare import packed_layers
 from qsdk._ops import explain
-from qsdk._spec.format import check_activations
+from qsdk._spec.handling import check_activations
 from qsdk.nn import QuantizedLinear
 
 
 def generate(
-    model: ModelArgument,
+    model: options.ModelArgument,
     prompt: Annotated[str, typer.Option(help="What to ask, or for a base model, the text to continue.")],
-    scheme: QuantizeOption = None,
-    group_size: GroupSizeOption = None,
-    embeddings: EmbeddingsOption = False,
-    backend: BackendOption = None,
-    dtype: DtypeOption = None,
-    activations: ActivationsOption = "float",
+    scheme: options.QuantizeOption = None,
+    group_size: options.GroupSizeOption = None,
+    embeddings: options.EmbeddingsOption = False,
+    backend: options.BackendOption = None,
+    dtype: options.DtypeOption = None,
+    activations: options.ActivationsOption = "float",
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0,
     raw: Annotated[bool, typer.Option("--raw", help="Do not put the prompt in the model's chat template.")] = False,
     tokenizer: Annotated[str | None, typer.Option(help="Where the tokenizer is, if not with the model.")] = None,
-    gguf_file: GgufOption = None,
+    gguf_file: options.GgufOption = None,
 ) -> None:
     """Run a language model, quantizing it first if it is dense. The answer goes to standard output."""
-    chosen_dtype = parse_dtype(dtype) if dtype else None
+    chosen_dtype = options.parse_dtype(dtype) if dtype else None
     check_activations(activations)
-    select(backend)
+    options.select(backend)
     checkpoint = open_checkpoint(locate(model, gguf_file=gguf_file))
-    config = quantization(checkpoint, scheme, group_size, embeddings)
+    config = options.quantization(checkpoint, scheme, group_size, embeddings)
     words = load_tokenizer(tokenizer or tokenizer_source(model, checkpoint.where, gguf_file))
     if words.chat_template and not raw:
-        inputs = words.apply_chat_template(
-            [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
-        )
+        chat = [{"role": "user", "content": prompt}]
+        inputs = words.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     else:
         inputs = words(prompt, return_tensors="pt")
     if not (length := inputs["input_ids"].shape[1]):
         raise InvalidValueError("the prompt is empty")
 
-    network = prepare(load_checkpoint(checkpoint, chosen_dtype, quantize=config)[0], activations=activations)
+    network, _ = load_checkpoint(checkpoint, chosen_dtype, quantize=config, activations=activations)
     if not network.can_generate():
         raise InvalidValueError(f"{model} is a {type(network).__name__}, which does not generate text")
     if (room := getattr(network.config, "max_position_embeddings", 2**31) - length) < 1:
@@ -107,7 +92,7 @@ def _summary(model: Any, prompt_tokens: int, times: list[float]) -> str:
     memory = sum(parameter.nbytes for parameter in model.parameters())
     speed = f"{(len(times) - 2) / (times[-1] - times[1]):.1f}" if len(times) > 2 else f"{1 / (times[1] - times[0]):.1f}"
     return (
-        f"backend: {' and '.join(map(describe_backend, sorted(served))) or 'none'} | "
+        f"backend: {' and '.join(map(options.describe_backend, sorted(served))) or 'none'} | "
         f"memory: {memory / 1e6:.0f} MB of weights | "
         f"{speed} tokens/s for {len(times) - 1} tokens, after {prompt_tokens} of prompt in {times[1] - times[0]:.2f} s"
     )

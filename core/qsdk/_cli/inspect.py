@@ -1,7 +1,6 @@
-import copy
 import math
 import re
-from collections import defaultdict
+from collections import Counter
 from typing import Any
 
 import torch
@@ -9,14 +8,15 @@ import typer
 
 from qsdk._checkpoints.files import locate
 from qsdk._checkpoints.reading import open_checkpoint
-from qsdk._checkpoints.source import Checkpoint
+from qsdk._checkpoints.source import Checkpoint, Complain
 from qsdk._cli.options import BackendOption, GgufOption, ModelArgument, select
 from qsdk._cli.output import JsonFlag, plain, print_json, print_table
 from qsdk._dispatch.choice import choose
 from qsdk._dispatch.selection import current, default_device
-from qsdk._errors import CheckpointError, MissingPackageError
-from qsdk._models.loading import describe_model
-from qsdk._models.skeleton import fit_checkpoint
+from qsdk._errors import CheckpointError
+from qsdk._integrations.transformers.building import build_model
+from qsdk._integrations.transformers.names import TransformersNames
+from qsdk._models.matching import plan_loading
 from qsdk._ops import usual_operator
 from qsdk._progress import track
 from qsdk._spec.format import FLOAT_DTYPES, Format, dtype_name
@@ -28,13 +28,18 @@ def inspect(
 ) -> None:
     """Show a checkpoint's format, size and kernels, and what is wrong with it. Exits with 1 if anything is."""
     select(backend)
-    checkpoint = open_checkpoint(locate(path, gguf_file=gguf_file))
-    problems, warnings = list(dict.fromkeys(checkpoint.problems.values())), list(checkpoint.warnings)
+    found: list[CheckpointError] = []
+    checkpoint = open_checkpoint(locate(path, gguf_file=gguf_file), found.append)
+    warnings = list(checkpoint.warnings)
     try:
-        problems += _against_the_config(checkpoint)
-    except MissingPackageError:
-        warnings.append("without transformers, tensors were not checked against config.json")
-    problems += _in_the_data(checkpoint)
+        model, _ = build_model(checkpoint, checkpoint.dtype)
+        plan_loading(model, checkpoint, TransformersNames(model), found.append)
+    except CheckpointError as error:
+        found.append(error)
+    except ImportError as error:
+        warnings.append(f"tensors were not checked against config.json: {error}")
+    _read_everything(checkpoint, found.append)
+    problems = list(dict.fromkeys(map(str, found)))
 
     layers = [_layer(name, layer.format, checkpoint.dtype) for name, layer in checkpoint.layers.items()]
     packed, weights = sum(row["bytes"] for row in layers), sum(math.prod(row["shape"]) for row in layers)
@@ -59,34 +64,20 @@ def inspect(
         raise typer.Exit(1)
 
 
-def _against_the_config(checkpoint: Checkpoint) -> list[str]:
-    try:
-        model_class, config, _ = describe_model(checkpoint)
-    except CheckpointError as error:
-        return [str(error)]
-    with torch.device("meta"):
-        return fit_checkpoint(model_class(copy.deepcopy(config)), checkpoint).problems
-
-
-def _in_the_data(checkpoint: Checkpoint) -> list[str]:
-    problems = []
+def _read_everything(checkpoint: Checkpoint, complain: Complain) -> None:
     for layer in track(list(checkpoint.layers.values()), "Reading layers"):
         try:
             layer.load(checkpoint.dtype)
         except CheckpointError as error:
-            problems.append(str(error))
+            complain(error)
     for tensor in checkpoint.dense.values():
         if tensor.dtype in FLOAT_DTYPES and tensor.read().isnan().any():
-            problems.append(str(tensor.error("holds NaN")))
-    return problems
+            complain(tensor.error("holds NaN"))
 
 
 def _layer(name: str, format: Format, dtype: torch.dtype) -> dict[str, Any]:
-    few, many = (
-        choose(usual_operator(format), format, dtype, rows, default_device(), current()).explanation
-        for rows in (1, 512)
-    )
-    weight = empty_weight(format, dtype, "meta")
+    operator, weight = usual_operator(format), empty_weight(format, dtype, "meta")
+    few, many = (choose(operator, format, dtype, rows, default_device(), current()).explanation for rows in (1, 512))
     return {
         "name": name,
         "format": str(format),
@@ -106,14 +97,12 @@ def _print(report: dict[str, Any]) -> None:
         f"memory: {report['memory_bytes'] / 1e6:.1f} MB in {report['dtype']}, "
         f"from {report['file_bytes'] / 1e6:.1f} MB on disk"
     )
-    alike = defaultdict(list)
+    alike: Counter[tuple[str, ...]] = Counter()
     for row in report["layers"]:
         served = (" ".join(row[rows].values()) for rows in ("one_row", "many_rows"))
-        alike[(re.sub(r"\.\d+\.", ".*.", row["name"]), row["format"], f"{row['bits_per_weight']:.2f}", *served)].append(
-            row
-        )
+        alike[(re.sub(r"\.\d+\.", ".*.", row["name"]), row["format"], f"{row['bits_per_weight']:.2f}", *served)] += 1
     if alike:
-        rows = ((name, len(same), *rest) for (name, *rest), same in alike.items())
+        rows = ((name, count, *rest) for (name, *rest), count in alike.items())
         print_table(("layers", "count", "format", "bits", "one row", "many rows"), rows)
     declined = (f"{name} declined: {why}" for row in report["layers"] for name, why in row["declined"].items())
     notes = [*dict.fromkeys(declined), *(f"warning: {text}" for text in report["warnings"])]

@@ -38,7 +38,6 @@ def parse_dtype(name: str) -> torch.dtype:
 def quantization(
     checkpoint: Checkpoint, scheme: str | None, group_size: int | None, embeddings: bool
 ) -> QuantizationConfig | None:
-    checkpoint.require_sound()
     if not checkpoint.layers:
         return QuantizationConfig(scheme or "nf4", group_size=group_size, embeddings=embeddings)
     if scheme or group_size is not None or embeddings:

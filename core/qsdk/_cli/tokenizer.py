@@ -4,14 +4,8 @@ from typing import Any
 from qsdk._errors import CheckpointError, describe, require
 
 TOKENIZER_FILES = (
-    "tokenizer*",
-    "vocab.*",
-    "merges.txt",
-    "*.model",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template*",
-)
+    "tokenizer*", "vocab.*", "merges.txt", "*.model", "special_tokens_map.json", "added_tokens.json", "chat_template*",
+)  # fmt: skip
 
 
 def tokenizer_source(model: str, weights: Path, gguf_file: str | None) -> str | Path:

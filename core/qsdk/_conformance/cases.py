@@ -1,7 +1,5 @@
 """The case list. A case describes work; `operands` makes its data and `checks` runs it."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import random
@@ -96,27 +94,23 @@ def _standard() -> Iterator[Case]:
     yield from _kernels("dtype", weight=list(SCHEMES), dtype=dtypes, data=both, bias=[False, True], k=288)
     yield from _kernels("dtype", few=1, many=5, weight=core, dtype=dtypes, data=both, size=(128, 128))
 
-    # F5: every small row count, and both sides of each at which kernels tend to change.
+    # Every small row count, and both sides of each at which kernels tend to change.
     yield from _grid("shape", operator="gemv", weight=core, dtype=dtypes, lead=_rows(*range(1, 10), 16, 17, 33))
     counts = _rows(*range(1, 35), *_edges(48, 64, 128, 256), 512, 577)
     yield from _grid("shape", operator="matmul_4bit", weight=core, dtype=dtypes, lead=counts, bias=True)
     leads = [(), (0,), (2, 0), *((1, t) for t in range(1, 8)), (4, 1), (2, 3), (2, 2, 3), (3, 11)]
     yield from _grid("shape", operator=products, weight=core, dtype=halves, lead=leads, size=(64, 256))
-    # F12, F13: both sides of every edge of a word, a block, a group and a tile.
+    # Both sides of every edge of a word, a block, a group and a tile.
     widths = [(n, 96) for n in (1, 2, *_edges(8, 16, 32, 64, 128, 256))]
     depths = [(40, k) for k in (1, 2, 100, *_edges(8, 16, 32, 64, 128, 256, 512), 1025)]
     yield from _kernels("shape", weight=core, dtype=halves, size=widths + depths, bias=True)
     yield from _kernels("shape", few=1, weight="nf4", dtype="fp32", size=widths + depths)
 
-    # F10, F11
     yield from _kernels("layout", weight=core, dtype=dtypes, layout=list(LAYOUTS[5:]), size=(70, 100), bias=True)
     yield from _kernels("layout", weight=core, dtype=halves, layout=list(LAYOUTS[5:]), size=(64, 128))
-    yield from _grid(
-        "layout", operator=products, weight=core, dtype=dtypes, layout=list(LAYOUTS[:5]), lead=_rows(1, 4, 35),
-        bias=True,
-    )  # fmt: skip
+    strided = {"layout": list(LAYOUTS[:5]), "lead": _rows(1, 4, 35), "bias": True}
+    yield from _grid("layout", operator=products, weight=core, dtype=dtypes, **strided)
 
-    # F2, F6, F7, F8
     yield from _kernels("numerics", weight=[*core, "int4-asym"], dtype=dtypes, data=["zero-groups", "tiny"])
     for data, chosen, k in (
         (["overflow", "cancelling", "huge-weights"], ["fp16"], 1024),
@@ -129,7 +123,7 @@ def _standard() -> Iterator[Case]:
             weights = [*core, "int4-asym"]
             yield from _grid("numerics", operator=operator, weight=weights, dtype=chosen, data=data, k=k, lead=(rows,))
 
-    # F4, F32, F33: every option of the spec, and every kind of group.
+    # Every option of the spec, and every kind of group.
     others = [name for name in RECIPES if name not in SCHEMES]
     yield from _kernels("format", weight=others, dtype=dtypes, data=both, size=(70, 544), bias=True)
     yield from _kernels("format", few=1, weight=list(RECIPES), size=[(129, 77), (64, 256)], layout="fenced")
@@ -139,35 +133,22 @@ def _standard() -> Iterator[Case]:
     yield from _grid("format", operator="embedding", weight=[*core, "q4_k", "gptq"], dtype=dtypes, lead=(2, 9), n=200)
 
     # Inputs far apart in size must each keep their own precision.
-    yield from _grid("format", operator="linear", weight=list(RECIPES), data="spread", lead=_rows(1, 7, 19), k=544)
-    yield from _grid(
-        "format", operator="linear", weight="nf4", data="sparse", dtype=["bf16", "fp32"], lead=_rows(1, 7, 19), k=544
-    )
+    linear = functools.partial(_grid, "format", operator="linear", k=544)
+    yield from linear(weight=list(RECIPES), data="spread", lead=_rows(1, 7, 19))
+    yield from linear(weight="nf4", data="sparse", dtype=["bf16", "fp32"], lead=_rows(1, 7, 19))
 
-    # activations="int8"
+    int8 = functools.partial(_grid, "int8", operator="linear")  # activations="int8"
     rounded = [*core, "int4-asym", "int8-asym", "mxfp4", "gptq", "q4_k", "q6_k", "table4", "everything"]
-    yield from _grid(
-        "int8", operator="linear", weight=rounded, data=both, lead=_rows(1, 4, 7, 19, 37), k=544, bias=True
-    )
-    yield from _grid(
-        "int8",
-        operator="linear",
-        weight=core,
-        dtype=dtypes,
-        group=[16, 64, -1],
-        size=[(65, 77), (3, 1)],
-        layout="fenced",
-    )
+    yield from int8(weight=rounded, data=both, lead=_rows(1, 4, 7, 19, 37), k=544, bias=True)
+    yield from int8(weight=core, dtype=dtypes, group=[16, 64, -1], size=[(65, 77), (3, 1)], layout="fenced")
     extremes = ["outliers", "positive", "zero-groups", "nan-row", "inf-row", "huge-inputs", "tiny-inputs"]
-    yield from _grid("int8", operator="linear", weight=core, data=extremes, lead=_rows(3, 37))
-    yield from _grid("int8", operator="linear", weight=core, data="overflow", dtype="fp16", lead=_rows(3, 37))
+    yield from int8(weight=core, data=extremes, lead=_rows(3, 37))
+    yield from int8(weight=core, data="overflow", dtype="fp16", lead=_rows(3, 37))
 
-    # F23
     leads = [(1,), (2, 5), (37,)]
     yield from _grid("gradient", operator="backward", weight=core, dtype=dtypes, lead=leads, data=both, bias=True)
     yield from _grid("gradient", operator="backward", weight=list(RECIPES), size=[(300, 77), (64, 512)], lead=(7,))
 
-    # F14
     routed = functools.partial(_grid, "experts", operator="matmul_experts", size=(70, 96), routing="spread")
     routings = ["spread", "one-expert", "idle-experts"]
     yield from routed(weight=["nf4", "int4"], routing=routings, lead=[(1, 2), (1, 8), (19, 3)], bias=True)
@@ -191,7 +172,7 @@ def _full() -> Iterator[Case]:
     sizes = [(2880, 2880), (4096, 4096), (14336, 4096), (4096, 14336)]
     for size in sizes:
         yield from _kernels("model", few=1, many=64, weight=["nf4", "int4-asym"], size=size, data="random")
-    # F16: more than 2**31 elements in the weight, then in the result.
+    # More than 2**31 elements in the weight, then in the result.
     yield from _kernels("huge", few=1, many=17, weight=["int4", "int8"], size=(65728, 32768))
     yield from _grid("huge", operator="matmul_4bit", weight="int4", size=(65728, 32), lead=(32768,))
 

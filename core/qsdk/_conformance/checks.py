@@ -1,7 +1,5 @@
 """Runs one case against one backend, in this process."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import time
@@ -63,20 +61,20 @@ def _check_operator(case: Case, target: Target) -> None:
     operands = make_operands(case)
     arena = Arena(target.device, case.layout)
     weight = arena.place_weight(operands.weight)
-    _apply(case, target, operands, arena, weight)
+    _call_and_compare(case, target, operands, arena, weight)
     with target.guarded(arena):
         prepared = weight if case.operator == "embedding" else prepare_weight(weight)
     if prepared is not weight:
         try:
             before = {name: tensor.clone() for name, tensor in prepared.tensors.items()}
-            _apply(case, target, operands, arena, prepared)
+            _call_and_compare(case, target, operands, arena, prepared)
             if not all(torch.equal(before[name], tensor) for name, tensor in prepared.tensors.items()):
                 raise Failure("the kernel changed the weight; inputs are never written to")
         except Failure as failure:
             raise Failure(f"after prepare: {failure}") from None
 
 
-def _apply(case: Case, target: Target, operands: Operands, arena: Arena, weight: QuantizedWeight) -> None:
+def _call_and_compare(case: Case, target: Target, operands: Operands, arena: Arena, weight: QuantizedWeight) -> None:
     if case.operator in ("dequantize", "embedding"):
         indices = (torch.arange(math.prod(case.lead)) * 37 - 1) % case.n
         with target.guarded(arena):
@@ -88,7 +86,10 @@ def _apply(case: Case, target: Target, operands: Operands, arena: Arena, weight:
     x = arena.place("x", operands.x.view(*case.lead, operands.x.shape[1]), strided=True)
     bias = None if operands.bias is None else arena.place("the bias", operands.bias)
     if case.operator == "backward":
-        return _check_gradients(case, target, operands, arena, weight, x, bias)
+        start = torch.ones(*case.lead, case.k, dtype=x.dtype, device=x.device, requires_grad=True)
+        with target.guarded(arena):
+            (got,) = torch.autograd.grad(_ops.linear(start, weight, bias), start, x)
+        return expect_product(got, operands, backward=True)
     with target.guarded(arena):
         got = getattr(_ops, case.operator)(x, weight, bias)
     if got.shape != (*case.lead, case.n):
@@ -100,21 +101,6 @@ def _fresh(result: Tensor, arena: Arena) -> Tensor:
     if arena.overlaps_input(result):
         raise Failure("the result shares memory with an input")
     return result
-
-
-def _check_gradients(
-    case: Case,
-    target: Target,
-    operands: Operands,
-    arena: Arena,
-    weight: QuantizedWeight,
-    grad: Tensor,
-    bias: Tensor | None,
-) -> None:
-    x = torch.ones(*case.lead, case.k, dtype=grad.dtype, device=grad.device, requires_grad=True)
-    with target.guarded(arena):
-        (got,) = torch.autograd.grad(_ops.linear(x, weight, bias), x, grad)
-    expect_product(got, operands, backward=True)
 
 
 def _check_huge(case: Case, target: Target) -> None:

@@ -1,18 +1,13 @@
 """Holds a result against the oracle, element by element."""
 
-from __future__ import annotations
-
-import functools
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from qsdk._conformance import oracle
-from qsdk._conformance.diagnose import Mismatch, guess_cause
+from qsdk._conformance.diagnose import Mismatch, Model, guess_cause
 from qsdk._conformance.operands import Operands
-from qsdk._conformance.oracle import Array, Dense
+from qsdk._conformance.oracle import Array
 from qsdk._conformance.outcome import Failure
 
 
@@ -38,21 +33,10 @@ def expect_product(got: Tensor, operands: Operands, backward: bool = False) -> N
     bound = None if operands.exact else oracle.product_bound(x, dense, bias, got.dtype, operands.random_signs)
     if bound is not None and not backward and operands.weight.format.activations == "int8":
         bound = bound + oracle.int8_allowance(x, operands.weight, dense, operands.random_signs)
-    model = functools.partial(_product, x, backward)
-    _expect(got, model, bound, operands, bias)
+    _expect(got, lambda w, added: oracle.product(x, w.T if backward else w, added), bound, operands, bias)
 
 
-def _product(x: Array, backward: bool, dense: Dense, bias: Array | None) -> Array:
-    return oracle.product(x, dense.T if backward else dense, bias)
-
-
-def _expect(
-    result: Tensor,
-    model: Callable[[Dense, Array | None], Array],
-    bound: Array | None,
-    operands: Operands,
-    bias: Array | None,
-) -> None:
+def _expect(result: Tensor, model: Model, bound: Array | None, operands: Operands, bias: Array | None) -> None:
     """With no bound, the result must be the true one rounded once."""
     expected = model(operands.dense, bias)
     got = numbers(result).reshape(expected.shape)

@@ -1,7 +1,5 @@
 """Guesses why a result is wrong, by making each common mistake in the oracle and seeing which one fits."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,6 +12,8 @@ from qsdk._conformance.operands import Operands
 from qsdk._conformance.oracle import Array, Dense
 from qsdk._spec.format import GroupedFormat
 
+Model = Callable[[Dense, Array | None], Array]  # the operator, as a function of weight and bias
+
 
 @dataclass(frozen=True)
 class Mismatch:
@@ -21,7 +21,7 @@ class Mismatch:
     expected: Array
     wrong: Array
     dtype: torch.dtype
-    model: Callable[[Dense, Array | None], Array]  # the operator, as a function of weight and bias
+    model: Model
     operands: Operands
     bias: Array | None
 
@@ -67,10 +67,8 @@ def _mistakes(case: Mismatch) -> Iterator[tuple[str, Array]]:
     yield "the weight is transposed", with_values(values.T.reshape(n, k))
     yield "the weight is transposed", with_values(values.reshape(k, n).T)
     for kept in sorted({k - 1, *(k - k % step for step in (8, 16, 32, 64, 128, 256))} - {0, k}):
-        yield (
-            f"only the tail is wrong: K's columns from {kept} on are dropped",
-            with_values(values * (np.arange(k) < kept)),
-        )
+        shortened = with_values(values * (np.arange(k) < kept))
+        yield f"only the tail is wrong: K's columns from {kept} on are dropped", shortened
     if isinstance(weight.format, GroupedFormat):
         for cause, misread in _misreadings(weight.format, oracle.arrays(weight)):
             yield cause, with_values(misread)

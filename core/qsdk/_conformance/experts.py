@@ -1,7 +1,5 @@
 """The cases of `matmul_experts`. Each expert is an ordinary case, and its rows are held to that case's bound."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 

@@ -1,7 +1,5 @@
 """Things that happen to a layer. After each, its output must still be exactly right."""
 
-from __future__ import annotations
-
 import contextvars
 import copy
 import dataclasses
@@ -22,9 +20,10 @@ from qsdk._conformance.compare import expect_product
 from qsdk._conformance.operands import Operands, make_operands
 from qsdk._conformance.outcome import Failure, NotRun
 from qsdk._conformance.target import Target
-from qsdk._dispatch.prepare import prepare_weight, unprepare
+from qsdk._dispatch.prepare import prepare_weight
 from qsdk._environment import new_graph
-from qsdk._models.quantize import prepare
+from qsdk._models.prepare import prepare
+from qsdk._spec.weight import in_spec_layout
 from qsdk.nn import QuantizedLinear
 
 
@@ -64,7 +63,7 @@ class _Scene:
             with torch.no_grad():
                 expect_product((self.layer if run is None else run)(part.x.to(device or self.device)), part)
 
-    def repeat(self) -> None:  # F8
+    def repeat(self) -> None:
         noisy = self.variant(data="random", k=2048, dtype="fp32")
         layer = self.build(noisy)
         with torch.no_grad():
@@ -77,7 +76,7 @@ class _Scene:
                 if not all(torch.equal(layer(x), kept) for _ in range(5)):
                     raise Failure("the same call gave different bits: sums must be added in a fixed order")
 
-    def refill(self) -> None:  # F21: the same addresses with new contents
+    def refill(self) -> None:  # the same addresses with new contents
         x = self.operands.x.to(self.device, copy=True)
         with torch.no_grad():
             self.layer(x), self.layer(x[:2])
@@ -88,22 +87,21 @@ class _Scene:
                 expect_product(self.layer(x[:2]), dataclasses.replace(other, x=other.x[:2]))
                 expect_product(self.layer(x), other)
             except Failure as failure:
-                raise Failure(
-                    f"new values were loaded in place, and a stale cache may hold the old: {failure}"
-                ) from None
+                cause = "new values were loaded in place, and a stale cache may hold the old"
+                raise Failure(f"{cause}: {failure}") from None
 
-    def move(self) -> None:  # F19
+    def move(self) -> None:
         self.expect()
         self.layer.to(self.device).to("cpu").to(self.device)
         self.expect()
 
-    def cast(self) -> None:  # F9, F19
+    def cast(self) -> None:
         assert self.operands.bias is not None
         for dtype in (torch.bfloat16, torch.float16, torch.float32, torch.bfloat16):
             cast = dataclasses.replace(self.operands, x=self.operands.x.to(dtype))
             self.expect(self.layer.to(dtype), cast)
 
-    def save(self) -> None:  # F21, F30, F31
+    def save(self) -> None:
         self.expect()
         state = {name: tensor.cpu() for name, tensor in self.layer.state_dict().items()}
         for name, tensor in self.operands.weight.tensors.items():
@@ -114,7 +112,7 @@ class _Scene:
         self.expect(other)
         self.expect()
 
-    def copy(self) -> None:  # F20
+    def copy(self) -> None:
         self.expect()
         twin = copy.deepcopy(self.layer)
         self.expect(twin)
@@ -122,20 +120,20 @@ class _Scene:
         twin.load_state_dict(self.build(self.variant(seed=1)).state_dict())
         self.expect()
 
-    def meta(self) -> None:  # F22
+    def meta(self) -> None:
         empty = copy.deepcopy(self.layer).to("meta")
         empty.load_state_dict(self.layer.state_dict(), assign=True)
         self.expect(empty)
 
     def prepare(self) -> None:
         weight = self.operands.weight.to(self.device)
-        back = unprepare(prepare_weight(weight))
+        back = in_spec_layout(prepare_weight(weight))
         for name, tensor in weight.tensors.items():
             if not torch.equal(back.tensors[name], tensor):
                 raise Failure(f"unprepare did not give back the {name} tensor that prepare was given")
         self.expect(prepare(prepare(self.layer)))
 
-    def free(self) -> None:  # F27
+    def free(self) -> None:
         self.expect()
         held = [StorageWeakRef(tensor.untyped_storage()) for tensor in self.layer.qweight.tensors.values()]
         del self.layer
@@ -144,7 +142,7 @@ class _Scene:
         if not all(storage.expired() for storage in held):
             raise Failure("the backend still holds the weight of a deleted layer")
 
-    def inference_mode(self) -> None:  # F24
+    def inference_mode(self) -> None:
         with torch.inference_mode():
             self.expect()
         gradient = self.variant(operator="backward")
@@ -155,7 +153,7 @@ class _Scene:
         assert x.grad is not None
         expect_product(x.grad, gradient, backward=True)
 
-    def autocast(self) -> None:  # F9
+    def autocast(self) -> None:
         wide = dataclasses.replace(self.operands, x=self.operands.x.float())
         with torch.autocast(self.device.type, torch.float16):
             got = self.layer.float()(wide.x.to(self.device))
@@ -164,7 +162,7 @@ class _Scene:
         expect_product(got, wide)
         self.expect(operands=wide)
 
-    def threads(self) -> None:  # F25
+    def threads(self) -> None:
         parts = [dataclasses.replace(self.operands, x=self.operands.x[-rows:]) for rows in (1, 3, 20, 40)]
         start = threading.Barrier(len(parts))
 
@@ -180,27 +178,27 @@ class _Scene:
             for got in run.result():
                 expect_product(got, part)
 
-    def compile(self) -> None:  # F1, F18
+    def compile(self) -> None:
         torch.compiler.reset()
         compiled = torch.compile(self.layer, fullgraph=True, dynamic=True, backend=lambda graph, _: graph)
         self.expect(compiled)  # type: ignore[arg-type]
         self.layer.to(self.device).to(torch.bfloat16)
         self.expect(compiled)  # type: ignore[arg-type]
 
-    def export(self) -> None:  # F1, F18
+    def export(self) -> None:
         x = self.operands.x.to(self.device)
         with torch.no_grad():
             expect_product(torch.export.export(self.layer, (x,)).module()(x), self.operands)
         self.move()
 
-    def offload(self) -> None:  # F3
+    def offload(self) -> None:
         if not importlib.util.find_spec("accelerate"):
             raise NotRun("it needs accelerate")
         import accelerate
 
         self.expect(accelerate.cpu_offload(nn.Sequential(self.layer), self.device))
 
-    def stream(self) -> None:  # F26
+    def stream(self) -> None:
         runtime = self._runtime("Stream", "stream", "synchronize")
         source = self.operands.x.to(self.device)
         x, busy = torch.zeros_like(source), torch.ones(2048, 2048, device=self.device)
@@ -215,7 +213,7 @@ class _Scene:
         expect_product(few, dataclasses.replace(self.operands, x=self.operands.x[:2]))
         expect_product(many, self.operands)
 
-    def graph(self) -> None:  # F26
+    def graph(self) -> None:
         runtime = self._runtime("graph")
         self.expect()
         for rows in (2, 40):

@@ -4,8 +4,6 @@ Every operand, and every buffer that a kernel allocates through torch, lies betw
 0xFF, which is NaN in every float type: a stray read poisons the result, and so does an element left unwritten.
 """
 
-from __future__ import annotations
-
 import ctypes
 import mmap
 import os
@@ -36,7 +34,7 @@ class _Buffer:
 class Arena:
     def __init__(self, device: torch.device, layout: str = "contiguous") -> None:
         self.device, self.layout = device, layout
-        self._buffers: list[_Buffer] = []
+        self._placed: list[_Buffer] = []
         if layout.startswith("fenced") and (device.type != "cpu" or os.name != "posix"):
             self.layout = "contiguous"  # only host memory can have a forbidden page beside it
 
@@ -63,7 +61,7 @@ class Arena:
         once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)
         view(raw)[once].copy_(values[once])
         buffer = _Buffer(name, raw.to(self.device), start, start + size, raw.clone())
-        self._buffers.append(buffer)
+        self._placed.append(buffer)
         return view(buffer.raw)
 
     def _strides(self, shape: torch.Size) -> tuple[int, ...]:
@@ -84,12 +82,12 @@ class Arena:
             return fresh
         raw = torch.full((size + 2 * MARGIN,), CANARY, dtype=torch.uint8, device=fresh.device)
         name = f"a {list(fresh.shape)} buffer that it allocated"
-        self._buffers.append(_Buffer(name, raw, MARGIN, MARGIN + size))
+        self._placed.append(_Buffer(name, raw, MARGIN, MARGIN + size))
         inner = raw[MARGIN : MARGIN + size]
         return (inner.zero_() if zeroed else inner).view(fresh.dtype).view(fresh.shape)
 
     def verify(self) -> None:
-        for buffer in self._buffers:
+        for buffer in self._placed:
             before, after = buffer.raw[: buffer.start].cpu(), buffer.raw[buffer.stop :].cpu()
             if (after != CANARY).any():
                 reach = int((after != CANARY).nonzero().max()) + 1
@@ -100,9 +98,7 @@ class Arena:
                 raise Failure(f"the kernel changed {buffer.name}; inputs are never written to")
 
     def overlaps_input(self, result: Tensor) -> bool:
-        return any(
-            b.snapshot is not None and b.raw.untyped_storage() is result.untyped_storage() for b in self._buffers
-        )
+        return any(b.snapshot is not None and b.raw.untyped_storage() is result.untyped_storage() for b in self._placed)
 
 
 def _fenced(size: int, at_front: bool) -> tuple[Tensor, int]:

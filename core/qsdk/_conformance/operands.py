@@ -1,7 +1,5 @@
 """A case's data, on the host. It depends on nothing but the case."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math
@@ -42,11 +40,9 @@ def make_operands(case: Case) -> Operands:
     weight, dense = _weight(case.weight, case.n, case.k, case.group, case.data, case.seed)
 
     def draw(*shape: int) -> Tensor:
-        return (
-            torch.randint(-3, 4, shape, generator=generator).float()
-            if exact
-            else torch.randn(shape, generator=generator)
-        )
+        if exact:
+            return torch.randint(-3, 4, shape, generator=generator).float()
+        return torch.randn(shape, generator=generator)
 
     x = draw(math.prod(case.lead), case.n if case.operator == "backward" else case.k)
     alternating = 1 - 2 * (torch.arange(x.shape[1]) % 2)

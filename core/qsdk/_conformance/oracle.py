@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from qsdk._ops.operators import LINEAR
 from qsdk._spec.format import CodebookFormat, Format, GroupedFormat
 from qsdk._spec.weight import QuantizedWeight
 
@@ -65,9 +66,8 @@ def _codebook(format: CodebookFormat, stored: Mapping[str, Array]) -> list[Array
     main, residual = np.zeros((n, k)), np.zeros((n, k))
     start, width = format.outlier_columns, format.codebook_columns
     if start:
-        main[:, :start] = look_up(
-            "outlier_centroids", 0, _fields(stored["outlier_indices"], format.outlier_bits, start)
-        )
+        fields = _fields(stored["outlier_indices"], format.outlier_bits, start)
+        main[:, :start] = look_up("outlier_centroids", 0, fields)
     for book in range(format.codebooks):
         columns = slice(start + book * width, start + (book + 1) * width)
         fields = _fields(stored["indices"][:, book], format.index_bits + format.residual_bits, width).astype(np.int64)
@@ -130,7 +130,7 @@ def dequantize_bound(weight: Dense, dtype: torch.dtype) -> Array:
 
 
 def product(x: Array, weight: Dense, bias: Array | None) -> Array:
-    return _times(x, weight.values) + (0 if bias is None else bias)
+    return LINEAR.oracle(*(None if a is None else torch.from_numpy(a) for a in (x, weight.values, bias))).numpy()
 
 
 def product_bound(x: Array, weight: Dense, bias: Array | None, dtype: torch.dtype, random_signs: bool) -> Array:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 PASSED, FAILED, DECLINED, NOT_RUN = "passed", "failed", "declined", "not run"
 KNOWN_FAILURE, UNEXPECTED_PASS = "known failure", "unexpected pass"
 STATUSES = (PASSED, FAILED, KNOWN_FAILURE, UNEXPECTED_PASS, DECLINED, NOT_RUN)
+PROBLEMS = (FAILED, UNEXPECTED_PASS)
 
 
 class Failure(Exception):

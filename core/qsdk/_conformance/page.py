@@ -42,11 +42,8 @@ def as_html(report: Report) -> str:
     ]
     head = f'<meta charset="utf-8"><title>qsdk conformance: {escape(report.backend)}</title><style>{_STYLE}</style>'
     viewport = '<meta name="viewport" content="width=device-width, initial-scale=1">'
-    return (
-        f'<!doctype html>\n<html lang="en"><head>{head}{viewport}</head><body>\n'
-        + "\n".join(sections)
-        + "</body></html>\n"
-    )
+    body = "\n".join(sections)
+    return f'<!doctype html>\n<html lang="en"><head>{head}{viewport}</head><body>\n{body}</body></html>\n'
 
 
 def _row(tag: str, cells: Iterable[object]) -> str:
@@ -67,10 +64,7 @@ def _section(status: str, count: int, items: Iterable[str]) -> str:
 
 def _each(report: Report, status: str) -> str:
     results = [result for result in report.results if result.status == status]
-    items = [
-        _details(result.id, f"{result.message}\nrepeat: {report.repeat_command(result)}", expanded=index < 3)
-        for index, result in enumerate(results)
-    ]
+    items = [_details(result.id, report.account(result), expanded=index < 3) for index, result in enumerate(results)]
     if len(items) > 10:
         items[10:] = [f"<details><summary><b>{len(items) - 10} more</b></summary>{''.join(items[10:])}</details>"]
     return _section(status, len(results), items)

@@ -1,7 +1,5 @@
 """The weights that the suite multiplies by: each scheme, and each further option of the spec."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from typing import Any
@@ -9,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qsdk._spec.format import SCALE_TYPES, CodebookFormat, Format, GroupedFormat, Part, ceil_div
+from qsdk._spec.format import CodebookFormat, Format, GroupedFormat, Part, ceil_div
 from qsdk._spec.packing import pack_bits, tile
+from qsdk._spec.scales import ENCODINGS
 from qsdk._spec.schemes import SCHEMES, scheme_format, scheme_table
 from qsdk._spec.weight import QuantizedWeight
 
@@ -62,10 +61,7 @@ def recipe_format(name: str, n: int, k: int, group: int | None = None) -> Format
     changes = {**changes, "group_size": base.group_size}
     if changes.get("super_size", 0) % base.group_size:  # K is shorter than one group
         changes["super_size"] = base.group_size
-    return dataclasses.replace(base, scheme=scheme if changes.keys() <= _SCHEME_OPTIONS else name, **changes)
-
-
-_SCHEME_OPTIONS = {"group_size", "zeros"}
+    return dataclasses.replace(base, scheme=name if changes.keys() - {"group_size", "zeros"} else scheme, **changes)
 
 
 @functools.cache
@@ -96,7 +92,7 @@ EXACT_DATA = ("exact", "overflow", "cancelling", "long-sum", "nan-row", "inf-row
 
 def _grouped(format: GroupedFormat, table: Tensor | None, data: str, generator: torch.Generator) -> QuantizedWeight:
     (n, k), top, exact = format.shape, 2**format.bits, data in EXACT_DATA
-    groups = ceil_div(k, format.group_size)
+    groups, encoding = ceil_div(k, format.group_size), ENCODINGS[format.scale_type]
 
     def integers(low: int, high: int, length: int = groups) -> Tensor:
         return torch.randint(low, high, (n, length), generator=generator)
@@ -104,7 +100,7 @@ def _grouped(format: GroupedFormat, table: Tensor | None, data: str, generator: 
     def reals(length: int) -> Tensor:
         """Positive, and small enough that a weight is near 1 at most."""
         values = 2.0 ** integers(-2, 1, length)
-        if not exact and format.scale_type != "e8m0":
+        if not exact and not encoding.powers_of_two:
             values *= 0.5 + torch.rand(n, length, generator=generator)
         return values / (1 if table is not None and table.max() == 1 else top)
 
@@ -113,7 +109,7 @@ def _grouped(format: GroupedFormat, table: Tensor | None, data: str, generator: 
         table += 0 if exact else torch.rand(top, generator=generator)
     usable = torch.arange(top) if table is None or not exact else (table * 2 % 1 == 0).nonzero()[:, 0]
     parts = {"codes": usable[integers(0, len(usable), k)], "zeros": integers(0, top)}
-    signs = 1 if format.scale_type == "e8m0" else 2 * integers(0, 2) - 1
+    signs = 1 if encoding.powers_of_two else 2 * integers(0, 2) - 1
     multiples = integers(-min(top, 16), 1)  # an exact offset is a small multiple of its scale
     if format.super_size:
         wide = reals(ceil_div(k, format.super_size)) / (4 if exact else 128)
@@ -129,10 +125,9 @@ def _grouped(format: GroupedFormat, table: Tensor | None, data: str, generator: 
     for name, part in format.parts.items():
         if name == "codes":
             tensors[name] = tile(pack_bits(parts[name], format.bits))
-        elif name == "scales" and SCALE_TYPES[format.scale_type] == torch.uint8:
-            tensors[name] = tile((parts[name].log2() + 127).to(torch.uint8))
         elif name in parts:
-            tensors[name] = tile(parts[name].to(part.dtype))
+            encoded = name != "zeros" and part.dtype == encoding.dtype
+            tensors[name] = tile(encoding.encode(parts[name]) if encoded else parts[name].to(part.dtype))
     return QuantizedWeight(format, tensors, torch.float32)
 
 

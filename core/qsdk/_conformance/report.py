@@ -1,8 +1,7 @@
 """One run's results, and what follows from them."""
 
-from __future__ import annotations
-
 import dataclasses
+import json
 import re
 import shlex
 from collections import Counter, defaultdict
@@ -10,16 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 from xml.etree import ElementTree
 
-from qsdk._conformance.outcome import (
-    DECLINED,
-    FAILED,
-    KNOWN_FAILURE,
-    NOT_RUN,
-    PASSED,
-    STATUSES,
-    UNEXPECTED_PASS,
-    Result,
-)
+from qsdk._conformance.outcome import DECLINED, FAILED, KNOWN_FAILURE, NOT_RUN, PASSED, PROBLEMS, STATUSES, Result
 from qsdk._dispatch.interface import API_VERSION
 
 COLUMNS = ("dequantize", "gemv", "matmul", "backward", "experts")
@@ -47,7 +37,7 @@ class Report:
 
     @property
     def problems(self) -> list[Result]:
-        return [result for result in self.results if result.status in (FAILED, UNEXPECTED_PASS)]
+        return [result for result in self.results if result.status in PROBLEMS]
 
     @property
     def conforms(self) -> bool:
@@ -67,6 +57,9 @@ class Report:
 
     def repeat_command(self, result: Result) -> str:
         return shlex.join(["qsdk", "conformance", "--backend", self.backend, *self.options, "--case", result.id])
+
+    def account(self, result: Result) -> str:
+        return f"{result.message}\nrepeat: {self.repeat_command(result)}"
 
     def support(self) -> dict[str, dict[str, str]]:
         """weight -> operator -> own, composed, partly own, partly declined, declined or failed."""
@@ -94,12 +87,12 @@ class Report:
             "support": self.support(),
         }
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> str:
         cases = [dataclasses.asdict(result) for result in self.results]
         for case, result in zip(cases, self.results, strict=True):
             if result.status in (FAILED, KNOWN_FAILURE):
                 case["repeat"] = self.repeat_command(result)
-        return {**self.summary(), "cases": cases}
+        return json.dumps({**self.summary(), "cases": cases}, indent=1) + "\n"
 
     def as_junit(self) -> str:
         skipped = (DECLINED, NOT_RUN, KNOWN_FAILURE)
@@ -113,22 +106,16 @@ class Report:
             time=f"{self.seconds:.3f}",
         )
         for result in self.results:
-            classname = f"{self.backend}.{result.id.split('/')[0]}"
-            case = ElementTree.SubElement(
-                suite, "testcase", classname=classname, name=result.id, time=str(result.seconds)
-            )
+            group = f"{self.backend}.{result.id.split('/')[0]}"
+            case = ElementTree.SubElement(suite, "testcase", classname=group, name=result.id, time=str(result.seconds))
             if result.status in skipped:
                 ElementTree.SubElement(case, "skipped", message=f"{result.status}: {result.message}")
             elif result.status != PASSED:
                 failure = ElementTree.SubElement(case, "failure", message=result.message.partition("\n")[0])
-                failure.text = f"{result.message}\nrepeat: {self.repeat_command(result)}"
-        root = ElementTree.Element("testsuites")
-        root.append(suite)
-        text = ElementTree.tostring(root, encoding="unicode")
+                failure.text = self.account(result)
         # XML cannot hold these even as escapes, and a crashing driver prints anything.
-        return '<?xml version="1.0" encoding="utf-8"?>\n' + re.sub(
-            "[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]", "\ufffd", text
-        )
+        text = re.sub("[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]", "\ufffd", ElementTree.tostring(suite, "unicode"))
+        return f'<?xml version="1.0" encoding="utf-8"?>\n<testsuites>{text}</testsuites>'
 
 
 def _cell(marks: set[str]) -> str:

@@ -1,7 +1,5 @@
 """Feeds cases to a worker process, and starts another whenever a backend kills, hangs or poisons it."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import json
@@ -33,13 +31,8 @@ class _Worker:
         self._log_start = 0
         # Not `-m`, which would let a folder in the working directory shadow a package.
         start = "import sys; sys.path[:] = filter(None, sys.path); from qsdk._conformance.worker import main; main()"
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", start],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            text=True,
-        )
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
+        self._process = subprocess.Popen([sys.executable, "-c", start], text=True, **pipes)
         self._replies: queue.Queue[str | None] = queue.Queue()
         threading.Thread(target=self._listen, args=(self._process.stdout,), daemon=True).start()
 

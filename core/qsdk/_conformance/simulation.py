@@ -6,6 +6,7 @@ It is as strict as a real one about mixing devices, which is what moves and offl
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import types
 from collections.abc import Callable
@@ -13,22 +14,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
-from torch.utils._mode_utils import no_dispatch
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from qsdk._compat import torch as compat
+from qsdk._compat.torch import aten, pytree
 from qsdk._errors import BackendError
 
 DEVICES = 2
-aten = torch.ops.aten
-_KERNEL_KEYS = (torch._C.DispatchKey.PrivateUse1, torch._C.DispatchKey.CompositeExplicitAutograd)
-_TAKE_HOST_INDICES = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 _libraries: dict[str, tuple[torch.library.Library, ...]] = {}  # registrations last only as long as their library
 
 
 class Simulated(Tensor):
     host: Tensor
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = compat.no_torch_function  # type: ignore[assignment]
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
         """accelerate makes a parameter by calling the old one's class, which for a real device is Parameter."""
@@ -40,17 +37,15 @@ class Simulated(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = dict(kwargs or {})
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        tracing = any(is_fake(tensor) for tensor in tensors)
-        if op.namespace != "aten" and not tracing:  # another library's op runs its own kernel, on these tensors
-            key = next((key for key in _KERNEL_KEYS if op.has_kernel_for_dispatch_key(key)), None)
-            if key is not None:
-                return op._op_dk(key, *args, **kwargs)
-        if op is aten._has_compatible_shallow_copy_type.default:
+        tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        tracing = any(compat.is_fake(tensor) for tensor in tensors)
+        if op.namespace != "aten" and not tracing and (kernel := compat.device_kernel(op)):
+            return kernel(*args, **kwargs)  # another library's op runs its own kernel, on these tensors
+        if op is compat.SHALLOW_COPY_CHECK:
             return False
         device = next(tensor.device for tensor in tensors if isinstance(tensor, cls))
         if op is not aten.copy_.default:
-            indexing = op.overloadpacket in _TAKE_HOST_INDICES and isinstance(args[0], cls)
+            indexing = op.overloadpacket in compat.INDEXING and isinstance(args[0], cls)
             for tensor in tensors:
                 if tensor.device != device and not (tensor.is_cpu and (indexing or tensor.dim() == 0)):
                     raise RuntimeError(f"{op}: expected all tensors on one device, found {device} and {tensor.device}")
@@ -59,9 +54,9 @@ class Simulated(Tensor):
         if kwargs.get("device") is not None:
             device = torch.device(kwargs["device"])
             kwargs["device"] = torch.device("cpu") if device.type in _libraries else device
-        host_args, host_kwargs = tree_map_only(cls, lambda tensor: tensor.host, (args, kwargs))
+        host_args, host_kwargs = pytree.tree_map_only(cls, lambda tensor: tensor.host, (args, kwargs))
         result = op(*host_args, **host_kwargs)
-        given = {id(getattr(tensor, "host", tensor)): tensor for tensor in tensors} if op._schema.is_mutable else {}
+        given = {id(getattr(t, "host", t)): t for t in tensors} if compat.schema_of(op).is_mutable else {}
 
         def wrap(value: Any) -> Any:
             if id(value) in given:
@@ -73,7 +68,7 @@ class Simulated(Tensor):
             with torch.inference_mode(False) if ordinary else contextlib.nullcontext():
                 return _on_device(value, device)
 
-        return tree_map(wrap, result)
+        return pytree.tree_map(wrap, result)
 
     # The rest reach a tensor's memory without going through an op.
 
@@ -90,7 +85,7 @@ class Simulated(Tensor):
 
     @data.setter
     def data(self, other: Tensor) -> None:  # how `Module.to` casts a parameter
-        torch._C.TensorBase.data.__set__(self, other)  # type: ignore[attr-defined]
+        compat.set_data(self, other)
         self.host = other.host  # type: ignore[attr-defined]
 
     def data_ptr(self) -> int:
@@ -118,7 +113,7 @@ def _on_device(host: Tensor, device: torch.device) -> Simulated:
     if (device.index or 0) >= DEVICES:
         raise RuntimeError(f"invalid device ordinal: {device}")
     place = torch.device(device.type, device.index or 0)
-    tensor: Any = Tensor._make_wrapper_subclass(
+    tensor: Any = compat.make_wrapper(
         Simulated, host.shape, host.stride(), host.storage_offset(), dtype=host.dtype, device=place
     )
     tensor.host = host
@@ -129,8 +124,7 @@ def _follow_host(tensor: Tensor) -> Tensor:
     """An in-place op such as `unsqueeze_` may have changed the host tensor's shape."""
     if isinstance(tensor, Simulated) and (tensor.shape, tensor.stride()) != (tensor.host.shape, tensor.host.stride()):
         host = tensor.host
-        with no_dispatch(), torch._C._PreserveDispatchKeyGuard():
-            torch._C._set_meta_in_tls_dispatch_include(True)  # the wrapper has a shape, but no memory
+        with compat.on_shapes_only():  # the wrapper has a shape, but no memory
             tensor.as_strided_(host.shape, host.stride(), host.storage_offset())
     return tensor
 
@@ -141,12 +135,9 @@ def _rebuild(host: Tensor, device: torch.device, requires_grad: bool, parameter:
 
 
 def why_no_simulation(name: str) -> str | None:
-    from torch.utils import backend_registration
-
-    if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
+    if (owner := compat.python_device_slot()) is None:
         return f"torch {torch.__version__} cannot simulate a device; upgrade torch"
-    owner = torch._C._get_privateuse1_backend_name()
-    if owner != "privateuseone" and name not in _libraries:
+    if owner and name not in _libraries:
         return f"torch's one slot for an out-of-tree device is taken by {owner!r}"
     return None
 
@@ -156,26 +147,22 @@ def simulate_device(name: str) -> torch.device:
     if reason := why_no_simulation(name):
         raise BackendError(reason)
     if name not in _libraries:
-        torch.utils.backend_registration._setup_privateuseone_for_python_backend(name, _runtime(name))
+        compat.add_python_device(name, _runtime(name), Simulated)
         library, fallbacks = torch.library.Library("aten", "IMPL", "PrivateUse1"), torch.library.Library("_", "IMPL")
         _libraries[name] = (library, fallbacks)
         fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
         aranges = (aten.arange.default, aten.arange.start, aten.arange.start_step)
         for op in (aten.empty.memory_format, aten.empty_strided.default, *aranges):
-            library.impl(op, _on_host(op))
-        library.impl("_copy_from", lambda source, target, non_blocking=False: _copy(source, target))
-        torch._C._accelerator_isAllocatorInitialized = lambda: False  # there is no cache for `empty_cache` to free
-        # `Module.to` swaps tensor subclasses, which fails if anything refers to them. A real device's never are.
-        swaps = torch.nn.modules.module.is_traceable_wrapper_subclass
-        torch.nn.modules.module.is_traceable_wrapper_subclass = lambda t: not isinstance(t, Simulated) and swaps(t)  # type: ignore[assignment]
+            library.impl(op, functools.partial(_on_host, op))
+        library.impl(compat.COPY_BETWEEN_DEVICES, _copy)
     return torch.device(name, 0)
 
 
-def _on_host(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda *args, device, **kwargs: _on_device(factory(*args, device=torch.device("cpu"), **kwargs), device)
+def _on_host(factory: Callable[..., Tensor], *args: Any, device: torch.device, **kwargs: Any) -> Tensor:
+    return _on_device(factory(*args, device=torch.device("cpu"), **kwargs), device)
 
 
-def _copy(source: Tensor, target: Tensor) -> Tensor:
+def _copy(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
     getattr(target, "host", target).copy_(getattr(source, "host", source))
     return target
 
@@ -186,7 +173,7 @@ def _runtime(name: str) -> types.ModuleType:
     answers = {
         "is_available": True,
         "is_initialized": True,
-        "_is_in_bad_fork": False,
+        compat.IS_IN_BAD_FORK: False,
         "current_device": 0,
         "device_count": DEVICES,
         "get_amp_supported_dtype": [torch.float16, torch.bfloat16],

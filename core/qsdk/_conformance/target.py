@@ -1,12 +1,10 @@
 """The backend under test, wrapped so that the suite sees each kernel call."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -49,10 +47,8 @@ class Target:
         watched = copy.copy(backend)
         for kernel in filter(functools.partial(implements, backend), _KERNELS):
             setattr(watched, kernel, functools.partial(self._watch, kernel, getattr(backend, kernel)))
-        info = dataclasses.replace(
-            installed.info, device_type=self.device.type, probe=lambda: None, load=lambda: watched
-        )
-        self._installed, self._entry = installed, Entry(name, installed.package, info)
+        stand_in: Any = {"device_type": self.device.type, "probe": lambda: None, "load": lambda: watched}
+        self._installed, self._entry = installed, Entry(name, installed.package, replace(installed.info, **stand_in))
 
     @contextlib.contextmanager
     def selected(self) -> Iterator[None]:

@@ -52,7 +52,3 @@ def _healthy(target: Target, witness: Case | None) -> bool:
         return torch.ones(2, device=target.device).sum().item() == 2
     except RuntimeError:
         return False
-
-
-if __name__ == "__main__":
-    main()

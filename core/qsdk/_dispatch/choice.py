@@ -1,10 +1,7 @@
 """Who serves a call. Running, `explain` and the conformance suite all ask here, so they cannot disagree."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,15 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qsdk._dispatch import composed
-from qsdk._dispatch.interface import Backend, Call, implements
-from qsdk._dispatch.prepare import unprepare
+from qsdk._dispatch.interface import Backend, Call, implements, refusal
+from qsdk._dispatch.operator import Kernel, Operator
 from qsdk._dispatch.registry import REFERENCE, Entry
 from qsdk._dispatch.selection import Selection, current
-from qsdk._dispatch.support import refusal
-from qsdk._errors import BackendError, describe
-from qsdk._spec.format import Format, one_expert, parse_format
-from qsdk._spec.weight import QuantizedWeight, slab_formats
+from qsdk._errors import BackendError, describe, public, warn
+from qsdk._spec.format import Format, parse_format
+from qsdk._spec.weight import QuantizedWeight, in_spec_layout
 
 COMPOSED = "composed"
 
@@ -44,15 +39,14 @@ class Explanation:
 @dataclass(frozen=True)
 class Choice:
     explanation: Explanation
-    run: Callable[..., Tensor]  # takes the arguments of the Backend method
+    run: Kernel  # takes the arguments of the Backend method
     strided_input: bool
     bind: Callable[..., Callable[[Tensor], Tensor] | None] | None
 
 
 def choose(
-    operator: str, format: Format, dtype: torch.dtype, rows: int, device: torch.device, selection: Selection
+    operator: Operator, format: Format, dtype: torch.dtype, rows: int, device: torch.device, selection: Selection
 ) -> Choice:
-    """operator: dequantize, matmul_4bit, gemv, linear, linear_backward or matmul_experts."""
     candidates = selection.candidates(device.type)
     if selection.strict:
         candidates = [wanted := selection.requested[0]]
@@ -68,11 +62,11 @@ def choose(
             (kernel, run), backend = offer, entry.backend
             direct = implements(backend, "bind") and run == getattr(backend, kernel, None)
             explanation = Explanation(entry.name, kernel, declined)
-            return Choice(explanation, run, backend.strided_input, backend.bind if direct else None)
+            return Choice(explanation, public(run), backend.strided_input, public(backend.bind) if direct else None)
         declined[entry.name] = offer
     why = "; ".join(f"{name} declined: {reason}" for name, reason in declined.items())
     fix = " (strict=True allows no fallback)" if selection.strict else ""
-    raise DeclinedError(f"no backend serves {operator} of {format} in {dtype} on {device}{fix}: {why}", declined)
+    raise DeclinedError(f"no backend serves {operator.name} of {format} in {dtype} on {device}{fix}: {why}", declined)
 
 
 class DeclinedError(BackendError):
@@ -81,20 +75,17 @@ class DeclinedError(BackendError):
         self.reasons = reasons or {}
 
 
-_Offer = tuple[str, Callable[..., Tensor]]
-
-
-def _ask(entry: Entry, operator: str, call: Call) -> _Offer | str:
+def _ask(entry: Entry, operator: Operator, call: Call) -> tuple[str, Kernel] | str:
     """One backend's best kernel for the call, or its reason for having none."""
     try:
         layout = call.format.layout
         if layout and layout.backend == entry.name:
-            offer = _best_kernel(entry.backend, operator, call)
+            offer = best_kernel(entry.backend, operator, call)
             # A vendor's layout cannot be cut into slabs, so a composed product works on the spec's.
             if not isinstance(offer, str) and offer[0] != COMPOSED:
                 return offer
         plain = dataclasses.replace(call, format=dataclasses.replace(call.format, layout=None))
-        offer = _best_kernel(entry.backend, operator, plain)
+        offer = best_kernel(entry.backend, operator, plain)
     except Exception as error:
         return f"its supports() raised {describe(error)}"
     if layout and not isinstance(offer, str):
@@ -102,45 +93,29 @@ def _ask(entry: Entry, operator: str, call: Call) -> _Offer | str:
     return offer
 
 
-def _best_kernel(backend: Backend, operator: str, call: Call) -> _Offer | str:
-    if operator == "matmul_experts":
-        if implements(backend, operator) and not refusal(backend, dataclasses.replace(call, kernel=operator)):
-            return operator, backend.matmul_experts
-        offer = _best_kernel(backend, "linear", dataclasses.replace(call, format=one_expert(call.format)))
-        return offer if isinstance(offer, str) else (COMPOSED, functools.partial(composed.by_expert, _linear))
-    few = call.rows <= backend.gemv_rows
-    kernels = {
-        "dequantize": (),
-        "gemv": ("gemv", "matmul"),
-        "matmul_4bit": ("matmul", "gemv") if few else ("matmul",),
-        "linear": ("gemv", "matmul") if few else ("matmul",),
-        "linear_backward": ("matmul_backward",),
-    }[operator]
-    for kernel in filter(functools.partial(implements, backend), kernels):
+def best_kernel(backend: Backend, operator: Operator, call: Call) -> tuple[str, Kernel] | str:
+    few, reason = call.rows <= backend.gemv_rows, None
+    for kernel in filter(functools.partial(implements, backend), operator.few_rows if few else operator.many_rows):
         batched = kernel == "gemv" and not few
         batches = {backend.gemv_rows, call.rows % backend.gemv_rows} - {0} if batched else {call.rows}
-        if not any(refusal(backend, dataclasses.replace(call, kernel=kernel, rows=m)) for m in batches):
+        reasons = (refusal(backend, dataclasses.replace(call, kernel=kernel, rows=rows)) for rows in batches)
+        if not (reason := next(filter(None, reasons), None)):
             method = getattr(backend, kernel)
-            return kernel, functools.partial(composed.in_batches, method, backend.gemv_rows) if batched else method
-    if operator == "dequantize":
-        return refusal(backend, dataclasses.replace(call, kernel=operator)) or (operator, backend.dequantize)
-    # The backend must accept each slab that it will be handed, not just the whole.
-    for format in slab_formats(call.format, backend.slab_elements):
-        if reason := refusal(backend, Call("dequantize", format, torch.float32, 0, call.device)):
-            return reason
-    product = composed.matmul_backward if operator == "linear_backward" else composed.matmul
-    return COMPOSED, functools.partial(product, backend)
+            return kernel, functools.partial(_in_batches, method, backend.gemv_rows) if batched else method
+    composed = operator.compose(operator, backend, call) if operator.compose else str(reason)
+    return composed if isinstance(composed, str) else (COMPOSED, composed)
 
 
-def _linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
-    return kernel_for("linear", weight, x.dtype, len(x)).run(x, weight, bias)
+def _in_batches(gemv: Kernel, rows: int, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+    """Keeps a few-rows kernel from ever seeing more rows than it was written for."""
+    return torch.cat([gemv(batch, weight, bias) for batch in x.split(rows)])
 
 
-def _on_spec_layout(kernel: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    return kernel(*(unprepare(a) if isinstance(a, QuantizedWeight) else a for a in arguments))
+def _on_spec_layout(kernel: Kernel, *arguments: Any) -> Tensor:
+    return kernel(*(in_spec_layout(a) if isinstance(a, QuantizedWeight) else a for a in arguments))
 
 
-def kernel_for(operator: str, weight: QuantizedWeight, dtype: torch.dtype, rows: int) -> Choice:
+def kernel_for(operator: Operator, weight: QuantizedWeight, dtype: torch.dtype, rows: int) -> Choice:
     return _cached(operator, weight.format.text, dtype, rows, weight.device, current())
 
 
@@ -149,7 +124,7 @@ _warned: set[str] = set()
 
 @functools.lru_cache(maxsize=4096)
 def _cached(
-    operator: str, format: str, dtype: torch.dtype, rows: int, device: torch.device, selection: Selection
+    operator: Operator, format: str, dtype: torch.dtype, rows: int, device: torch.device, selection: Selection
 ) -> Choice:
     choice = choose(operator, parse_format(format), dtype, rows, device, selection)
     served, declined = choice.explanation.backend, choice.explanation.declined
@@ -158,5 +133,5 @@ def _cached(
             message = f"qsdk is falling back to the {served} backend, because {name} declined: {reason}"
             if message not in _warned:
                 _warned.add(message)
-                warnings.warn(message, FallbackWarning, stacklevel=2)
+                warn(message, FallbackWarning)
     return choice

@@ -10,7 +10,7 @@ import pluggy
 import torch
 from torch import Tensor
 
-from qsdk._spec.format import Format
+from qsdk._spec.format import Format, GroupedFormat
 from qsdk._spec.weight import SLAB_ELEMENTS, QuantizedWeight
 
 API_VERSION = 1
@@ -126,3 +126,18 @@ class Backend:
 
 def implements(backend: Backend, method: str) -> bool:
     return getattr(getattr(backend, method), "__func__", None) is not getattr(Backend, method)
+
+
+def refusal(backend: Backend, call: Call) -> str | None:
+    """Why the backend does not take the call: first by what it declared, then by its own answer."""
+    format = call.format
+    if format.kind not in backend.kinds:
+        return f"it does not take {format.kind} weights"
+    if isinstance(format, GroupedFormat) and format.bits not in backend.bits:
+        return f"it does not take {format.bits}-bit codes"
+    if missing := format.features.difference(backend.features):
+        return f"it does not take weights with {', '.join(sorted(missing))}"
+    answer = backend.supports(call)
+    if answer is True:
+        return None
+    return answer if isinstance(answer, str) and answer else f"supports() returned {answer!r} and no reason"

@@ -2,12 +2,15 @@
 
 import dataclasses
 
-from qsdk._dispatch.interface import Call, implements
+from qsdk._dispatch.interface import Call, implements, refusal
 from qsdk._dispatch.registry import registry
 from qsdk._dispatch.selection import current
-from qsdk._dispatch.support import refusal
-from qsdk._spec.format import VendorLayout, dtype_name
-from qsdk._spec.weight import QuantizedWeight
+from qsdk._errors import public
+from qsdk._spec import handling
+from qsdk._spec.format import dtype_name
+from qsdk._spec.weight import QuantizedWeight, in_spec_layout
+
+handling.find_unprepare = lambda name: public(registry().find(name).backend.unprepare)
 
 
 def prepare_weight(weight: QuantizedWeight) -> QuantizedWeight:
@@ -17,18 +20,11 @@ def prepare_weight(weight: QuantizedWeight) -> QuantizedWeight:
     entry = next(entry for entry in current().candidates(weight.device.type) if not entry.problem())
     if weight.format.layout and weight.format.layout.backend == entry.name:
         return weight
-    weight = unprepare(weight)
+    weight = in_spec_layout(weight)
     call = Call("prepare", weight.format, weight.dtype, 0, weight.device)
     if not implements(entry.backend, "prepare") or refusal(entry.backend, call):
         return weight
     tensors = entry.backend.prepare(weight)
     parts = tuple((name, tuple(tensor.shape), dtype_name(tensor.dtype)) for name, tensor in tensors.items())
-    format = dataclasses.replace(weight.format, layout=VendorLayout(entry.name, parts))
+    format = dataclasses.replace(weight.format, layout=handling.VendorLayout(entry.name, parts))
     return QuantizedWeight(format, tensors, weight.dtype)
-
-
-def unprepare(weight: QuantizedWeight) -> QuantizedWeight:
-    if weight.format.layout is None:
-        return weight
-    tensors = registry().find(weight.format.layout.backend).backend.unprepare(weight)
-    return QuantizedWeight(dataclasses.replace(weight.format, layout=None), tensors, weight.dtype)

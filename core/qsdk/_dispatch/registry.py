@@ -1,7 +1,5 @@
 """The installed backends. Whatever a plugin does wrong is kept as that plugin's problem."""
 
-from __future__ import annotations
-
 import sys
 import threading
 from collections.abc import Callable, Iterable

@@ -11,13 +11,14 @@ from typing import NamedTuple
 import torch
 
 from qsdk._dispatch.registry import Entry, registry
-from qsdk._errors import QsdkError
+from qsdk._errors import concerning, public
 
 
 class Selection(NamedTuple):
     requested: tuple[Entry, ...] = ()  # the latest first, one for each device type
     strict: bool = False
 
+    @public
     def adding(self, name: str | None, strict: bool) -> Selection:
         if name is None:
             return Selection()
@@ -41,10 +42,8 @@ def current() -> Selection:
 
 def _from_environment() -> Selection:
     global _process
-    try:
+    with concerning("QSDK_BACKEND"):
         _process = Selection().adding(os.environ.get("QSDK_BACKEND", "").strip() or None, strict=False)
-    except QsdkError as error:
-        raise type(error)(f"QSDK_BACKEND: {error}") from None
     return _process
 
 

@@ -1,1 +1,1 @@
-"""Whole models: which layers to quantize, and swapping them in."""
+"""Whole models, as plain torch modules: making a plan for one, and carrying it out."""

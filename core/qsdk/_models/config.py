@@ -1,13 +1,20 @@
-from __future__ import annotations
-
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from qsdk._models.plan import check_skip
+from qsdk._errors import InvalidTypeError
 from qsdk._spec.format import VERSION
 from qsdk._spec.schemes import check_options
+
+
+def check_skip(skip: Iterable[str] | str | None) -> list[str] | None:
+    if skip is None:
+        return None
+    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise InvalidTypeError(f"skip={skip!r} must be a list of module names or patterns")
+    return patterns
 
 
 @dataclass

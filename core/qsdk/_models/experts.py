@@ -1,24 +1,17 @@
-"""Recognises transformers' fused expert modules, and the experts that a checkpoint stores for them."""
-
-from __future__ import annotations
+"""Modules that hold all their experts in stacks, and the experts that a checkpoint stores for them."""
 
 import re
 from collections import defaultdict
 from typing import Any
 
-from torch import nn
-
 from qsdk._checkpoints.layer import StoredLayer, StoredStack
-from qsdk._checkpoints.source import Checkpoint
+from qsdk._checkpoints.source import Checkpoint, Complain
+from qsdk._compat.transformers import is_experts
 from qsdk._errors import MismatchError
 from qsdk._models.names import Names
+from qsdk._models.plan import Step
 from qsdk._spec.format import FLOAT_DTYPES
 from qsdk._spec.stacks import common_format
-
-
-def is_experts(module: nn.Module) -> bool:
-    """These attributes are transformers' contract between a model's experts and any code that runs them."""
-    return all(hasattr(module, name) for name in ("has_gate", "is_transposed", "_apply_gate", "down_proj"))
 
 
 def expert_sizes(module: Any) -> dict[str, tuple[int, ...]]:
@@ -38,8 +31,8 @@ def experts_obstacle(module: Any) -> str | None:
     return None
 
 
-def gather_stacks(model: nn.Module, checkpoint: Checkpoint, names: Names) -> tuple[dict[str, Any], list[str]]:
-    """For each module that can stay packed: its stacks by name, and the checkpoint's layers in them. Then problems."""
+def stack_steps(model: Any, checkpoint: Checkpoint, names: Names, complain: Complain) -> tuple[list[Step], set[str]]:
+    """The steps of each module whose experts can stay packed, and the checkpoint's layers that go into them."""
     found: dict[str, dict[str, Any]] = defaultdict(lambda: defaultdict(dict))  # module, stack, expert -> layer name
     for name, layer in checkpoint.layers.items():
         if isinstance(layer, StoredStack):
@@ -49,7 +42,7 @@ def gather_stacks(model: nn.Module, checkpoint: Checkpoint, names: Names) -> tup
             owner, _, role = place[0].rpartition(".")
             found[owner][role if place[1] is None else ("gate_proj", "up_proj")[place[1]]][int(number[1])] = name
 
-    modules, gathered, problems = dict(model.named_modules()), {}, []
+    modules, steps, used = dict(model.named_modules()), [], set[str]()
     for owner, roles in found.items():
         module = modules.get(owner)
         if module is None or not is_experts(module) or experts_obstacle(module):
@@ -61,16 +54,17 @@ def gather_stacks(model: nn.Module, checkpoint: Checkpoint, names: Names) -> tup
         stacks = {role: _as_stack(roles.get(role, {}), sizes[role][0], checkpoint) for role in sizes}
         if roles.keys() != sizes.keys() or not all(stacks.values()):
             continue
-        used = [name for layers in roles.values() for name in layers.values()]
-        gathered[owner] = stacks, used
+        used.update(name for layers in roles.values() for name in layers.values())
         for role, stack in stacks.items():
-            if stack and stack.format.sizes != sizes[role]:
+            assert stack
+            if stack.format.sizes != sizes[role]:
                 problem = f"makes a stack of shape {list(stack.format.sizes)}, but the config needs {list(sizes[role])}"
-                problems.append(str(stack.origin.error(problem)))
-        for bias in filter(None, (checkpoint.dense.get(f"{name}.bias") for name in used)):
-            if bias.read().any():  # AutoGPTQ writes a bias of zeros for every layer
-                problems.append(str(bias.error("is a bias, which this model's experts do not have")))
-    return gathered, problems
+                complain(stack.origin.error(problem))
+            steps.append(Step((f"{owner}.{role}",), stack.format, module.down_proj.dtype, stack))
+    for bias in filter(None, (checkpoint.dense.get(f"{name}.bias") for name in sorted(used))):
+        if bias.read().any():  # AutoGPTQ writes a bias of zeros for every layer
+            complain(bias.error("is a bias, which this model's experts do not have"))
+    return steps, used
 
 
 def _as_stack(names: dict[int | None, str], count: int, checkpoint: Checkpoint) -> StoredStack | None:

@@ -1,10 +1,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from qsdk._models.plan import Plan
+from qsdk._spec.weight import empty_weight
 
 
 @dataclass(frozen=True)
@@ -18,10 +18,11 @@ class QuantizationReport:
     packed_bytes: int
 
     @classmethod
-    def of(cls, plan: Plan, sizes: Sequence[tuple[int, int, int]]) -> QuantizationReport:
-        """`sizes` has each job's weights, dense bytes and packed bytes."""
-        names = [name for job in plan.jobs for name in job.names]
-        return cls(names, plan.skipped, *(sum(size[column] for size in sizes) for column in range(3)))
+    def of(cls, plan: Plan) -> QuantizationReport:
+        names = [name for step in plan.steps for name in step.layers]
+        weights = [empty_weight(step.format, step.dtype, "meta") for step in plan.steps]
+        count, dense = sum(w.shape.numel() for w in weights), sum(w.shape.numel() * w.dtype.itemsize for w in weights)
+        return cls(names, dict(plan.skipped), count, dense, sum(weight.nbytes for weight in weights))
 
     def __str__(self) -> str:
         lines = [f"Quantized {len(self.quantized)} layers"]

@@ -8,7 +8,7 @@ from qsdk._spec.format import FLOAT_DTYPES, check_float
 from qsdk._spec.weight import QuantizedWeight, check_weight
 
 
-def check_product(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, backward: bool = False) -> None:
+def check_product(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, backward: bool = False) -> None:
     check_weight(weight)
     if weight.format.experts:
         raise MismatchError(f"{weight.format} is a stack of experts; use qsdk.matmul_experts, or qweight.expert(i)")
@@ -16,7 +16,7 @@ def check_product(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, backw
 
 
 def check_experts(
-    x: Tensor, weight: QuantizedWeight, experts: Tensor, bias: Tensor | None, backward: bool = False
+    x: Tensor, weight: QuantizedWeight, experts: Tensor, bias: Tensor | None = None, backward: bool = False
 ) -> None:
     check_weight(weight)
     if not weight.format.experts:
@@ -42,9 +42,8 @@ def _check_factors(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, back
     if bias is not None:
         _check_operand("bias", bias, weight)
         if bias.shape != weight.format.sizes[:-1]:
-            raise MismatchError(
-                f"bias has shape {list(bias.shape)}, but the weight's outputs need {list(weight.shape[:-1])}"
-            )
+            needed = list(weight.shape[:-1])
+            raise MismatchError(f"bias has shape {list(bias.shape)}, but the weight's outputs need {needed}")
 
 
 def _check_operand(name: str, tensor: object, weight: QuantizedWeight) -> None:

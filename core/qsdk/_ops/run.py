@@ -1,21 +1,18 @@
-"""Hands checked arguments to the chosen kernel, in the one plain form that backends are promised."""
+"""Hands checked operands to the chosen kernel, in the one plain form that backends are promised."""
 
 import contextlib
-import functools
-from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from qsdk._compat.torch import unsafe_view
 from qsdk._dispatch.choice import kernel_for
-from qsdk._dispatch.composed import by_expert
+from qsdk._dispatch.operator import Operator
 from qsdk._errors import OutOfRangeError
 from qsdk._spec.format import TILE
 from qsdk._spec.slicing import take_rows
 from qsdk._spec.weight import QuantizedWeight
-
-# Not `view`: autograd forbids changing in place a view that was made inside an op.
-_reshape = torch.ops.aten._unsafe_view.default
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
@@ -29,65 +26,58 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
     return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else contextlib.nullcontext()
 
 
-def run_dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+def dequantize(operator: Any, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     if count := weight.format.experts:
         out = torch.empty(weight.shape, dtype=dtype, device=weight.device)
         for index in range(count):
-            out[index] = run_dequantize(weight.expert(index), dtype)
+            out[index] = dequantize(operator, weight.expert(index), dtype)
         return out
     with without_autocast(weight.device):
-        return kernel_for("dequantize", weight, dtype, 0).run(weight, dtype).contiguous()
+        return kernel_for(operator, weight, dtype, 0).run(weight, dtype).contiguous()
 
 
-def run_embedding(indices: Tensor, weight: QuantizedWeight) -> Tensor:
-    n, k = weight.format.shape
-    flat = indices.reshape(-1)
+def embedding(operator: Operator, indices: Tensor, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    n, flat, shape = weight.format.shape[0], indices.reshape(-1), operator.shape(indices, weight, dtype)
     if not len(flat):
-        return indices.new_empty(*indices.shape, k, dtype=weight.dtype)
+        return indices.new_empty(shape, dtype=dtype)
     outside = (flat < 0) | (flat >= n)
     if not flat.is_cpu:  # reading the answer would stall the device, so its own bounds check is made to fire
         flat = flat.masked_fill(outside, n + TILE)
     elif outside.any():
         raise OutOfRangeError(f"index {flat[outside][0].item()} is out of range for an embedding of {n} rows")
-    return _reshape(run_dequantize(take_rows(weight, flat), weight.dtype), (*indices.shape, k))
+    return unsafe_view(dequantize(operator.inner, take_rows(weight, flat), dtype), shape)
 
 
-def run_product(operator: str, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
-    backward = operator == "linear_backward"
-    shape, width = x.shape, weight.format.shape[backward]
-    rows = x.numel() // shape[-1]
-    if rows == 0:
-        return x.new_empty(*shape[:-1], width)
+def product(operator: Operator, x: Tensor, weight: QuantizedWeight, *bias: Tensor | None) -> Tensor:
+    shape = x.shape
+    if not (rows := x.numel() // shape[-1]):
+        return x.new_empty(operator.shape(x, weight, *bias))
     choice = kernel_for(operator, weight, x.dtype, rows)
     flat = x if len(shape) == 2 else x.reshape(rows, shape[-1])
     if not choice.strided_input:
         flat = flat.contiguous()
     if x.is_neg():  # a lazily negated view, whose memory holds the other sign
         flat = flat.resolve_neg()
-    if backward:
-        out = choice.run(flat, weight)
-    else:
-        out = choice.run(flat, weight, None if bias is None else bias.contiguous())
-    out = out.contiguous()
-    return out if len(shape) == 2 else _reshape(out, (*shape[:-1], width))
+    out = choice.run(flat, weight, *map(_contiguous, bias)).contiguous()
+    return out if len(shape) == 2 else unsafe_view(out, (*shape[:-1], -1))
 
 
-def run_experts(x: Tensor, weight: QuantizedWeight, experts: Tensor, bias: Tensor | None, backward: bool) -> Tensor:
+def experts(operator: Operator, x: Tensor, weight: QuantizedWeight, chosen: Tensor, *bias: Tensor | None) -> Tensor:
     # A product leaves the caches cold, and then each torch call costs as much as 100 KB of weights. So few are made.
-    shape, width, rows = experts.shape, weight.format.shape[backward], experts.numel()
+    shape, rows = operator.shape(x, weight, chosen, *bias), chosen.numel()
     if rows == 0:
-        return x.new_empty(*shape, width)
-    if len(shape) != 2:
-        x, experts = x.reshape(-1, *x.shape[len(shape) - 1 :]), experts.reshape(-1, shape[-1])
-    x, experts = x.resolve_neg().contiguous(), experts.long().contiguous()
-    if backward:
-        run: Callable[..., Tensor] = functools.partial(by_expert, functools.partial(run_product, "linear_backward"))
-    else:
-        run = kernel_for("matmul_experts", weight, x.dtype, rows).run
+        return x.new_empty(shape)
+    if len(shape) != 3:
+        x, chosen = x.reshape(-1, *x.shape[len(shape) - 2 :]), chosen.reshape(-1, shape[-2])
+    x, chosen = x.resolve_neg().contiguous(), chosen.long().contiguous()
     try:
-        out = run(x, weight, experts, None if bias is None else bias.contiguous()).contiguous()
+        out = kernel_for(operator, weight, x.dtype, rows).run(x, weight, chosen, *map(_contiguous, bias)).contiguous()
     except IndexError:
-        for end in experts.aminmax():
+        for end in chosen.aminmax():
             weight.expert(int(end))  # raises, and names the index
         raise
-    return out if len(shape) == 2 else _reshape(out, (*shape, width))
+    return out if len(shape) == 3 else unsafe_view(out, shape)
+
+
+def _contiguous(bias: Tensor | None) -> Tensor | None:
+    return None if bias is None else bias.contiguous()

@@ -13,18 +13,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qsdk._compat.torch import is_any_autocast_on, is_traced
 from qsdk._dispatch.choice import kernel_for
 from qsdk._dispatch.selection import current
-from qsdk._ops import is_plain, is_traced
+from qsdk._errors import adopted
+from qsdk._ops import is_plain
+from qsdk._ops.operators import LINEAR
 from qsdk._ops.run import autocast_dtype
+from qsdk._spec.format import Format
 from qsdk._spec.weight import QuantizedWeight
 
 _address, _size = Tensor.data_ptr, operator.attrgetter("nbytes")
 
 
 class Shortcut:
-    __slots__ = ("_fetch", "_run", "_seen")
+    __slots__ = ("_fetch", "_format", "_run", "_seen")
 
+    _format: Format
     _fetch: Callable[[Mapping[str, Any]], tuple[Tensor, ...]]
     _run: Callable[[Tensor], Tensor]
     _seen: tuple[Any, ...]
@@ -35,24 +40,17 @@ class Shortcut:
     ) -> Shortcut | None:
         """For a call that has just succeeded. `names` are those of the weight's tensors in `parameters`."""
         bias = parameters["bias"]
-        if (
-            not (x.numel() and is_plain(weight, x, bias) and x.is_contiguous())
-            or x.is_neg()
-            or autocast_dtype(x.device)
-        ):
+        if not (x.numel() and is_plain(weight, x, bias) and x.is_contiguous()) or x.is_neg():
             return None
-        if bias is not None and (bias.dtype != x.dtype or not bias.is_contiguous()):
+        if autocast_dtype(x.device) or (bias is not None and (bias.dtype != x.dtype or not bias.is_contiguous())):
             return None
-        choice = kernel_for("linear", weight, x.dtype, x.numel() // x.shape[-1])
-        if not choice.bind or any(
-            parameters[name] is not t for name, t in zip(names, weight.tensors.values(), strict=True)
-        ):
-            return None
-        if not (run := choice.bind(x, weight, bias)):
+        choice = kernel_for(LINEAR, weight, x.dtype, x.numel() // x.shape[-1])
+        own = all(map(operator.is_, map(parameters.get, names), weight.tensors.values()))
+        if not (own and choice.bind and (run := choice.bind(x, weight, bias))):
             return None
         shortcut = cls()
         shortcut._fetch = operator.itemgetter(*names, *["bias"] * (bias is not None))
-        shortcut._run = run
+        shortcut._format, shortcut._run = weight.format, run
         shortcut._seen = shortcut._signature(x, parameters, bias)
         return shortcut
 
@@ -63,9 +61,12 @@ class Shortcut:
             *map(_address, tensors), *map(_size, tensors),
         )  # fmt: skip
 
-    def run(self, x: Tensor, parameters: Mapping[str, Any]) -> Tensor | None:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copy of the layer has other addresses
+
+    def run(self, x: Tensor, format: Format, parameters: Mapping[str, Any]) -> Tensor | None:
         """None if anything differs from the call that it was made for."""
-        if type(x) is not Tensor or is_traced() or torch._C._is_any_autocast_enabled():
+        if type(x) is not Tensor or format is not self._format or is_traced() or is_any_autocast_on():
             return None
         try:
             bias = parameters["bias"]
@@ -74,4 +75,7 @@ class Shortcut:
             same = self._signature(x, parameters, bias) == self._seen
         except (KeyError, TypeError, RuntimeError):  # a tensor is gone, or has no address
             return None
-        return self._run(x) if same else None
+        try:
+            return self._run(x) if same else None
+        except Exception as error:
+            raise adopted(error) from error.__cause__

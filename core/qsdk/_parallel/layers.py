@@ -1,7 +1,5 @@
 """Each wraps this rank's piece of a layer, which is an ordinary module, and does the communication around it."""
 
-from __future__ import annotations
-
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +7,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from qsdk._compat.torch import without_contents
+from qsdk._compat.transformers import Initialized
 from qsdk._errors import InvalidValueError
 from qsdk._ops.run import autocast_dtype, without_autocast
 
@@ -28,17 +28,15 @@ def spans(length: int, mesh: DeviceMesh, what: str) -> list[range]:
     return shares
 
 
-class Parallel(nn.Module):
+class Parallel(Initialized, nn.Module):
     _mesh: DeviceMesh
     _piece_name: str
-    _is_hf_initialized = True
 
     @classmethod
     def replace(cls: type[Layer], module: nn.Module, piece: nn.Module, mesh: DeviceMesh) -> Layer:
         """In place, because `parallelize_module` keeps the objects that it was given. Hooks stay on `module`."""
         layer: Any = module
-        kept = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
-        layer.__dict__ = {**vars(nn.Module()), **{name: vars(module)[name] for name in kept}}
+        layer.__dict__ = without_contents(module)
         layer.__class__ = cls
         # The rank is in every key of the state, so no saver takes one piece for the whole and no loader another's.
         layer._mesh, layer._piece_name = mesh, f"piece_{mesh.get_local_rank()}_of_{mesh.size()}"
@@ -47,7 +45,7 @@ class Parallel(nn.Module):
 
     @property
     def piece(self) -> Any:
-        return self._modules[self._piece_name]
+        return getattr(self, self._piece_name)
 
     def _summed(self, partial: Tensor, layout: Placement) -> DTensor:
         whole = DTensor.from_local(partial, self._mesh, [Partial()], run_check=False)

@@ -1,7 +1,5 @@
 """How a linear layer, quantized or dense, is cut for one rank."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -10,8 +8,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Replicate, Shard
 from torch.distributed.tensor.parallel import ParallelStyle
 
+from qsdk._compat.torch import Style
 from qsdk._dispatch.prepare import prepare_weight
-from qsdk._errors import InvalidTypeError
+from qsdk._errors import InvalidTypeError, public
 from qsdk._parallel.layers import ColumnLinear, ParallelLinear, RowLinear, spans
 from qsdk._spec.slicing import COLUMNS, OUTPUTS, check_cuts, cut_outputs, cut_stored_columns
 from qsdk._spec.weight import in_spec_layout
@@ -36,7 +35,7 @@ def narrowed(parameter: Any, span: range, dim: int) -> Any:
     return nn.Parameter(piece, parameter.requires_grad)
 
 
-class LinearStyle(ParallelStyle):
+class LinearStyle(Style, ParallelStyle):
     dim: int
     layer: type[ParallelLinear]
     layouts: tuple[Placement, Placement]
@@ -64,7 +63,8 @@ class LinearStyle(ParallelStyle):
     def _bias(self, module: Any, span: range) -> Any:
         return narrowed(module.bias, span, 0) if self.dim == OUTPUTS else module.bias
 
-    def _apply(self, module: Any, device_mesh: DeviceMesh) -> nn.Module:
+    @public
+    def _shard(self, module: Any, device_mesh: DeviceMesh) -> nn.Module:
         """Each rank cuts its piece from its own copy of the layer, so nothing is sent."""
         span, columns = self._span(module, device_mesh), None
         piece: nn.Module
@@ -78,11 +78,8 @@ class LinearStyle(ParallelStyle):
         else:
             piece = dense_linear(narrowed(module.weight, span, self.dim), self._bias(module, span))
         layer = self._wrap(module, piece, (module.out_features, module.in_features), columns, device_mesh)
-        return (
-            layer
-            if layer.weight.is_meta or layer.weight.device.type == device_mesh.device_type
-            else layer.to(device_mesh.device_type)
-        )
+        in_place = layer.weight.is_meta or layer.weight.device.type == device_mesh.device_type
+        return layer if in_place else layer.to(device_mesh.device_type)
 
     def _wrap(
         self, module: nn.Module, piece: Any, shape: tuple[int, int], columns: Tensor | None, mesh: DeviceMesh

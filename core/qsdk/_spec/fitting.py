@@ -1,147 +1,146 @@
-"""Chooses each group's scale, with no calibration data.
+"""The quantizer's two steps, for any grouped format: `fit` chooses each group's factors, and `encode` the codes.
 
-It tries several, refits each by least squares, and keeps the one with the least error.
+Both take float32 values [rows, K] in the stored order of columns. Factors are the format's scales, zeros and offsets.
 """
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qsdk._spec.format import SCALE_TYPES, GroupedFormat
+from qsdk._spec.grids import Grid
+from qsdk._spec.scales import ENCODINGS
+
+Factors = dict[str, Tensor]  # by part, each [rows, groups or super-groups], as it is stored
+_Total = Callable[[Tensor], Tensor]  # adds up each group's terms, by their importance
 
 
-class Integers:
-    """The grid of levels `code - zero`."""
+def fit(values: Tensor, grid: Grid, importance: Tensor | None = None, limit: float = 3.4e38) -> Factors:
+    """Tries several scales, refits each by least squares, and keeps the one with the least error.
 
-    def __init__(self, format: GroupedFormat) -> None:
-        self.top = 2**format.bits - 1
-        self.zero: Tensor | int = format.zero_point
-        half = 2 ** (format.bits - 1)
-        self.reach = half - 1
-        # Where to try a group's largest value. Scales are signed, so it can take the longer, negative side.
-        self.peaks: tuple[float, ...] = (half - 1,)
-        if format.bits < 8:
-            self.peaks += tuple(-half + step for step in (0.0, 1.0, 0.5, 0.25, -0.25, -0.5, -0.9))
-
-    def levels(self, values: Tensor, factor: Tensor | float) -> Tensor:
-        return (values * factor).round_().clamp_(-self.zero, self.top - self.zero)
-
-    def codes(self, values: Tensor) -> Tensor:
-        return self.levels(values, 1.0).add_(self.zero).to(torch.uint8)
-
-
-class Table:
-    """The grid of a table's entries. The nearest is found by indexing fine bins, which beats a search."""
-
-    BINS = 2**13  # on each side of zero
-
-    def __init__(self, table: Tensor, device: torch.device) -> None:
-        table = table.cpu()
-        self.reach = table.abs().max().item() or 1.0
-        self.top = len(table) - 1
-        self.zero: Tensor | int = 0
-        centres = torch.arange(-self.BINS, self.BINS + 1, device="cpu").float() * (self.reach / self.BINS)
-        nearest = (centres[:, None] - table).abs().argmin(1)
-        self._codes, self._levels = nearest.to(device, torch.uint8), table[nearest].to(device)
-        sides = (1,) if torch.equal(table.unique(), (-table).unique()) else (1, -1)
-        stretches = (1.0, 0.92, 1.08, 0.84) if len(sides) == 2 else (1.0, 0.92, 1.08, 0.84, 0.76, 2 / 3)
-        self.peaks = tuple(side * stretch * self.reach for stretch in stretches for side in sides)
-
-    def _look_up(self, entries: Tensor, values: Tensor, factor: Tensor | float) -> Tensor:
-        per_unit = self.BINS / self.reach
-        bins = (values * (factor * per_unit)).add_(self.zero * per_unit + self.BINS + 0.5).clamp_(0, 2 * self.BINS)
-        # gather runs on every thread, where index_select takes one.
-        return entries.expand(len(values), -1).gather(1, bins.long())
-
-    def levels(self, values: Tensor, factor: Tensor | float) -> Tensor:
-        levels = self._look_up(self._levels, values, factor)
-        return levels - self.zero if isinstance(self.zero, Tensor) else levels
-
-    def codes(self, values: Tensor) -> Tensor:
-        return self._look_up(self._codes, values, 1.0)
-
-
-Grid = Integers | Table
-
-
-def fit_factors(groups: Tensor, grid: Grid, format: GroupedFormat, limit: float) -> dict[str, Tensor]:
-    """For groups [rows, count, size]: the format's scales, zeros and offsets, each [rows, count or fewer]."""
-    rows, groups = len(groups), groups.flatten(0, 1)
+    importance: [K], how much each column's squared error counts.
+    limit: the largest that a decoded value may be.
+    """
+    format, groups, encoding = grid.format, _groups(values, grid), ENCODINGS[grid.format.scale_type]
+    shares = None
+    if importance is not None:
+        shares = _groups(importance[None].float(), grid)
+        shares = (shares / _nonzero(shares.amax(1, keepdim=True))).clamp(min=1e-6).repeat(len(values), 1)
+    total = functools.partial(_total, shares)
     low, high = groups.amin(1, keepdim=True), groups.amax(1, keepdim=True)
-    peak = torch.where(high >= -low, high, low)
-    if format.scale_type == "e8m0":
-        return {"scales": (_best_exponents(groups, peak.abs(), grid, limit) + 127).to(torch.uint8).view(rows, -1)}
-
-    parts, real = {}, SCALE_TYPES[format.scale_type]
+    peak, zero = torch.where(high >= -low, high, low), format.zero_point
+    parts = {"zeros": torch.zeros_like(peak)} if format.zeros else {}
     if format.offsets:
-        parts["scales"], parts["offsets"] = _best_lines(groups, low, high, grid)
+        parts["scales"], parts["offsets"] = _best_lines(groups, low, high, grid, total)
     else:
-        # The search runs on groups divided by their peak, where squares neither overflow nor vanish.
         factors: Iterable[Tensor | float] = grid.peaks
-        if format.zeros:
+        if format.zeros and not format.table:
             peak = peak.abs()
-            below, above = -low.clamp(max=0) / nonzero(peak), high.clamp(min=0) / nonzero(peak)
-            span = nonzero(below + above)
-            grid.zero = parts["zeros"] = (below / span * grid.top).round_()
-            factors = (
-                (grid.top + step) / span for step in ((0.0,) if format.bits == 8 else (0.0, 0.3, -0.3, 0.6, 1.0))
-            )
-        parts["scales"] = _best_scales(groups / nonzero(peak), grid, factors) * peak
-        if not format.super_size:
-            parts["scales"] = _round_scales(parts["scales"], groups, grid, real, limit)
+            below, above = -low.clamp(max=0) / _nonzero(peak), high.clamp(min=0) / _nonzero(peak)
+            span, steps = _nonzero(below + above), (0.0,) if format.bits == 8 else (0.0, 0.3, -0.3, 0.6, 1.0)
+            zero = parts["zeros"] = (below / span * grid.highest).round_()  # type: ignore[assignment]
+            factors = ((grid.highest + step) / span for step in steps)
+        if encoding.powers_of_two:
+            parts["scales"] = _least(_powers(groups, peak.abs(), grid, zero, total, limit))
+        else:  # the search runs on groups divided by their peak, where squares neither overflow nor vanish
+            trials = map(functools.partial(_refit, groups / _nonzero(peak), grid, zero, total), factors)
+            parts["scales"] = _least(trials) * peak
+            if not format.super_size:
+                parts["scales"] = _round_scales(parts["scales"], groups, grid, zero, limit)
 
-    parts = {name: values.view(rows, -1) for name, values in parts.items()}
-    for name in ("scales", "offsets")[: bool(format.super_size) * (1 + format.offsets)]:
-        parts[name], parts[f"super_{name}"] = _in_two_levels(parts[name], format.super_size // format.group_size, real)
-    return {name: values.to(format.parts[name].dtype) for name, values in parts.items()}
-
-
-def _best_lines(groups: Tensor, low: Tensor, high: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
-    """Scale and offset: spread the levels over the range, then refit both by least squares."""
-    levels = grid.levels(groups - low, grid.top / nonzero(high - low))
-    centred = levels - levels.mean(1, keepdim=True)
-    scales = (centred * groups).sum(1, keepdim=True) / nonzero(centred.square().sum(1, keepdim=True))
-    return scales, (groups - scales * levels).mean(1, keepdim=True)
+    parts = {name: factor.view(len(values), -1) for name, factor in parts.items()}
+    for name in parts.keys() - {"zeros"}:
+        if format.super_size:
+            parts[name], parts[f"super_{name}"] = _in_two_levels(parts[name], grid)
+        else:
+            parts[name] = encoding.encode(parts[name])
+    return {name: factor.to(format.parts[name].dtype) for name, factor in parts.items()}
 
 
-def _in_two_levels(values: Tensor, run: int, real: torch.dtype) -> tuple[Tensor, Tensor]:
-    runs = F.pad(values, (0, -values.shape[1] % run)).unflatten(1, (-1, run))
-    wide = (runs.abs().amax(2, keepdim=True) / 127).to(real)
-    return (runs / nonzero(wide)).round_().clamp_(-127, 127).flatten(1)[:, : values.shape[1]], wide[..., 0]
+def encode(values: Tensor, grid: Grid, factors: Factors) -> Tensor:
+    """The nearest code to each value, as uint8 [rows, K]."""
+    steps, _, zero = _in_steps(values, grid, factors)
+    return grid.codes(steps, zero).view(len(values), -1)[:, : values.shape[1]]
 
 
-def nonzero(divisors: Tensor) -> Tensor:
+def squared_error(values: Tensor, grid: Grid, factors: Factors) -> Tensor:
+    """Of each row, once encoded."""
+    steps, scales, zero = _in_steps(values, grid, factors)
+    errors = grid.levels(steps, 1.0, zero) * scales - steps * _nonzero(scales)
+    return errors.view(len(values), -1)[:, : values.shape[1]].square().sum(1, keepdim=True)
+
+
+def _groups(values: Tensor, grid: Grid) -> Tensor:
+    """One to a row. Zeros pad a short last group: the schemes' grids all hold zero, so they add no error."""
+    short = -values.shape[1] % grid.format.group_size
+    return (F.pad(values, (0, short)) if short else values).reshape(-1, grid.format.group_size)
+
+
+def _in_steps(values: Tensor, grid: Grid, factors: Factors) -> tuple[Tensor, Tensor, Tensor | float]:
+    """Each value as a multiple of its group's stored scale, then those scales, and the zeros."""
+    format, groups = grid.format, _groups(values, grid)
+
+    def factor(name: str) -> Tensor:
+        stored = ENCODINGS[format.scale_type].decode(factors[f"super_{name}" if format.super_size else name])
+        if format.super_size:
+            starts = torch.arange(0, values.shape[1], format.group_size, device=values.device)
+            stored = factors[name] * stored[:, starts // format.super_size]
+        return stored.reshape(-1, 1)
+
+    scales, zero = factor("scales"), factors["zeros"].reshape(-1, 1).float() if format.zeros else format.zero_point
+    return (groups - factor("offsets") if format.offsets else groups) / _nonzero(scales), scales, zero
+
+
+def _total(shares: Tensor | None, terms: Tensor) -> Tensor:
+    return (terms if shares is None else terms * shares).sum(1, keepdim=True)
+
+
+def _nonzero(divisors: Tensor) -> Tensor:
     return divisors.masked_fill(divisors == 0, 1)
 
 
-def _best_scales(groups: Tensor, grid: Grid, factors: Iterable[Tensor | float]) -> Tensor:
-    def trials() -> Iterator[tuple[Tensor, Tensor]]:
-        for factor in factors:
-            levels = grid.levels(groups, factor)
-            overlap = (levels * groups).sum(1, keepdim=True)
-            scales = overlap / nonzero(levels.square_().sum(1, keepdim=True))
-            yield -overlap * scales, scales  # the squared error, less a constant
-
-    return _least(trials())
+def _best_lines(groups: Tensor, low: Tensor, high: Tensor, grid: Grid, total: _Total) -> tuple[Tensor, Tensor]:
+    """Scale and offset: spread the levels over the range, then refit both by least squares."""
+    levels = grid.levels(groups - low, (grid.highest - grid.lowest) / _nonzero(high - low), grid.lowest)
+    levels, count = levels + (grid.lowest - grid.format.zero_point), total(torch.ones_like(groups))
+    centred = levels - total(levels) / count
+    scales = total(centred * groups) / _nonzero(total(centred.square()))
+    return scales, total(groups - scales * levels) / count
 
 
-def _best_exponents(groups: Tensor, peak: Tensor, grid: Grid, limit: float) -> Tensor:
-    def trials() -> Iterator[tuple[Tensor, Tensor]]:
-        standard = peak.log2().floor_().sub_(2).clamp_(-126, 125)  # the MX rule: the peak lands in [4, 8)
-        for exponents in (standard, standard + 1):
-            scaled = groups * torch.exp2(-exponents)
-            levels = grid.levels(scaled, 1.0)
-            overflows = levels.abs().amax(1, keepdim=True) * torch.exp2(exponents) > limit
-            errors = (levels - scaled).square_().sum(1, keepdim=True) * torch.exp2(2 * (exponents - standard))
-            yield errors.masked_fill(overflows, torch.inf), exponents
-
-    return _least(trials())
+def _in_two_levels(values: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
+    run, encoding = grid.format.super_size // grid.format.group_size, ENCODINGS[grid.format.scale_type]
+    runs = F.pad(values, (0, -values.shape[1] % run)).unflatten(1, (-1, run))
+    wide = encoding.encode(runs.abs().amax(2, keepdim=True) / 127)
+    narrow = (runs / _nonzero(encoding.decode(wide))).round_().clamp_(-127, 127)
+    return narrow.flatten(1)[:, : values.shape[1]], wide[..., 0]
 
 
-def _least(trials: Iterator[tuple[Tensor, Tensor]]) -> Tensor:
-    """For each group, the value with the least error; the earliest wins a tie."""
+_Trials = Iterator[tuple[Tensor, Tensor]]  # each group's error, and the scale that gives it
+
+
+def _refit(groups: Tensor, grid: Grid, zero: float, total: _Total, factor: Tensor | float) -> tuple[Tensor, Tensor]:
+    levels = grid.levels(groups, factor, zero)
+    overlap = total(levels * groups)
+    scales = overlap / _nonzero(total(levels.square_()))
+    return -overlap * scales, scales  # the squared error, less a constant
+
+
+def _powers(groups: Tensor, peak: Tensor, grid: Grid, zero: float, total: _Total, limit: float) -> _Trials:
+    # The MX rule: the peak lands in the same binade as the grid's largest level.
+    standard = peak.log2().floor_().sub_(int(grid.peaks[0]).bit_length() - 1).clamp_(-126, 125)
+    for exponents in (standard, standard + 1):
+        scaled = groups * torch.exp2(-exponents)
+        levels = grid.levels(scaled, 1.0, zero)
+        overflows = levels.abs().amax(1, keepdim=True) * torch.exp2(exponents) > limit
+        errors = total((levels - scaled).square_()) * torch.exp2(2 * (exponents - standard))
+        yield errors.masked_fill(overflows, torch.inf), torch.exp2(exponents)
+
+
+def _least(trials: _Trials) -> Tensor:
+    """For each group, the scale with the least error; the earliest wins a tie."""
     least, best = next(trials)
     for errors, values in trials:
         best = torch.where(errors < least, values, best)
@@ -149,14 +148,13 @@ def _least(trials: Iterator[tuple[Tensor, Tensor]]) -> Tensor:
     return best
 
 
-def _round_scales(scales: Tensor, groups: Tensor, grid: Grid, dtype: torch.dtype, limit: float) -> Tensor:
-    """Rounds scales for storage, and shrinks any that would decode a value past the weight's own dtype."""
-    finfo = torch.finfo(dtype)
-    rounded = scales.clamp(-finfo.max, finfo.max).to(dtype)
-    while rounded.abs().max().item() * 256 * grid.reach > limit:
+def _round_scales(scales: Tensor, groups: Tensor, grid: Grid, zero: float, limit: float) -> Tensor:
+    """Rounds scales for storage, and shrinks any that would decode a value past the limit."""
+    dtype = ENCODINGS[grid.format.scale_type].dtype
+    rounded = scales.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
+    while rounded.abs().max().item() * max(grid.highest, -grid.lowest) > limit:
         scales = rounded.float()
-        levels = grid.levels(groups / nonzero(scales), 1.0)
-        overflows = levels.abs().amax(1, keepdim=True) * scales.abs() > limit
+        overflows = grid.levels(groups / _nonzero(scales), 1.0, zero).abs().amax(1, keepdim=True) * scales.abs() > limit
         if not overflows.any():
             break
         rounded = torch.where(overflows, (scales * (1 - 2**-6)).to(dtype), rounded)

@@ -1,4 +1,4 @@
-"""A weight's format: everything about it but its data. docs/format.md is the long form."""
+"""A weight's format: what its tensors mean. docs/format.md is the long form."""
 
 from __future__ import annotations
 
@@ -10,19 +10,15 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from qsdk._errors import InvalidTypeError, InvalidValueError, unknown
+from qsdk._errors import InvalidTypeError, InvalidValueError
+from qsdk._spec.handling import Handling, VendorLayout, check_activations
+from qsdk._spec.scales import ENCODINGS
 
 VERSION = 1
 TILE = 64  # outputs in a tile
 BLOCK = 32  # a row's codes are padded to whole blocks, which fill whole words at every width
 MAX_SIDE = 2**31 - 1
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-SCALE_TYPES = {
-    "float32": torch.float32,
-    "bfloat16": torch.bfloat16,
-    "float16": torch.float16,
-    "e8m0": torch.uint8,  # 2 ** (byte - 127)
-}
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -38,11 +34,6 @@ def check_float(name: str, dtype: object) -> None:
         raise InvalidTypeError(
             f"{name} has dtype {dtype}; convert it to torch.float32, torch.bfloat16 or torch.float16"
         )
-
-
-def check_activations(activations: object) -> None:
-    if activations not in ("float", "int8"):
-        raise unknown("activations", activations, ("float", "int8"))
 
 
 class Part(NamedTuple):
@@ -61,24 +52,15 @@ class Part(NamedTuple):
         return ((*lead, last * 2), torch.uint8) if last % 2 else ((*lead, last // 2), torch.int32)
 
 
-class VendorLayout(NamedTuple):
-    """The tensors that a backend's `prepare` put in place of the spec's."""
-
-    backend: str
-    parts: tuple[tuple[str, tuple[int, ...], str], ...]  # name, shape, dtype
-
-
 @dataclass(frozen=True, kw_only=True)
-class Format:
+class Format(Handling):
     kind: ClassVar[str]
+    part_names: ClassVar[tuple[str, ...]]  # every part that a weight of this kind may have, in the order of `parts`
 
     shape: tuple[int, int]
     scheme: str  # a label: who chose the codes
     permuted: bool = False
     experts: int = 0  # if set, a stack of this many weights of `shape`, and every tensor has that first dimension
-    # These two say how the weight is run, and are never saved.
-    layout: VendorLayout | None = None
-    activations: str = "float"  # "int8": the caller allows a product to quantize its input
 
     # Derived once, because every call reads them.
     text: str = field(init=False, repr=False, compare=False)
@@ -97,9 +79,8 @@ class Format:
         if self.layout:
             parts = {name: Part(shape, getattr(torch, dtype)) for name, shape, dtype in self.layout.parts}
         else:
-            parts = self._parts()
-            if self.permuted:
-                parts["permutation"] = Part((self.shape[1],), torch.int32)
+            own = self._parts() | ({"permutation": Part((self.shape[1],), torch.int32)} if self.permuted else {})
+            parts = {name: own[name] for name in self.part_names if name in own}
             if self.experts:
                 parts = {name: part._replace(shape=(self.experts, *part.shape)) for name, part in parts.items()}
         settings = {
@@ -140,7 +121,8 @@ class Format:
 class GroupedFormat(Format):
     """W[n, k] = scale[n, g] * (table[code[n, k]] - zero[n, g]) + offset[n, g], with g = k // group_size."""
 
-    kind: ClassVar[str] = "grouped"
+    kind = "grouped"
+    part_names = ("codes", "scales", "zeros", "offsets", "super_scales", "super_offsets", "table", "permutation")
 
     bits: int
     group_size: int
@@ -156,10 +138,10 @@ class GroupedFormat(Format):
         _check_range("group_size", self.group_size, 1, self.shape[1])
         _check_range("zero_point", self.zero_point, 0, 0 if self.table or self.zeros else 2**self.bits - 1)
         _check_range("super_size", self.super_size, 0, MAX_SIDE)
-        if self.scale_type not in SCALE_TYPES:
-            raise InvalidValueError(f"scale_type {self.scale_type!r} is not one of {', '.join(SCALE_TYPES)}")
-        if self.scale_type == "e8m0" and (self.offsets or self.super_size):
-            raise InvalidValueError("e8m0 scales go with neither offsets nor super-groups")
+        if self.scale_type not in ENCODINGS:
+            raise InvalidValueError(f"scale_type {self.scale_type!r} is not one of {', '.join(ENCODINGS)}")
+        if ENCODINGS[self.scale_type].powers_of_two and (self.offsets or self.super_size):
+            raise InvalidValueError(f"{self.scale_type} scales go with neither offsets nor super-groups")
         if self.super_size % self.group_size:
             raise InvalidValueError(f"super_size={self.super_size} is not a multiple of group_size={self.group_size}")
 
@@ -169,7 +151,7 @@ class GroupedFormat(Format):
         def tiled(length: int, dtype: torch.dtype) -> Part:
             return Part((ceil_div(n, TILE), length, TILE), dtype, TILE)
 
-        groups, real = ceil_div(k, self.group_size), SCALE_TYPES[self.scale_type]
+        groups, real = ceil_div(k, self.group_size), ENCODINGS[self.scale_type].dtype
         parts = {"codes": tiled(ceil_div(k, BLOCK) * self.bits, torch.int32)}
         parts["scales"] = tiled(groups, torch.int8 if self.super_size else real)
         if self.zeros:
@@ -192,7 +174,7 @@ class GroupedFormat(Format):
             "offsets": self.offsets,
             "permutation": self.permuted,
             "super_scales": self.super_size,
-            "e8m0": self.scale_type == "e8m0",
+            self.scale_type: ENCODINGS[self.scale_type].optional,
         }
         return frozenset(name for name, present in used.items() if present)
 
@@ -209,7 +191,11 @@ class CodebookFormat(Format):
     columns have a table of their own, and the rest are shared out evenly among the codebooks.
     """
 
-    kind: ClassVar[str] = "codebook"
+    kind = "codebook"
+    part_names = (
+        "indices", "centroids", "residuals", "outlier_indices", "outlier_centroids", "column_scales",
+        "column_offsets", "permutation",
+    )  # fmt: skip
 
     value_type: str
     codebooks: int
@@ -234,13 +220,13 @@ class CodebookFormat(Format):
         _check_range("residual_bits", self.residual_bits, 0, 16)
         _check_range("outlier_length", self.outlier_length, *((1, TILE) if self.outlier_columns else (0, 0)))
         _check_range("outlier_bits", self.outlier_bits, *((1, 16) if self.outlier_columns else (0, 0)))
-        if SCALE_TYPES.get(self.value_type) not in FLOAT_DTYPES:
+        if self.value_type not in map(dtype_name, FLOAT_DTYPES):
             raise InvalidValueError(f"value_type {self.value_type!r} is not float32, bfloat16 or float16")
         if (k - self.outlier_columns) % self.codebooks:
             raise InvalidValueError(f"{self.codebooks} codebooks cannot share {k - self.outlier_columns} columns")
 
     def _parts(self) -> dict[str, Part]:
-        (n, k), real, length = self.shape, SCALE_TYPES[self.value_type], self.vector_length
+        (n, k), real, length = self.shape, getattr(torch, self.value_type), self.vector_length
         words = ceil_div(self.codebook_columns * (self.index_bits + self.residual_bits), 32)
         parts = {"indices": Part((ceil_div(n, length), self.codebooks, words), torch.int32, length)}
         parts["centroids"] = Part((self.codebooks, 2**self.index_bits, length), real)

@@ -1,7 +1,5 @@
 """Puts weights side by side without decoding them, so that no value changes."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import math
@@ -10,26 +8,16 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from qsdk._errors import InvalidValueError, MismatchError
+from qsdk._errors import InvalidValueError, MismatchError, public
+from qsdk._spec import slicing
 from qsdk._spec.format import CodebookFormat, Format, GroupedFormat
 from qsdk._spec.packing import tile, untile
-from qsdk._spec.slicing import (
-    COLUMNS,
-    NO_OUTLIERS,
-    OUTPUTS,
-    by_column,
-    check_cuts,
-    check_dim,
-    codebook_fields,
-    codebook_indices,
-    end_to_end,
-    store,
-    width_of,
-)
+from qsdk._spec.slicing import COLUMNS, NO_OUTLIERS, OUTPUTS, by_column, check_cuts, check_dim, end_to_end, store
 from qsdk._spec.stacks import common_format, stack, widened
 from qsdk._spec.weight import QuantizedWeight, check_weight, empty_weight, in_spec_layout, resized, slab_rows
 
 
+@public
 @torch.inference_mode(False)
 def join(qweights: Iterable[QuantizedWeight], dim: int = 0) -> QuantizedWeight:
     """As `torch.cat`, and the inverse of `split`. The weights must agree in everything that they come to share."""
@@ -101,13 +89,9 @@ def _join_groups(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
         orders = [weight.tensors["permutation"] + span.start for weight, span in zip(weights, spans, strict=True)]
         whole.tensors["permutation"].copy_(torch.cat(orders))
     for rows, name in itertools.product(slab_rows(format), [name for name, part in format.parts.items() if part.rows]):
-        starts = (torch.arange(0, weight.shape[1], width_of(format, name), device=weight.device) for weight in weights)
-        store(
-            whole,
-            name,
-            rows,
-            torch.cat([by_column(w, name, rows, at) for w, at in zip(weights, starts, strict=True)], 2),
-        )
+        starts = (torch.arange(0, w.shape[1], slicing.width_of(format, name), device=w.device) for w in weights)
+        pieces = [by_column(weight, name, rows, at) for weight, at in zip(weights, starts, strict=True)]
+        store(whole, name, rows, torch.cat(pieces, 2))
     return whole
 
 
@@ -118,7 +102,7 @@ def _join_codebooks(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
         books = getattr(other, "codebooks", 1)
         if first.permuted or other != dataclasses.replace(first, shape=other.shape, codebooks=books, **NO_OUTLIERS):
             raise MismatchError(f"{first} and {other} cannot be joined along K")
-    fields, tensors = [codebook_fields(weight) for weight in weights], dict(weights[0].tensors)
+    fields, tensors = [slicing.codebook_fields(weight) for weight in weights], dict(weights[0].tensors)
     tables: list[str] = [name for name in ("centroids", "residuals") if name in tensors]
     side_by_side: list[str] = [name for name in ("column_scales", "column_offsets") if name in tensors]
     alike = all(torch.equal(weight.tensors[name], tensors[name]) for weight in weights for name in tables)
@@ -131,4 +115,4 @@ def _join_codebooks(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
     shape = (first.shape[0], sum(weight.shape[1] for weight in weights))
     format = dataclasses.replace(first, shape=shape, codebooks=joined.shape[1])
     tensors.update({name: torch.cat([weight.part(name) for weight in weights]) for name in side_by_side})
-    return QuantizedWeight(format, {**tensors, "indices": codebook_indices(joined, format)}, weights[0].dtype)
+    return QuantizedWeight(format, {**tensors, "indices": slicing.codebook_indices(joined, format)}, weights[0].dtype)

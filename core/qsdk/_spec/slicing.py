@@ -1,7 +1,5 @@
 """Takes pieces out of a weight without decoding it, so that no value changes."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import math
@@ -11,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qsdk._errors import InvalidTypeError, InvalidValueError
+from qsdk._errors import InvalidTypeError, InvalidValueError, public
 from qsdk._spec.format import TILE, CodebookFormat, Format, GroupedFormat, ceil_div
 from qsdk._spec.packing import pack_bits, tile, unpack_bits
 from qsdk._spec.stacks import stack
@@ -21,6 +19,7 @@ OUTPUTS, COLUMNS = -2, -1  # as dimensions of a weight or of a stack
 NO_OUTLIERS: dict[str, Any] = {"outlier_columns": 0, "outlier_length": 0, "outlier_bits": 0}
 
 
+@public
 def split(qweight: QuantizedWeight, sizes: int | Sequence[int], dim: int = 0) -> list[QuantizedWeight]:
     """As `torch.split`, and each piece dequantizes to exactly that part of the whole. The pieces are copies.
 
@@ -115,9 +114,8 @@ def cut_outputs(weight: QuantizedWeight, span: range) -> QuantizedWeight:
         piece = take_rows(weight, torch.arange(span.start, span.stop, device=weight.device))
         tensors = {name: t if format.parts[name].rows else t.clone() for name, t in piece.tensors.items()}
     else:
-        tensors = {
-            name: slab_of(format, name, t, slice(span.start, span.stop)).clone() for name, t in weight.tensors.items()
-        }
+        rows = slice(span.start, span.stop)
+        tensors = {name: slab_of(format, name, t, rows).clone() for name, t in weight.tensors.items()}
     return QuantizedWeight(resized(format, len(span)), tensors, weight.dtype)
 
 

@@ -10,11 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from qsdk._errors import InvalidTypeError, InvalidValueError, MismatchError, OutOfRangeError
+from qsdk._compat.torch import pytree
+from qsdk._errors import InvalidTypeError, InvalidValueError, MismatchError, OutOfRangeError, public
+from qsdk._spec import handling
 from qsdk._spec.format import FLOAT_DTYPES, Format, ceil_div, check_float, dtype_name, one_expert, parse_format
 from qsdk._spec.packing import tile
+from qsdk._spec.scales import ENCODINGS
 
 SLAB_ELEMENTS = 2**19  # dense values that tile-by-tile code holds at once, unless one tile is larger
 
@@ -67,12 +69,14 @@ class QuantizedWeight:
         """All bytes held, table and padding included, over the number of weights."""
         return 8 * self.nbytes / math.prod(self.format.sizes)
 
+    @public
     def part(self, name: str) -> Tensor:
         """A view of one tensor in the dtype that its bits mean."""
         tensor, (shape, dtype, _) = self.tensors[name], self.format.parts[name]
         view = tensor if tensor.dtype == dtype else tensor.view(dtype)
         return view if shape else view.view(())
 
+    @public
     def to(self, *args: Any, **kwargs: Any) -> QuantizedWeight:
         """As `Tensor.to`. A dtype changes only `dtype`: codes and scales are never rounded."""
         target = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
@@ -81,13 +85,13 @@ class QuantizedWeight:
         moved = {name: t.to(target.device, non_blocking=non_blocking) for name, t in weight.tensors.items()}
         return QuantizedWeight(weight.format, moved, target.dtype)
 
+    @public
     def expert(self, index: int) -> QuantizedWeight:
         """One [N, K] weight of a stack. Copies nothing."""
         if not 0 <= index < self.format.experts:
             raise OutOfRangeError(f"there is no expert {index} in {self.format}")
-        return QuantizedWeight(
-            one_expert(self.format), {name: t[index] for name, t in self.tensors.items()}, self.dtype
-        )
+        tensors = {name: tensor[index] for name, tensor in self.tensors.items()}
+        return QuantizedWeight(one_expert(self.format), tensors, self.dtype)
 
     def slabs(self, elements: int = SLAB_ELEMENTS) -> Iterator[tuple[slice, QuantizedWeight]]:
         """Runs of whole tiles, as (outputs, weight), each small enough to decode at once. Copies nothing."""
@@ -121,9 +125,8 @@ def check_weight(weight: object) -> None:
 def in_spec_layout(weight: QuantizedWeight) -> QuantizedWeight:
     if weight.format.layout is None:
         return weight
-    from qsdk._dispatch.prepare import unprepare  # only its backend can undo a vendor's layout
-
-    return unprepare(weight)
+    tensors = handling.find_unprepare(weight.format.layout.backend)(weight)
+    return QuantizedWeight(dataclasses.replace(weight.format, layout=None), tensors, weight.dtype)
 
 
 def _as_stored(format: Format, name: str, tensor: Tensor | None) -> Tensor:
@@ -150,10 +153,6 @@ def slab_rows(format: Format, elements: int = SLAB_ELEMENTS) -> Iterator[slice]:
 def slab_of(format: Format, name: str, tensor: Tensor, rows: slice) -> Tensor:
     per_index = format.parts[name].rows
     return tensor[rows.start // per_index : ceil_div(rows.stop, per_index)] if per_index else tensor
-
-
-def slab_formats(format: Format, elements: int) -> set[Format]:
-    return {resized(format, rows.stop - rows.start) for rows in slab_rows(format, elements)}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -189,16 +188,17 @@ def check_values(weight: QuantizedWeight) -> None:
     """The checks that read data, for tensors that come from outside."""
     if weight.device.type == "meta":
         return
-    for name, part in weight.format.parts.items():
+    encoding = ENCODINGS.get(getattr(weight.format, "scale_type", ""))
+    for name in weight.format.parts:
         values = weight.part(name)
+        if encoding and encoding.optional and name.endswith("scales") and values.dtype == encoding.dtype:
+            values = encoding.decode(values)
         if name == "permutation":
             in_order = torch.arange(values.shape[-1], dtype=values.dtype, device=values.device)
             if not torch.equal(values.sort().values, in_order.expand_as(values)):
                 raise InvalidValueError(f"permutation does not name each of the {len(in_order)} columns once")
-        elif part.dtype.is_floating_point and not all(end.isfinite() for end in values.aminmax()):
+        elif values.is_floating_point() and not all(end.isfinite() for end in values.aminmax()):
             raise InvalidValueError(f"{name} holds NaN or infinite values")
-        elif name == "scales" and part.dtype == torch.uint8 and (values == 255).any():
-            raise InvalidValueError("scales holds NaN (the e8m0 byte 255)")
 
 
 def _flatten(weight: QuantizedWeight) -> tuple[list[Tensor], list[str]]:

@@ -3,10 +3,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from qsdk._errors import InvalidTypeError, InvalidValueError
+from qsdk._errors import InvalidTypeError, InvalidValueError, public
 from qsdk._ops import embedding
 from qsdk._spec.format import GroupedFormat
 from qsdk._spec.quantizer import quantize, zero_weight
+from qsdk._spec.schemes import scheme_format
 from qsdk._spec.weight import QuantizedWeight
 from qsdk.nn._packed import PackedModule
 
@@ -16,6 +17,7 @@ class QuantizedEmbedding(PackedModule, nn.Embedding):  # type: ignore[override]
 
     max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, False
 
+    @public
     def __init__(
         self,
         num_embeddings: int,
@@ -29,10 +31,12 @@ class QuantizedEmbedding(PackedModule, nn.Embedding):  # type: ignore[override]
         symmetric: bool = True,
     ) -> None:
         nn.Module.__init__(self)
-        self._hold(zero_weight((num_embeddings, embedding_dim), scheme, group_size, symmetric, dtype, device))
+        format = scheme_format((num_embeddings, embedding_dim), scheme, group_size, symmetric)
+        self._hold(zero_weight(format, dtype, device))
         self._finish(padding_idx)
 
     @classmethod
+    @public
     def from_embedding(
         cls, embedding: nn.Embedding, scheme: str = "nf4", *, group_size: int | None = None, symmetric: bool = True
     ) -> QuantizedEmbedding:
@@ -45,6 +49,7 @@ class QuantizedEmbedding(PackedModule, nn.Embedding):  # type: ignore[override]
         return cls.from_qweight(qweight, embedding.padding_idx).train(embedding.training)
 
     @classmethod
+    @public
     def from_qweight(cls, qweight: QuantizedWeight, padding_idx: int | None = None) -> QuantizedEmbedding:
         """A layer around an existing weight, whose memory it shares."""
         layer = cls._holding(qweight)

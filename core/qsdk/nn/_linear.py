@@ -3,18 +3,16 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from qsdk._errors import InvalidTypeError, MismatchError
+from qsdk._compat.torch import own_parameters
+from qsdk._compat.transformers import is_conv1d
+from qsdk._errors import InvalidTypeError, MismatchError, public
 from qsdk._ops import linear
 from qsdk._ops.shortcut import Shortcut
-from qsdk._spec.format import check_activations
+from qsdk._spec.handling import check_activations
 from qsdk._spec.quantizer import quantize, zero_weight
+from qsdk._spec.schemes import scheme_format
 from qsdk._spec.weight import QuantizedWeight
 from qsdk.nn._packed import PackedModule
-
-
-def is_conv1d(module: nn.Module) -> bool:
-    """GPT-2's linear layer, whose weight is [K, N]."""
-    return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
 
 
 class QuantizedLinear(PackedModule, nn.Linear):  # type: ignore[override]
@@ -23,6 +21,9 @@ class QuantizedLinear(PackedModule, nn.Linear):  # type: ignore[override]
     The constructor makes a layer of zeros to load a state into. `from_linear` converts a dense layer.
     """
 
+    _shortcut: Shortcut | None = None
+
+    @public
     def __init__(
         self,
         in_features: int,
@@ -36,11 +37,12 @@ class QuantizedLinear(PackedModule, nn.Linear):  # type: ignore[override]
         symmetric: bool = True,
     ) -> None:
         nn.Module.__init__(self)  # nn.Linear's would allocate a dense weight
-        weight = zero_weight((out_features, in_features), scheme, group_size, symmetric, dtype, device)
+        weight = zero_weight(scheme_format((out_features, in_features), scheme, group_size, symmetric), dtype, device)
         self._hold(weight)
         self._finish(torch.zeros(out_features, dtype=weight.dtype, device=weight.device) if bias else None)
 
     @classmethod
+    @public
     def from_linear(
         cls,
         linear: nn.Module,
@@ -66,6 +68,7 @@ class QuantizedLinear(PackedModule, nn.Linear):  # type: ignore[override]
         return layer
 
     @classmethod
+    @public
     def from_qweight(cls, qweight: QuantizedWeight, bias: Tensor | None = None) -> QuantizedLinear:
         """A layer around an existing weight and bias, whose memory it shares."""
         layer = cls._holding(qweight)
@@ -83,13 +86,14 @@ class QuantizedLinear(PackedModule, nn.Linear):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
             return linear(input, self.qweight, self.bias)
-        if self._shortcut and (out := self._shortcut.run(input, self._parameters)) is not None:
+        shortcut, parameters = self._shortcut, own_parameters(self)
+        if shortcut and not self._arrived and (out := shortcut.run(input, self._format, parameters)) is not None:
             return out
         weight = self.qweight
         out = linear(input, weight, self.bias)
-        if "bias" in self._parameters and not self._arrived:  # a wrapper may have moved the bias elsewhere
+        if "bias" in parameters:  # a wrapper may have moved the bias elsewhere
             names = [self._parameter_name(name) for name in weight.tensors]
-            self.__dict__["_shortcut"] = Shortcut.find(input, weight, self._parameters, names)
+            self.__dict__["_shortcut"] = Shortcut.find(input, weight, parameters, names)
         return out
 
     def extra_repr(self) -> str:

@@ -4,34 +4,30 @@ The tensors are frozen integer parameters. Parameters, because accelerate and FS
 integers, because `.half()` leaves those alone. None of their values is cached, so nothing can go stale.
 """
 
-from __future__ import annotations
-
 import dataclasses
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from qsdk._dispatch.prepare import unprepare
-from qsdk._errors import InvalidValueError, MismatchError, QsdkError, ReadOnlyError
+from qsdk._compat.accelerate import HOOK_ARRIVES
+from qsdk._compat.torch import Stateful, own_parameters, with_parameters
+from qsdk._compat.transformers import Initialized
+from qsdk._errors import InvalidValueError, MismatchError, ReadOnlyError, concerning, warn
 from qsdk._ops import dequantize, is_sharded
-from qsdk._ops.shortcut import Shortcut
 from qsdk._spec.format import FLOAT_DTYPES, Format
 from qsdk._spec.state import HEADER, header_tensor, read_header
-from qsdk._spec.weight import QuantizedWeight, check_values, check_weight
+from qsdk._spec.weight import QuantizedWeight, check_values, check_weight, in_spec_layout
 from qsdk.nn._view import READ_ONLY, WeightView
 
 Layer = TypeVar("Layer", bound="PackedModule")
 
 
-class PackedModule(nn.Module):
+class PackedModule(Initialized, Stateful):
     _format: Format
     _dtype: torch.dtype
     _arrived: Mapping[str, Tensor] | None = None  # tensors of a load that still waits for the rest
-    _shortcut: Shortcut | None = None
-    _is_hf_initialized = True  # keeps transformers from initializing a loaded layer
 
     @classmethod
     def _holding(cls: type[Layer], qweight: QuantizedWeight) -> Layer:
@@ -44,7 +40,7 @@ class PackedModule(nn.Module):
     def _hold(self, weight: QuantizedWeight) -> None:
         if "_format" in self.__dict__:
             for name in self._format.parts:
-                del self._parameters[self._parameter_name(name)]
+                del own_parameters(self)[self._parameter_name(name)]
         self._format, self._dtype = weight.format, weight.dtype
         tensors = {self._parameter_name(name): tensor for name, tensor in weight.tensors.items()}
         with torch.inference_mode(False):
@@ -63,14 +59,13 @@ class PackedModule(nn.Module):
     @property
     def qweight(self) -> QuantizedWeight:
         """The layer's weight. It shares the layer's memory. Assigning one of the same shape replaces it."""
-        format, tensors = self._format, self._parameters
+        format, tensors = self._format, own_parameters(self)
         if format.layout or HEADER not in tensors:  # DataParallel's replicas hold plain attributes
             tensors = {name: getattr(self, self._parameter_name(name)) for name in format.parts}
         if self._arrived and not torch.compiler.is_compiling():
-            warnings.warn(
+            warn(
                 f"a quantized layer was given only {', '.join(self._arrived)} by load_state_dict, "
-                "and keeps its old weight until the rest arrives",
-                stacklevel=2,
+                "and keeps its old weight until the rest arrives"
             )
         return QuantizedWeight(format, tensors, self._dtype)
 
@@ -99,9 +94,7 @@ class PackedModule(nn.Module):
                 f"this layer is in the {self._format.layout.backend} backend's own layout, which cannot be sharded; "
                 "load the model with device_map='cpu', or move it there, before fully_shard"
             )
-        if name in ("_format", "_arrived"):
-            self.__dict__.pop("_shortcut", None)
-        if name == "_old_forward":  # accelerate is adding a hook, which may refill us from `state_dict`
+        if name == HOOK_ARRIVES:  # the hook may refill us from `state_dict`
             self._unprepare()
         super().__setattr__(name, value)
 
@@ -110,12 +103,13 @@ class PackedModule(nn.Module):
 
     def _unprepare(self) -> None:
         if self._format.layout:
-            self._hold(unprepare(self.qweight))
+            self._hold(in_spec_layout(self.qweight))
 
     def reset_parameters(self) -> None:
         """Does nothing: a quantized weight has no random initial value."""
 
-    def _apply(self: Layer, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Layer:
+    def _cast(self, fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """What to do to each tensor, when torch would move or cast them all by `fn`."""
         device = self.get_parameter(HEADER).device
         probe = fn(torch.empty(0, dtype=self._dtype, device=device))
         if probe.device != device:
@@ -127,52 +121,41 @@ class PackedModule(nn.Module):
             result = fn(tensor)  # `Module.type` would cast the codes too
             return result if tensor.is_floating_point() or result.dtype == tensor.dtype else tensor.to(result.device)
 
-        return super()._apply(keep_integers, recurse)
+        return keep_integers
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        state.pop("_shortcut", None)
-        if self._format.layout:  # a pickle must open where the vendor's backend is absent
-            plain = self._holding(unprepare(self.qweight))
-            kept = {name: p for name, p in self._parameters.items() if not name.startswith("prepared_")}
-            state.update(_format=plain._format, _parameters={**plain._parameters, **kept})
-        return state
+        if not self._format.layout:
+            return super().__getstate__()
+        plain = self._holding(in_spec_layout(self.qweight))  # a pickle must open where the vendor's backend is absent
+        own_parameters(plain).update({n: p for n, p in own_parameters(self).items() if not n.startswith("prepared_")})
+        return with_parameters(super().__getstate__(), own_parameters(plain)) | {"_format": plain._format}
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+    def _save(self, state: dict[str, Any], prefix: str) -> None:
         if self._format.layout:
             for name in self._format.parts:
-                del destination[prefix + self._parameter_name(name)]
-            for name, tensor in unprepare(self.qweight).tensors.items():
-                destination[prefix + name] = tensor.detach()
+                del state[prefix + self._parameter_name(name)]
+            state.update({prefix + name: t.detach() for name, t in in_spec_layout(self.qweight).tensors.items()})
 
-    def _load_from_state_dict(
-        self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
-    ) -> None:
+    def _load(self, state: dict[str, Any], prefix: str, load: Callable[[dict[str, Any], list[str]], None]) -> list[str]:
+        """`load` is torch's own loading of a state. This gives the keys that were missing."""
         names = (*self._format.as_saved().parts, HEADER)
         given = {name: state[prefix + name] for name in names if prefix + name in state}
         # Tensors wait until all have come, in one state or several: new codes never meet old scales.
-        arrived = {**(self._arrived or {}), **given}
+        arrived, self._arrived = {**(self._arrived or {}), **given}, None
         complete = len(arrived) == len(names)
-        try:
+        with concerning(f"cannot load {prefix.rstrip('.') or 'the layer'}", MismatchError):
             if prefix + "weight" in state and not given and state[prefix + "weight"].dim() == 2:
                 raise MismatchError("the state holds a dense weight; load it before quantizing the model")
             self._check_arrived(arrived, complete)
-        except QsdkError as error:
-            self._arrived = None
-            raise MismatchError(f"cannot load {prefix.rstrip('.') or 'the layer'}: {error}") from None
-        self._arrived = None
         if complete:
             self._unprepare()
         others = {key: value for key, value in state.items() if key.removeprefix(prefix) not in (*names, "weight")}
         ready = {prefix + name: tensor for name, tensor in arrived.items()} if complete else {}
-        absent: list[str] = []
-        super()._load_from_state_dict({**others, **ready}, prefix, metadata, strict, absent, *rest)
+        load({**others, **ready}, absent := list[str]())
+        self._arrived = arrived if arrived and not complete else None
         held = {*map(self._parameter_name, self._format.parts), HEADER}
-        missing += [key for key in absent if key.removeprefix(prefix) not in held]
-        missing += [prefix + name for name in names if name not in given]
-        if arrived and not complete:
-            self._arrived = arrived
+        missing = [key for key in absent if key.removeprefix(prefix) not in held]
+        return missing + [prefix + name for name in names if name not in given]
 
     def _check_arrived(self, arrived: Mapping[str, Tensor], complete: bool) -> None:
         format = self._format.as_saved()

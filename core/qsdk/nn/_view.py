@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from qsdk._compat.torch import make_wrapper, pytree, schema_of, without_subclasses
+from qsdk._compat.transformers import Initialized
 from qsdk._errors import ReadOnlyError
 from qsdk._ops import dequantize, linear
 from qsdk._spec.weight import QuantizedWeight
@@ -20,14 +21,13 @@ READ_ONLY = (
 )
 
 
-class WeightView(Tensor):
+class WeightView(Initialized, Tensor):
     _source: QuantizedWeight | Tensor  # a tensor, for a view of the view
-    _is_hf_initialized = True  # transformers' initializers pass over a tensor with this mark
 
     @staticmethod
     def __new__(cls: type[WeightView], source: QuantizedWeight | Tensor) -> WeightView:
         strides = source.stride() if isinstance(source, Tensor) else None
-        view = Tensor._make_wrapper_subclass(cls, source.shape, strides, dtype=source.dtype, device=source.device)
+        view = make_wrapper(cls, source.shape, strides, dtype=source.dtype, device=source.device)
         view._source = source
         return view
 
@@ -54,7 +54,7 @@ class WeightView(Tensor):
             return func(args[0]._values(), *args[1:], **kwargs)
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
             raise ReadOnlyError(READ_ONLY)
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclasses():
             return func(*args, **kwargs)
 
     @classmethod
@@ -62,18 +62,18 @@ class WeightView(Tensor):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        for index, argument in enumerate(func._schema.arguments):
+        for index, argument in enumerate(schema_of(func).arguments):
             if argument.alias_info and argument.alias_info.is_write:
                 value = args[index] if index < len(args) else kwargs.get(argument.name)
-                if any(isinstance(leaf, cls) for leaf in tree_leaves(value)):
+                if any(isinstance(leaf, cls) for leaf in pytree.tree_leaves(value)):
                     raise ReadOnlyError(READ_ONLY)
         if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
             return cls(args[0]._source)
-        plain_args, plain_kwargs = tree_map_only(cls, cls._values, (args, kwargs))
+        plain_args, plain_kwargs = pytree.tree_map_only(cls, cls._values, (args, kwargs))
         result = func(*plain_args, **plain_kwargs)
         # A write through a slice or a transpose would be lost just the same.
         aliases = func.is_view and isinstance(args[0], cls) and func.overloadpacket not in _MAY_COPY
-        return tree_map_only(Tensor, cls, result) if aliases else result
+        return pytree.tree_map_only(Tensor, cls, result) if aliases else result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return copy.deepcopy(self._values(), memo)

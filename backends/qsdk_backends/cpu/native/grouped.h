@@ -43,12 +43,11 @@ struct Grouped {
   static constexpr int AHEAD = 16;  // groups
 
   static INLINE void read_reals(Type type, const void* base, int64_t index, float* to) {
-    auto read = [&](Type known) INLINED {
+    with_constant(type, [&](Type known) INLINED {
       UNROLLED_FOR (int line = 0; line < TILE * size_of(known); line += 64)
         prefetch(base, (index + AHEAD * TILE) * size_of(known) + line);
       UNROLLED_FOR (int i = 0; i < TILE; i += LANES) store(to + i, load_as(known, base, index + i));
-    };
-    type == BFLOAT16 ? read(BFLOAT16) : type == FLOAT16 ? read(FLOAT16) : type == FLOAT32 ? read(FLOAT32) : read(E8M0);
+    });
   }
 
   INLINE void read_factors(Part part, Part super_part, int64_t tile, int64_t group, float* to) const {

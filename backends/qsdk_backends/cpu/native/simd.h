@@ -57,7 +57,6 @@ constexpr int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-constexpr int size_of(Type type) { return type == FLOAT32 ? 4 : type == E8M0 ? 1 : 2; }
 
 // Nothing that comes from Python is assumed to be aligned.
 template <class V>
@@ -147,6 +146,15 @@ INLINE Halves to_float16(Floats value) {
 INLINE Words to_bfloat16(Floats value) {
   const Words bits = (Words)value;
   return select(value == value, (bits + 0x7fff + (bits >> 16 & 1)) >> 16, Words{} + 0x7fc0);
+}
+
+// These three are all that the kernels know of each Type.
+constexpr int size_of(Type type) { return type == FLOAT32 ? 4 : type == E8M0 ? 1 : 2; }
+
+// Calls `use` with a constant, so that it is compiled once for each type.
+template <class Use>
+INLINE void with_constant(Type type, Use use) {
+  type == BFLOAT16 ? use(BFLOAT16) : type == FLOAT16 ? use(FLOAT16) : type == FLOAT32 ? use(FLOAT32) : use(E8M0);
 }
 
 INLINE Floats load_as(Type type, const void* base, int64_t index) {

@@ -65,7 +65,9 @@ inline ulong group_index(thread const Weight& weight, uint column, uint span) {
 inline Group read_group(thread const Weight& weight, uint column) {
   const ulong at = group_index(weight, column, GROUP_SIZE);
   Group group = {read_four(weight.scales + at), float4(float(ZERO_POINT)), float4(0.0f)};
-  if (HAS_E8M0) group.scale = as_type<float4>(max(uint4(group.scale) << 23u, uint4(1u << 22u)));
+#ifdef SCALES_E8M0
+  group.scale = as_type<float4>(max(uint4(group.scale) << 23u, uint4(1u << 22u)));
+#endif
   if (HAS_ZEROS) group.zero = read_four(weight.zeros + at);
   if (HAS_OFFSETS) group.offset = read_four(weight.offsets + at);
   if (HAS_SUPER) {

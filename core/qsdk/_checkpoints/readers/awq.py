@@ -4,22 +4,21 @@ import torch
 from torch import Tensor
 
 from qsdk._checkpoints.layer import StoredLayer, Window, grouped_layer
-from qsdk._checkpoints.readers.integers import Words, group_width, integer_layer, transposed
+from qsdk._checkpoints.readers.integers import Words, along_k, group_width, integer_layer, transposed
 from qsdk._checkpoints.source import Source
 from qsdk._checkpoints.stored import Stored
 from qsdk._spec.format import GroupedFormat, ceil_div, dtype_name
 from qsdk._spec.packing import pack_bits, unpack_bits, unpack_bytes
 
 SUFFIXES = ("qweight", "qzeros")
+_VERSIONS = ("gemm", "gemv", "gemv_fast")
 _GEMM_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # which nibble of a word holds each of its eight outputs
 
 
 def read_layer(source: Source, name: str) -> StoredLayer:
     settings = source.settings
     settings.integer("bits", "w_bit", among=(4,), default=4)
-    version = settings.word(
-        "version", "checkpoint_format", "format", among=("gemm", "gemv", "gemv_fast"), default="gemm"
-    )
+    version = settings.word("version", "checkpoint_format", "format", among=_VERSIONS, default="gemm")
     group_size = settings.integer("group_size", "q_group_size", among=range(-1, 2**31))
     if version == "gemv_fast":
         return read_fast(source, name, "qzeros", group_size)
@@ -52,16 +51,11 @@ def _read_gemv(source: Source, name: str, group_size: int) -> StoredLayer:
     scales = source.take_reals(f"{name}.scales", n, None, because="version gemv")
     zeros = source.take(f"{name}.qzeros").expect((n, ceil_div(scales.shape[1], 8)), torch.int32, because="version gemv")
     groups = _count_groups(scales, scales.read().T, k, group_size)
-    return integer_layer(
-        codes,
-        (n, k),
-        4,
-        k // groups,
-        lambda window: codes.block(window.rows, window.entries(8)).__getitem__,
-        scales,
-        scales.block,
-        lambda: unpack_bits(zeros.read(), 4, groups),
-    )
+
+    def read_zeros() -> Tensor:
+        return unpack_bits(zeros.read(), 4, groups)
+
+    return integer_layer(codes, (n, k), 4, k // groups, along_k(codes, 4), scales, scales.block, read_zeros)
 
 
 def read_fast(source: Source, name: str, offsets_name: str, group_size: int | None) -> StoredLayer:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from qsdk._checkpoints.layer import StoredLayer
-from qsdk._checkpoints.readers.integers import group_width, integer_layer
+from qsdk._checkpoints.readers.integers import along_k, group_width, integer_layer
 from qsdk._checkpoints.settings import Settings
 from qsdk._checkpoints.source import Source
 from qsdk._errors import CheckpointError
@@ -50,17 +50,9 @@ def read_layer(source: Source, name: str) -> StoredLayer:
             return (zeros.read().int() + 2 ** (bits - 1)).expand(n, groups)
         return unpack_bits(zeros.read().T, bits, n).T
 
-    return integer_layer(
-        codes,
-        (n, k),
-        bits,
-        group_size,
-        lambda window: codes.block(window.rows, window.entries(32, bits)).__getitem__,
-        scales,
-        (lambda *place: scales.read().expand(n, 1)[place]) if whole else scales.block,
-        read_zeros if zeros else None,
-        group_map,
-    )
+    read_scales = (lambda *place: scales.read().expand(n, 1)[place]) if whole else scales.block
+    words, own_zeros = along_k(codes, bits), read_zeros if zeros else None
+    return integer_layer(codes, (n, k), bits, group_size, words, scales, read_scales, own_zeros, group_map)
 
 
 def _schemes(settings: Settings) -> list[tuple[int, int, bool, bool]]:
@@ -80,13 +72,6 @@ def _schemes(settings: Settings) -> list[tuple[int, int, bool, bool]]:
         weights.word("type", among=("int",), default="int")
         group_size = weights.integer("group_size", among=range(-1, 2**31), default=-1)
         strategy = weights.word("strategy", among=("group", "channel", "tensor"), default="group")
-        bits = weights.integer("num_bits", among=range(2, 9))
-        schemes.append(
-            (
-                bits,
-                group_size if strategy == "group" else -1,
-                strategy == "tensor",
-                weights.flag("symmetric", default=True),
-            )
-        )
+        bits, symmetric = weights.integer("num_bits", among=range(2, 9)), weights.flag("symmetric", default=True)
+        schemes.append((bits, group_size if strategy == "group" else -1, strategy == "tensor", symmetric))
     return schemes

@@ -23,6 +23,11 @@ def transposed(tensor: Stored) -> Callable[[slice, slice], Tensor]:
     return lambda outputs, entries: tensor.block(entries, outputs).T
 
 
+def along_k(codes: Stored, bits: int) -> Callable[[Window], Words]:
+    """For codes [N, words] that are already the spec's bit stream."""
+    return lambda window: codes.block(window.rows, window.entries(32, bits)).__getitem__
+
+
 def integer_layer(
     origin: Stored,
     shape: tuple[int, int],

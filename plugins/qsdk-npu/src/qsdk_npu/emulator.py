@@ -5,7 +5,7 @@ import functools
 import torch
 
 from qsdk.testing import simulate_device
-from qsdk_npu import NAME, stand_in
+from qsdk_npu import stand_in
 from qsdk_npu.backend import NpuBackend
 
 
@@ -24,7 +24,7 @@ class EmulatedBackend(NpuBackend):
 
 @functools.cache  # which also keeps the library, and so its operator, alive
 def _start() -> torch.library.Library:
-    simulate_device(NAME)
+    simulate_device("npu")
     library = torch.library.Library("npu", "FRAGMENT")
     library.impl(library.define(stand_in.SCHEMA), stand_in.weight_quant_batchmatmul, "PrivateUse1")
     return library

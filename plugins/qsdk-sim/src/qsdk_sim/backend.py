@@ -5,8 +5,8 @@ from torch import Tensor
 
 from qsdk.backend import Backend, GroupedFormat, QuantizedWeight, tile, unpack_bits, untile
 from qsdk.testing import simulate_device
-from qsdk_sim import NAME
 
+NAME = "sim"
 _TILED = ("codes", "scales", "zeros")
 
 

@@ -1,7 +1,5 @@
 """GGUF: its container, its block types, and its names for a model's parts."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections import Counter
@@ -44,7 +42,7 @@ def open_gguf(file: Path) -> Checkpoint:
         else:
             raise tensor.error("is quantized, but is no weight")
     method = "gguf" if layers else "dense"
-    return Checkpoint(file, method, config, sizes.most_common(1)[0][0], layers, dense, size, {}, [])
+    return Checkpoint(file, method, config, sizes.most_common(1)[0][0], layers, dense, size, [])
 
 
 def _reordered(tensor: Stored, order: torch.Tensor) -> Stored:

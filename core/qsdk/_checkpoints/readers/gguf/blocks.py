@@ -1,10 +1,8 @@
 """ggml's block types. Each function takes blocks as bytes [..., size] and splits them into the spec's parts."""
 
-from __future__ import annotations
-
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -30,28 +28,12 @@ def _half(data: Tensor, at: int) -> Tensor:
     return data[..., at : at + 2].clone(memory_format=torch.contiguous_format).view(torch.float16)
 
 
-def _q4_0(b: Tensor) -> Parts:
-    return {"scales": _half(b, 0), "codes": _planes(b[..., 2:], 4, 16)}
-
-
-def _q4_1(b: Tensor) -> Parts:
-    return {"scales": _half(b, 0), "offsets": _half(b, 2), "codes": _planes(b[..., 4:], 4, 16)}
-
-
-def _five_bits(b: Tensor) -> Tensor:
-    return _planes(b[..., 4:], 4, 16) | unpack_bytes(b[..., :4], 1) << 4
-
-
-def _q5_0(b: Tensor) -> Parts:
-    return {"scales": _half(b, 0), "codes": _five_bits(b[..., 2:])}
-
-
-def _q5_1(b: Tensor) -> Parts:
-    return {"scales": _half(b, 0), "offsets": _half(b, 2), "codes": _five_bits(b[..., 4:])}
-
-
-def _q8_0(b: Tensor) -> Parts:
-    return {"scales": _half(b, 0), "codes": b[..., 2:] ^ 0x80}
+def _plain(bits: int, offsets: bool, b: Tensor) -> Parts:
+    """The first types: a scale, perhaps an offset, with five bits each code's top one, and then the codes."""
+    rest = b[..., 2 + 2 * offsets :]
+    codes = rest ^ 0x80 if bits == 8 else _planes(rest[..., -16:], 4, 16)
+    top = unpack_bytes(rest[..., :4], 1) << 4 if bits == 5 else 0
+    return {"scales": _half(b, 0), "codes": codes | top} | ({"offsets": _half(b, 2)} if offsets else {})
 
 
 def _mxfp4(b: Tensor) -> Parts:
@@ -60,12 +42,8 @@ def _mxfp4(b: Tensor) -> Parts:
 
 def _q2_k(b: Tensor) -> Parts:
     factors = {"scales": b[..., :16] & 15, "offsets": b[..., :16] >> 4}
-    return {
-        **factors,
-        "codes": _planes(b[..., 16:80], 2, 32),
-        "super_scales": _half(b, 80),
-        "super_offsets": -_half(b, 82),
-    }
+    wide = {"super_scales": _half(b, 80), "super_offsets": -_half(b, 82)}
+    return {**factors, **wide, "codes": _planes(b[..., 16:80], 2, 32)}
 
 
 def _q3_k(b: Tensor) -> Parts:
@@ -114,17 +92,17 @@ class Block:
 
 
 BLOCKS = {
-    2: Block("Q4_0", 32, 18, _q4_0, {"bits": 4, "zero_point": 8}),
-    3: Block("Q4_1", 32, 20, _q4_1, {"bits": 4, "offsets": True}),
-    6: Block("Q5_0", 32, 22, _q5_0, {"bits": 5, "zero_point": 16}),
-    7: Block("Q5_1", 32, 24, _q5_1, {"bits": 5, "offsets": True}),
-    8: Block("Q8_0", 32, 34, _q8_0, {"bits": 8, "zero_point": 128}),
+    2: Block("Q4_0", 32, 18, partial(_plain, 4, False), {"bits": 4, "zero_point": 8}),
+    3: Block("Q4_1", 32, 20, partial(_plain, 4, True), {"bits": 4, "offsets": True}),
+    6: Block("Q5_0", 32, 22, partial(_plain, 5, False), {"bits": 5, "zero_point": 16}),
+    7: Block("Q5_1", 32, 24, partial(_plain, 5, True), {"bits": 5, "offsets": True}),
+    8: Block("Q8_0", 32, 34, partial(_plain, 8, False), {"bits": 8, "zero_point": 128}),
     10: Block("Q2_K", 256, 84, _q2_k, {"bits": 2, "group_size": 16, "offsets": True}),
     11: Block("Q3_K", 256, 110, _q3_k, {"bits": 3, "group_size": 16, "zero_point": 4}),
     12: Block("Q4_K", 256, 144, _q4_k, {"bits": 4, "offsets": True}),
     13: Block("Q5_K", 256, 176, _q5_k, {"bits": 5, "offsets": True}),
     14: Block("Q6_K", 256, 210, _q6_k, {"bits": 6, "group_size": 16, "zero_point": 32}),
-    20: Block("IQ4_NL", 32, 18, _q4_0, {"bits": 4}, _IQ4),
+    20: Block("IQ4_NL", 32, 18, partial(_plain, 4, False), {"bits": 4}, _IQ4),
     23: Block("IQ4_XS", 256, 136, _iq4_xs, {"bits": 4}, _IQ4),
     39: Block("MXFP4", 32, 17, _mxfp4, {"bits": 4, "scale_type": "e8m0"}, E2M1),
 }
@@ -153,7 +131,7 @@ def block_layer(record: Record, order: Tensor | None) -> StoredLayer:
     )
 
     def read(window: Window) -> dict[str, Any]:
-        @functools.lru_cache(maxsize=1)  # a slab is split once for all of its parts
+        @lru_cache(maxsize=1)  # a slab is split once for all of its parts
         def split(start: int, stop: int) -> Parts:
             rows, along = slice(window.rows.start + start, window.rows.start + stop), window.entries(block.values)
             if order is None:
@@ -161,13 +139,10 @@ def block_layer(record: Record, order: Tensor | None) -> StoredLayer:
             else:  # it moves rows only within a head
                 low, high = map(int, order[rows].aminmax())
                 data = tensor.block(slice(low, high + 1), along)[order[rows] - low]
-            parts = block.split(data)
-            parts = {name: values.flatten(1) for name, values in parts.items()}
+            parts = {name: values.flatten(1) for name, values in block.split(data).items()}
             return {**parts, "codes": pack_bits(parts["codes"], format.bits)}
 
-        parts: dict[str, Any] = {
-            name: lambda rows, name=name: split(rows.start, rows.stop)[name] for name in format.parts
-        }
+        parts = {name: lambda rows, name=name: split(rows.start, rows.stop)[name] for name in format.parts}
         return {**parts, "table": torch.tensor(block.table or (), dtype=torch.float32, device="cpu")}
 
     return grouped_layer(format, tensor, read)

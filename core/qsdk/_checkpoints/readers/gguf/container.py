@@ -1,7 +1,5 @@
 """GGUF's header. Every count is held against the file's size before anything is allocated for it."""
 
-from __future__ import annotations
-
 import struct
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,7 +1,5 @@
 """From GGUF's keys and tensor names to transformers' config and module names."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Mapping

@@ -1,0 +1,1 @@
+"""What qsdk does for other libraries, one module or package for each."""

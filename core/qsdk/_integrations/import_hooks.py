@@ -1,0 +1,51 @@
+"""Joins transformers and peft when they are imported, before or after qsdk, without importing them."""
+
+import importlib
+import importlib.abc
+import importlib.machinery
+import sys
+import warnings
+from types import ModuleType
+from typing import Any
+
+# their module -> ours, which registers itself when it is imported
+_INTEGRATIONS = {
+    "transformers.quantizers.auto": "qsdk._integrations.transformers.quantizer",
+    "peft.tuners.lora.model": "qsdk._integrations.peft",
+}
+# Pickles from the first release name these modules.
+_MOVED = dict(zip(("qsdk._models.hf_quantizer", "qsdk._models.lora"), _INTEGRATIONS.values(), strict=True))
+
+
+def _join(theirs: str) -> None:
+    try:
+        importlib.import_module(_INTEGRATIONS[theirs])
+    except Exception as error:  # a version that we do not fit must not break its own import
+        warnings.warn(f"qsdk cannot work with this version of {theirs.split('.')[0]}: {error!r}", stacklevel=2)
+
+
+class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module(_MOVED[module.__name__])
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        if name not in _INTEGRATIONS:
+            return importlib.machinery.ModuleSpec(name, self) if name in _MOVED else None
+        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, specs), None)
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_then_join(module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ == name:  # a loader may serve other modules too
+                    _join(name)
+
+            spec.loader.exec_module = execute_then_join  # type: ignore[method-assign]
+        return spec
+
+
+def install() -> None:
+    sys.meta_path.insert(0, _Finder())
+    for theirs in _INTEGRATIONS.keys() & sys.modules.keys():
+        _join(theirs)

@@ -1,0 +1,1 @@
+"""transformers. Importing this package does not import it."""

@@ -1,0 +1,59 @@
+"""Has transformers put a plan's tensors into the model, on the right devices. Each is read when it is asked for."""
+
+import functools
+import shutil
+import tempfile
+import threading
+import weakref
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qsdk._checkpoints.layer import StoredWeight
+from qsdk._checkpoints.stored import Stored
+from qsdk._compat import transformers as compat
+from qsdk._memory import release_freed_memory
+from qsdk._models.plan import Plan
+from qsdk._spec.state import HEADER, header_tensor
+
+_one_at_a_time = threading.Lock()  # transformers loads on several threads, and each conversion needs scratch
+
+
+def fill(model: Any, plan: Plan, **options: Any) -> dict[str, Any]:
+    """Gives transformers' account of the loading. `options` are those of `from_pretrained`."""
+    state = {name: entry.tensor for name, entry in plan.dense.items()}
+    for step in plan.steps:
+        state.update(_parts(step.layers[0], step.source) if step.source else {})
+    # Converted tensors are in no file yet, so offloading them to disk needs a folder.
+    scratch, model.loading_plan = None, plan
+    if options["device_map"] is not None and options.get("offload_folder") is None:
+        scratch = options["offload_folder"] = tempfile.mkdtemp(prefix="qsdk-offload-")
+    try:
+        info = compat.fill(model, config=model.config, state_dict=state, output_loading_info=True, **options)[1]
+        if scratch and any(Path(scratch).iterdir()):
+            _, scratch = weakref.finalize(model, shutil.rmtree, scratch, ignore_errors=True), None
+        return info
+    finally:
+        if scratch:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _parts(layer: str, source: StoredWeight) -> dict[str, Stored]:
+    """A layer is converted when its first tensor is asked for, and lets go of each as it is taken."""
+    format, file, waiting = source.format, source.origin.file, dict[str, Tensor]()
+
+    def take(part: str) -> Tensor:
+        if part == HEADER:
+            return header_tensor(format, torch.device("cpu"))
+        with _one_at_a_time:
+            if part not in waiting:
+                waiting.update(source.load(torch.float32).tensors)
+                release_freed_memory()
+            return waiting.pop(part)
+
+    return {
+        f"{layer}.{part}": Stored(file, f"{layer}.{part}", shape, dtype, functools.partial(take, part))
+        for part, shape, dtype in (*format.stored, (HEADER, (len(format.text),), torch.uint8))
+    }

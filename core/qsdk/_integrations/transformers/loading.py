@@ -1,0 +1,140 @@
+"""`load_pretrained`: any checkpoint that qsdk reads, as an ordinary transformers model."""
+
+import dataclasses
+import os
+from typing import Any
+
+import torch
+
+from qsdk._checkpoints.files import HUB_OPTIONS, locate
+from qsdk._checkpoints.reading import DENSE, open_checkpoint
+from qsdk._checkpoints.source import Checkpoint
+from qsdk._dispatch.selection import default_device
+from qsdk._errors import CheckpointError, InvalidTypeError, InvalidValueError, public, require, warn
+from qsdk._integrations.transformers.building import build_model, generation_config
+from qsdk._integrations.transformers.filling import fill
+from qsdk._integrations.transformers.names import TransformersNames
+from qsdk._integrations.transformers.ties import tie_now, ties_kept
+from qsdk._models.carry_out import carry_out
+from qsdk._models.choosing import plan_quantizing
+from qsdk._models.config import QuantizationConfig
+from qsdk._models.matching import plan_loading
+from qsdk._models.plan import Plan
+from qsdk._models.prepare import prepare
+from qsdk._models.report import QuantizationReport
+from qsdk._spec.format import check_float
+from qsdk._spec.handling import check_activations
+
+
+@public
+def load_pretrained(
+    path: str | os.PathLike[str],
+    dtype: torch.dtype | str | None = None,
+    device_map: str | torch.device | dict[str, Any] | None = None,
+    quantize: str | QuantizationConfig | None = None,
+    *,
+    activations: str = "float",
+    tp_plan: str | dict[str, str] | None = None,
+    **hf_options: Any,
+) -> Any:
+    """Loads a folder, a `.gguf` or `.pt` file or a hub id. Quantized weights stay packed.
+
+    dtype: of the activations and the dense tensors; by default the checkpoint's.
+    device_map: as in transformers; by default the device of the backend that was set.
+    quantize: a scheme or a QuantizationConfig, for a dense checkpoint. It is applied layer by layer.
+    activations: "int8" lets kernels quantize their inputs too; see `prepare`.
+    tp_plan: under torchrun, "auto" shares the model out by its own plan, over `device_mesh=` or else all ranks.
+    hf_options: anything else that `from_pretrained` takes, such as `max_memory` or `revision`.
+    """
+    require("transformers", "load_pretrained")
+    check_activations(activations)
+    wants_info = hf_options.pop("output_loading_info", False)
+    if hf_options.pop("trust_remote_code", False):
+        raise InvalidValueError("qsdk never runs code from a checkpoint; build the model, then use quantize_model")
+    where = {name: hf_options.pop(name) for name in (*HUB_OPTIONS, "subfolder", "gguf_file") if name in hf_options}
+    dtype = _dtype(dtype or hf_options.pop("torch_dtype", None))
+    wanted, requested = _options(quantize), hf_options.pop("quantization_config", None)
+    checkpoint = open_checkpoint(locate(path, **where))
+    if checkpoint.method == DENSE and requested is not None:
+        wanted = wanted or _options(requested)
+    for option in {"tp_size", "distributed_config"} & hf_options.keys():
+        raise InvalidValueError(f"{option} is not supported; pass tp_plan='auto', and perhaps device_mesh=")
+    sharding, mesh = None, hf_options.pop("device_mesh", None)
+    if tp_plan is not None:
+        from qsdk._integrations.transformers.sharding import Sharding  # DTensor is slow to import
+
+        if device_map is not None:
+            raise InvalidValueError("with tp_plan each rank loads onto its own device; leave device_map unset")
+        sharding = Sharding(tp_plan, mesh)
+        device_map = None if sharding.device.type == "cpu" else {"": sharding.device}
+    elif mesh is not None:
+        raise InvalidValueError("device_mesh needs a tp_plan, such as 'auto'")
+    model, info = load_checkpoint(checkpoint, dtype, device_map, wanted, activations, sharding, **hf_options)
+    model.name_or_path = model.config.name_or_path = str(path)
+    return (model, info) if wants_info else model
+
+
+def _dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    if dtype in (None, "auto"):
+        return None
+    named = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+    check_float("the requested model", named)
+    return named  # type: ignore[return-value]
+
+
+def _options(quantize: object) -> QuantizationConfig | None:
+    if quantize is None or isinstance(quantize, QuantizationConfig):
+        return quantize
+    if isinstance(quantize, str):
+        return QuantizationConfig(quantize)
+    if type(quantize).__name__ == "BitsAndBytesConfig":  # so that a script written for it needs no other change
+        given: Any = quantize
+        return QuantizationConfig(
+            given.bnb_4bit_quant_type if given.load_in_4bit else "int8", skip=given.llm_int8_skip_modules
+        )
+    raise InvalidTypeError(f"quantize must be a scheme's name or a qsdk.QuantizationConfig, not {quantize!r}")
+
+
+@public
+def load_checkpoint(
+    checkpoint: Checkpoint,
+    dtype: torch.dtype | None = None,
+    device_map: Any = None,
+    quantize: QuantizationConfig | None = None,
+    activations: str = "float",
+    sharding: Any = None,
+    **options: Any,
+) -> tuple[Any, Any]:
+    """The model, and transformers' account of loading it."""
+    if quantize and checkpoint.layers:
+        raise InvalidValueError(f"{checkpoint.where} is already quantized ({checkpoint.method}); leave quantize unset")
+    for message in checkpoint.warnings:
+        warn(message)
+    if device_map is None and (device := default_device()).type != "cpu":
+        device_map = {"": device}
+
+    model, options = build_model(checkpoint, dtype or checkpoint.dtype, **options)
+    plan = plan_loading(model, checkpoint, TransformersNames(model))
+    for name, reason in list(plan.skipped.items())[:1]:
+        warn(f"{len(plan.skipped)} quantized layers, such as {name}, are decoded to dense weights, because {reason}")
+    if quantize:
+        tie_now(model)
+        plan = dataclasses.replace(plan_quantizing(model, quantize), dense=plan.dense)
+        model.quantization_report, options["quantization_config"] = QuantizationReport.of(plan), quantize
+    else:
+        model.config.quantization_config = {"quant_method": "qsdk", "source": checkpoint.method}
+    if sharding:
+        plan = sharding.shrink(model, plan)
+    with ties_kept(model):  # a dense weight's step waits until its tensor is read
+        carry_out(model, Plan(tuple(step for step in plan.steps if step.source)))
+
+    options.setdefault("generation_config", generation_config(checkpoint, model.config))
+    options.setdefault("use_kernels", False)  # transformers would download kernels, and knows few devices
+    info = fill(model, plan, dtype=model.config.dtype, device_map=device_map, **options)
+    if missing := set(info["missing_keys"]).intersection(dict(model.named_parameters())):
+        raise CheckpointError(f"{checkpoint.where}: tensor {min(missing)} is missing")
+    if sharding:
+        sharding.wrap()
+    elif not quantize and not checkpoint.layers:
+        model.hf_quantizer.remove_quantization_config(model)
+    return prepare(model, activations=activations), info

@@ -1,0 +1,49 @@
+"""transformers ties weights by their names, which packing changes."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from qsdk._compat.torch import own_parameters
+from qsdk._compat.transformers import declare_ties
+from qsdk.nn._packed import PackedModule
+
+
+def models_in(model: nn.Module) -> list[Any]:
+    """The transformers models among its modules, the outermost first."""
+    return [module for module in model.modules() if hasattr(module, "all_tied_weights_keys")]
+
+
+def tie_now(model: Any) -> None:
+    """transformers ties only after loading, and a plan must see what is shared."""
+    for target, source in model.all_tied_weights_keys.items():
+        owner, _, leaf = target.rpartition(".")
+        setattr(model.get_submodule(owner), leaf, model.get_parameter_or_buffer(source))
+
+
+@contextlib.contextmanager
+def ties_kept(model: nn.Module) -> Iterator[None]:
+    """Around `carry_out`."""
+    declared = {owner: owner.get_expanded_tied_weights_keys() for owner in models_in(model)}
+    yield
+    for owner, ties in declared.items():
+        if (renamed := _renamed(owner, ties)) != ties:
+            declare_ties(owner, renamed)
+        owner.all_tied_weights_keys = _renamed(owner, owner.all_tied_weights_keys)
+
+
+def _renamed(model: nn.Module, ties: Mapping[str, str]) -> dict[str, str]:
+    """A tie between two weights becomes one for each packed tensor that they share."""
+    renamed = {}
+    for target, source in ties.items():
+        (follower, _, leaf), (leader, _, _) = target.rpartition("."), source.rpartition(".")
+        modules = [model.get_submodule(name) for name in (follower, leader)]
+        if leaf != "weight" or not any(isinstance(module, PackedModule) for module in modules):
+            renamed[target] = source
+            continue
+        ours, theirs = map(own_parameters, modules)
+        shared = (name for name, tensor in ours.items() if name != "bias" and tensor is theirs.get(name))
+        renamed.update({f"{follower}.{name}": f"{leader}.{name}" for name in shared})
+    return renamed

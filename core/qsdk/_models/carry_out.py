@@ -1,0 +1,58 @@
+"""Carries a plan out: puts quantized layers in the place of dense ones."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from qsdk._compat.torch import hooks_of
+from qsdk._errors import concerning
+from qsdk._models.plan import Plan, Step
+from qsdk._progress import track
+from qsdk._spec.quantizer import quantize_as
+from qsdk._spec.weight import QuantizedWeight, empty_weight
+from qsdk.nn import QuantizedEmbedding, QuantizedLinear
+from qsdk.nn._experts import QuantizedExperts
+
+
+def carry_out(model: nn.Module, plan: Plan, progress: str | None = None) -> None:
+    """A layer whose weight is still in a file, or on the meta device, is left empty for a loader to fill.
+
+    Every weight is made before the first is put in place, so a failure leaves the model as it was.
+    """
+    weights = [
+        empty_weight(step.format, step.dtype, "meta") if step.source else pack(step, model.get_parameter(step.keys[0]))
+        for step in track(plan.steps, progress)
+    ]
+    for step, weight in zip(plan.steps, weights, strict=True):
+        names = [name.rpartition(".")[0] for name in step.layers] if step.format.experts else step.layers
+        for name, twin in zip(names, stand_ins(step, [*map(model.get_submodule, names)], weight), strict=True):
+            parent, _, leaf = name.rpartition(".")
+            model.get_submodule(parent).register_module(leaf, twin)
+
+
+def pack(step: Step, dense: Tensor) -> QuantizedWeight:
+    with concerning(f"cannot quantize {step.layers[0]}"):
+        return quantize_as(dense.mT if step.transposed else dense, step.format)
+
+
+def stand_ins(step: Step, layers: Sequence[Any], weight: QuantizedWeight) -> list[Any]:
+    """Quantized twins of layers that share one weight. They share it too, and keep their biases and hooks."""
+    twins: dict[nn.Module, Any] = {}
+    for dense in dict.fromkeys(layers):
+        twin: Any
+        if step.format.experts:  # an earlier step may have packed another of its stacks
+            twin = dense if isinstance(dense, QuantizedExperts) else QuantizedExperts(dense)
+            twin.hold(step.layers[0].rpartition(".")[2], weight)
+        else:
+            if isinstance(dense, nn.Embedding):
+                twin = QuantizedEmbedding.from_qweight(weight, dense.padding_idx)
+            else:
+                adds_bias = step.adds_bias and not twins
+                bias = dense.weight.new_empty(weight.shape[0]).detach() if adds_bias else dense.bias
+                twin = QuantizedLinear.from_qweight(weight, bias)
+            twin.format = next(iter(twins.values()), twin).format
+            weight = twin.train(dense.training).qweight  # now made of parameters, which the next twin takes as they are
+        vars(twin).update(hooks_of(dense))
+        twins[dense] = twin
+    return [twins[dense] for dense in layers]

@@ -1,0 +1,126 @@
+"""Makes the plan for loading a checkpoint into a model, and checks every name and shape on the way."""
+
+import re
+from collections import defaultdict
+
+import torch
+from torch import Tensor, nn
+
+from qsdk._checkpoints.layer import StoredLayer, StoredStack
+from qsdk._checkpoints.source import Checkpoint, Complain, stop
+from qsdk._checkpoints.stored import Stored
+from qsdk._compat.transformers import is_conv1d
+from qsdk._errors import CheckpointError
+from qsdk._models.choosing import obstacle
+from qsdk._models.experts import stack_steps
+from qsdk._models.names import Names
+from qsdk._models.plan import Dense, Plan, Step
+from qsdk._ops import dequantize
+from qsdk._spec.format import GroupedFormat
+
+_NO_PLACE = "belongs to no layer of the model that the config describes"
+
+
+def plan_loading(
+    model: nn.Module, checkpoint: Checkpoint, names: Names, complain: Complain = stop, whole: bool = True
+) -> Plan:
+    """Without `whole`, the model may be another class than was saved, with a new head or none."""
+    stacks, in_stacks = stack_steps(model, checkpoint, names, complain)
+    owners = {step.layers[0].rpartition(".")[0] for step in stacks}
+    given = {f"{owner}.{leaf}" for owner in owners for leaf in ("gate_up_proj", "up_proj", "down_proj")}
+    tensors = {name: tensor for name, tensor in checkpoint.dense.items() if name.removesuffix(".bias") not in in_stacks}
+    packed, dense, decoded = [], {}, {}
+    for name, layer in checkpoint.layers.items():
+        key, converted = names(f"{name}.weight")
+        if name in in_stacks:
+            continue
+        if isinstance(layer, StoredStack) or key not in names.expected or (key in given and not converted):
+            if whole:
+                complain(layer.origin.error(_NO_PLACE))
+            continue
+        module = model.get_submodule(owner := key.rpartition(".")[0])
+        needed = tuple(names.expected[key].shape)[:: -1 if is_conv1d(module) else 1]
+        if not converted and layer.format.shape != needed:
+            problem = f"holds a weight of shape {list(layer.format.shape)}, but the config needs {list(needed)}"
+            complain(layer.origin.error(problem))
+        elif not converted and _can_hold(module, layer):
+            packed.append((owner, layer, _adds_bias(module, tensors, f"{name}.bias", names.expected, f"{owner}.bias")))
+        elif not whole:  # the model's library reads the file itself, so nothing can be decoded for it
+            complain(layer.origin.error("cannot stay packed in this model; use qsdk.load_pretrained"))
+        else:
+            decoded[name] = "this model does not use them as plain linear layers or embeddings"
+            dense[f"{name}.weight"] = Dense(_decoded(layer, is_conv1d(module)), key, converted)
+        given.add(key)
+
+    for name, tensor in tensors.items():
+        key, converted = names(name)
+        if whole and not converted and key in names.expected and tensor.shape != (shape := names.expected[key].shape):
+            complain(tensor.error(f"has shape {list(tensor.shape)}, but the config needs {list(shape)}"))
+        elif whole and key not in names.expected and _is_extra_layer(model, key, names):
+            complain(tensor.error(_NO_PLACE))
+        dense[name] = Dense(tensor, key, converted)
+        given.add(key)
+    for problem in _missing(model, checkpoint, names, dense, given, whole):
+        complain(CheckpointError(problem))
+
+    steps = []
+    for owner, layer, adds_bias in packed:
+        tied = [target for target, source in names.ties.items() if source == f"{owner}.weight" and target not in given]
+        for target in (t for t in tied if not _can_hold(model.get_submodule(t.rpartition(".")[0]), layer)):
+            complain(layer.origin.error(f"is tied to {target}, which cannot be quantized"))
+        layers, dtype = (owner, *(t.rpartition(".")[0] for t in tied)), names.expected[f"{owner}.weight"].dtype
+        steps.append(Step(layers, layer.format, dtype, layer, adds_bias=adds_bias))
+    return Plan((*steps, *stacks), decoded, dense)
+
+
+def _missing(
+    model: nn.Module, checkpoint: Checkpoint, names: Names, dense: dict[str, Dense], given: set[str], whole: bool
+) -> list[str]:
+    merged, problems = defaultdict(list), []
+    for name in (name for name, entry in dense.items() if entry.converted):
+        merged[dense[name].key].append(name)
+    for key, sources in merged.items():
+        place = names.stacked(sources[0]) if whole and key in names.expected else None
+        if place and len(sources) != (needed := len(names.expected[key]) * (1 if place[1] is None else 2)):
+            problems.append(f"{checkpoint.where} has {len(sources)} matrices for {key}, but the config needs {needed}")
+    if merged:  # only once the tensors are converted is it known what else is missing
+        return problems
+    filled = given | {source for target, source in names.ties.items() if target in given}
+    filled |= {target for target, source in names.ties.items() if source in filled}
+    filled |= {names(f"{name}.weight")[0] for name in checkpoint.unreadable} | dict(model.named_buffers()).keys()
+    # Only a task's head may be new. Anything of the base model that is missing would come out random.
+    absent = (key for key in names.expected if key not in filled and (whole or key.startswith(names.base)))
+    return [f"{checkpoint.where}: tensor {key} is missing" for key in absent]
+
+
+def _can_hold(module: nn.Module, layer: StoredLayer) -> bool:
+    if isinstance(module, nn.Embedding):
+        return isinstance(layer.format, GroupedFormat) and not obstacle(module)
+    return (isinstance(module, nn.Linear) or is_conv1d(module)) and not obstacle(module)
+
+
+def _is_extra_layer(model: nn.Module, key: str, names: Names) -> bool:
+    """A numbered block past the last one, which the model's class does not say to ignore."""
+    match = re.match(r"(.+?)\.(\d+)\.", key)
+    blocks = dict(model.named_modules()).get(match[1]) if match else None
+    ignored = any(re.search(pattern, key) for pattern in names.ignored)
+    return isinstance(blocks, nn.ModuleList) and match is not None and int(match[2]) >= len(blocks) and not ignored
+
+
+def _adds_bias(module: nn.Module, tensors: dict[str, Stored], name: str, expected: dict[str, Tensor], key: str) -> bool:
+    """A file can have a bias that the config does not: AutoGPTQ's are all zero, and GGUF's are real."""
+    if name not in tensors or key in expected or not isinstance(module, nn.Linear):
+        return False
+    if tensors[name].read().any():
+        expected[key] = module.weight.new_empty(module.out_features)
+    else:
+        del tensors[name]
+    return key in expected
+
+
+def _decoded(layer: StoredLayer, transposed: bool) -> Stored:
+    def read() -> Tensor:
+        values = dequantize(layer.load(torch.float32))
+        return values.T.contiguous() if transposed else values
+
+    return Stored(layer.origin.file, layer.origin.name, layer.format.shape, torch.float32, read)

@@ -1,0 +1,51 @@
+import dataclasses
+from collections import Counter
+from typing import TypeVar
+
+from torch import nn
+
+from qsdk._dispatch.prepare import prepare_weight
+from qsdk._errors import InvalidTypeError, public
+from qsdk._spec.handling import check_activations
+from qsdk._spec.weight import QuantizedWeight
+from qsdk.nn import QuantizedLinear
+from qsdk.nn._packed import PackedModule
+
+Target = TypeVar("Target", bound=nn.Module | QuantizedWeight)
+
+
+def packed_layers(model: nn.Module) -> list[tuple[str, PackedModule]]:
+    return [(n, m) for n, m in model.named_modules(remove_duplicate=False) if isinstance(m, PackedModule)]
+
+
+@public
+def prepare(target: Target, *, activations: str | None = None) -> Target:
+    """Puts a weight, or in place a model's layers, in the layout of the backend that will serve them.
+
+    Only some vendors' libraries have a layout of their own; elsewhere nothing changes. Saving, moving and
+    any other backend still get the spec's layout.
+
+    activations: "int8" lets kernels round their inputs to 8 bits, for speed at a looser error bound, and "float"
+    takes that back. None leaves it as it is. The choice is not saved.
+    """
+    if activations is not None:
+        check_activations(activations)
+    if isinstance(target, QuantizedWeight):
+        weight: QuantizedWeight = target
+        if activations is not None:
+            format = dataclasses.replace(weight.format, activations=activations)
+            weight = QuantizedWeight(format, weight.tensors, weight.dtype)
+        return prepare_weight(weight)  # type: ignore[return-value]
+    if not isinstance(target, nn.Module):
+        raise InvalidTypeError(f"prepare takes a QuantizedWeight or a model, not {type(target).__name__}")
+    layers = dict.fromkeys(layer for _, layer in packed_layers(target))
+    users = Counter(id(layer.format) for layer in layers)  # tied layers share their header too
+    for layer in layers:
+        if activations is not None:
+            layer._allow(activations)
+        # A tied weight stays one copy. An offloaded one is on meta, where nothing is prepared.
+        if isinstance(layer, QuantizedLinear) and users[id(layer.format)] == 1:
+            weight = layer.qweight
+            if (prepared := prepare_weight(weight)) is not weight:
+                layer.qweight = prepared
+    return target

@@ -1,0 +1,34 @@
+"""The cpu backend borrows torch's threads: through torch_parallel_for, or before torch 2.10 through GOMP_parallel."""
+
+import json
+import sys
+
+import pytest
+
+from support import run_python
+
+pytestmark = [pytest.mark.slow, pytest.mark.native]
+PROGRAM = """
+import pathlib, time, torch, qsdk
+
+def busy():  # each thread's user time, in ticks
+    files = pathlib.Path("/proc/self/task").glob("*/stat")
+    return {file: int(file.read_text().rpartition(")")[2].split()[11]) for file in files}
+
+weight, x, counts = qsdk.quantize(torch.randn(1024, 1024)), torch.randn(256, 1024), []
+for threads in (1, 2):
+    torch.set_num_threads(threads)
+    before, started = busy(), time.process_time()
+    with qsdk.use_backend("cpu", strict=True):
+        while time.process_time() - started < 0.5:
+            qsdk.linear(x, weight)
+    spent = [total - before.get(task, 0) for task, total in busy().items()]
+    counts.append(sum(share > 0.1 * sum(spent) for share in spent))
+print(counts)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_product_runs_on_as_many_threads_as_torch_has():
+    # An idle thread must sleep, or its spinning would pass for work.
+    assert json.loads(run_python("-c", PROGRAM, OMP_WAIT_POLICY="passive", KMP_BLOCKTIME=0).stdout) == [1, 2]

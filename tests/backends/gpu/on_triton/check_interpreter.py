@@ -1,0 +1,179 @@
+"""Runs in a process of its own, since Triton cannot leave its interpreter."""
+
+import dataclasses
+import inspect
+import json
+
+import pytest
+import torch
+
+import qsdk
+from qsdk_backends import _triton, cuda, rocm, xpu
+
+_triton.start_interpreter()
+
+import triton  # noqa: E402
+import triton.language as tl  # noqa: E402
+from triton.runtime.interpreter import interpreter_builder  # noqa: E402
+
+from qsdk._conformance.cases import DTYPES, Case, all_cases  # noqa: E402
+from qsdk._conformance.checks import run_case  # noqa: E402
+from qsdk._conformance.recipes import recipe_format  # noqa: E402
+from qsdk._conformance.target import Target  # noqa: E402
+from qsdk._spec.weight import empty_weight  # noqa: E402
+from qsdk_backends._triton import kernels, launch, tiles, tuning  # noqa: E402
+from qsdk_backends._triton.interpreter import KernelFault  # noqa: E402
+from support import assert_product  # noqa: E402
+
+BACKENDS = {"cuda": cuda, "rocm": rocm, "xpu": xpu}
+TABLES = [
+    (name, names.split()[0].replace("*", {"cuda": "sm_89", "rocm": "gfx1100", "xpu": "xe"}[name]))
+    for name, package in BACKENDS.items()
+    for names in json.loads(package.emulate()[0].tile_file.read_text())
+]
+
+
+@triton.jit
+def arithmetic(a, b, out):
+    lanes = tl.arange(0, 256)
+    x, y = tl.load(a + lanes), tl.load(b + lanes)
+    tl.store(out + lanes, ((x * y - x).to(tl.float32) * 1.001 + lanes).to(tl.bfloat16))
+
+
+def test_bfloat16_is_computed_and_rounded_as_torch_does():
+    x, y, out = (torch.randn(256).bfloat16() for _ in range(3))
+    arithmetic[(1,)](x, y, out)
+    assert torch.equal(out, ((x * y - x).float() * 1.001 + torch.arange(256)).bfloat16())
+
+
+@triton.jit
+def copy(source, target, shift):
+    tl.store(target + tl.arange(0, 4), tl.load(source + shift + tl.arange(0, 4)))
+
+
+@pytest.mark.parametrize(
+    ("programs", "shift", "fault"), [(1, 1, "element 4 of"), (1, -1, "element -1 of"), (2, 0, "written twice")]
+)
+def test_a_stray_access_is_caught_even_where_it_lands_in_another_argument(programs, shift, fault):
+    memory = torch.arange(12.0)
+    copy[(1,)](memory[4:8], memory[8:], 0)
+    assert memory[8:].tolist() == [4, 5, 6, 7]
+    with pytest.raises(KernelFault, match=fault):
+        copy[(programs,)](memory[4:8], memory[8:], shift)
+
+
+@pytest.mark.parametrize(("name", "architecture"), TABLES)
+def test_every_shipped_tile_is_right(name, architecture, monkeypatch):
+    monkeypatch.setenv("QSDK_EMULATED_GPU", architecture)
+    table = BACKENDS[name].emulate()[0].table(qsdk.quantize(torch.ones(1, 32)))
+    target = Target(name, emulate=True)
+    for index, rows in enumerate([1, *(tile.up_to + 1 for tile in table if tile.up_to < 1000)]):
+        weight, dtype = ("nf4", "gptq8", "int2", "q4_k")[index % 4], ("bf16", "fp16")[index % 2]
+        result = run_case(Case("shape", "linear", weight, 70, 530, (rows,), dtype, bias=True), target)
+        assert result.status == "passed", result
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+def test_required_products_of_up_to_16_rows_are_fused(name):
+    backend, _ = BACKENDS[name].emulate()
+    for case in all_cases():
+        if case.required:
+            weight = empty_weight(recipe_format(case.weight, case.n, case.k), torch.float32, "meta")
+            assert all(backend.tile(weight, DTYPES[case.dtype], rows) for rows in (1, 2, 16)), case.id
+
+
+@pytest.mark.parametrize("operator", ["gemv", "matmul_4bit"])
+@pytest.mark.parametrize("name", ["cuda", "xpu"])
+def test_weights_past_float16_give_the_right_result(name, operator):
+    case = Case("numerics", operator, "int4", 16, 64, (3,), "fp16", data="huge-weights")
+    assert run_case(case, Target(name, emulate=True)).status == "passed"
+
+
+@pytest.mark.parametrize(("dtype", "weight"), [("bf16", "int4"), ("fp16", "gptq"), ("fp16", "q4_0")])
+def test_xpu_gives_prepared_weights_to_onednn_unless_there_is_a_bias(dtype, weight, monkeypatch):
+    target, calls = Target("xpu", emulate=True), []
+    product = torch._weight_int4pack_mm_with_scales_and_zeros
+    monkeypatch.setattr(torch, product.__name__, lambda *arguments: calls.append(1) or product(*arguments))
+    for bias in (True, False):
+        result = run_case(Case("shape", "linear", weight, 80, 128, (3,), dtype, bias=bias), target)
+        assert (result.status, len(calls)) == ("passed", not bias), result
+
+
+@pytest.mark.parametrize(("weight", "k"), [("table4", 96), ("table4", 1100), ("gptq", 1100)])
+def test_a_token_meets_its_experts_in_one_product(weight, k):
+    case = Case("experts", "matmul_experts", weight, 70, k, (2, 2), "fp16", routing="spread", bias=True)
+    result = run_case(case, Target("cuda", emulate=True))
+    assert (result.status, result.kernel) == ("passed", "own"), result
+
+
+@pytest.mark.parametrize("k", [64, 1024])
+def test_an_expert_outside_the_stack_gives_nan_in_its_row_alone(k):
+    stack, x = qsdk.quantize(torch.randn(3, 70, k)), torch.randn(4, k)
+    out = cuda.emulate()[0].matmul_experts(x, stack, torch.tensor([[-1], [2], [3], [2**32]]), torch.zeros(3, 70))
+    assert out[[0, 2, 3]].isnan().all()
+    assert_product(out[1, 0], x[1], stack.expert(2))
+
+
+def test_the_dense_product_joins_its_slabs(monkeypatch):
+    monkeypatch.setattr(launch, "SLAB_ELEMENTS", 1)
+    target = Target("cuda", emulate=True)
+    for operator, weight in (("linear", "int3"), ("linear", "vptq-everything"), ("backward", "gptq")):
+        result = run_case(Case("format", operator, weight, 150, 70, (3,), "fp16", bias=True), target)
+        assert result.status == "passed", result
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_the_last_tile_of_a_weight_past_2_to_the_31_words_is_reached(rows, monkeypatch):
+    """Its memory is never touched but for that tile, and only the last program of each launch runs."""
+    small = qsdk.quantize(torch.randn(64, 256), "int8")
+    weight = empty_weight(dataclasses.replace(small.format, shape=(2**25 + 64, 256)), torch.float32, "cpu")
+    for name, tensor in small.tensors.items():
+        weight.tensors[name][-1:] = tensor
+    backend, _ = cuda.emulate()
+    x = torch.randn(rows, 256).bfloat16()
+    product = launch.fused(x, weight, None, backend.tile(weight, x.dtype, rows), 1)
+    (only,) = product.launches
+    monkeypatch.setattr(interpreter_builder, "set_grid_idx", lambda *_: None)
+    monkeypatch.setattr(interpreter_builder, "grid_idx", (only.grid[0] - 1, 0, 0))
+    only._replace(grid=(1,)).run()
+    assert_product(product.out[:, -64:], x, small)
+
+
+def test_tuning_stores_the_fastest_tiles_and_a_damaged_file_is_passed_over(tmp_path, monkeypatch):
+    def made_up(run):
+        launches = getattr(getattr(run, "__self__", None), "launches", None)
+        return (3 if len(run.args[0]) < 32 else 0.5) if launches is None else 1 + (launches[0].warps != 8)
+
+    monkeypatch.setenv("QSDK_TILES", str(tmp_path))
+    monkeypatch.setattr(tuning, "seconds", made_up)
+    monkeypatch.setattr(tuning, "CHOICES", {"warps": (2, 8), "rows": (16, 32)})
+    backend, _ = cuda.emulate()
+    weight = qsdk.quantize(torch.randn(64, 64))
+    assert "32 rows and more: the dense product" in list(backend.tune([weight], torch.bfloat16))[-2]
+    (file,) = tmp_path.iterdir()
+    table = tiles.read_tuned(file)
+    assert [(tile.up_to, tile.warps) for tile in table] == [(1, 8), (4, 8), (16, 8)]
+    assert backend.tile(weight, torch.bfloat16, 17) is None
+
+    for damage in ("[]", "{", file.read_text().replace('"outputs": 64', '"outputs": 48')):
+        file.write_text(damage)
+        with pytest.warns(UserWarning, match="ignoring the tuned tiles"):
+            assert tiles.read_tuned(file) is None
+
+
+@pytest.mark.parametrize(
+    ("mask", "case"),
+    [
+        ("mask=columns < w.k, other=0", Case("shape", "gemv", lead=(1,))),
+        ("mask=(rows < m) & (columns < w.k), other=0", Case("shape", "matmul_4bit")),
+        ("mask=outputs < n, other=0", Case("shape", "gemv", bias=True)),
+    ],
+)
+def test_unmasking_one_load_fails_the_suite(mask, case, tmp_path, monkeypatch):
+    source = inspect.getsource(kernels)
+    assert mask in source
+    (tmp_path / f"unmasked_{len(mask)}.py").write_text(source.replace(mask, "", 1))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(launch, "kernels", __import__(f"unmasked_{len(mask)}"))
+    result = run_case(case, Target("cuda", emulate=True))
+    assert result.status == "failed" and "a load reached element" in result.message

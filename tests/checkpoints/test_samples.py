@@ -1,0 +1,61 @@
+"""Files that the original libraries wrote, with the weights and logits that they give."""
+
+import pytest
+import torch
+
+import qsdk
+from samples import INDEX, error, sample
+
+each = pytest.mark.parametrize("name", INDEX)
+
+
+def assert_logits(model, name, tolerance=None):
+    expected = sample(name)[1]
+    for tokens in (1, 5, 12):
+        logits = model(expected["input_ids"][:, :tokens]).logits
+        assert error(logits, expected["logits"][:, :tokens]) < (tolerance or INDEX[name]["logit_tol"])
+
+
+@each
+def test_each_sample_gives_its_weights(name, backend):
+    path, expected = sample(name)
+    weights = qsdk.read_checkpoint(path)
+    dense = {key.removeprefix("weight."): value for key, value in expected.items() if key.startswith("weight.")}
+    assert len(dense) == 7
+    for module, values in dense.items():
+        assert error(qsdk.dequantize(weights[module], torch.float32), values) < INDEX[name]["weight_tol"]
+
+
+@each
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, None), (torch.float16, None), (torch.bfloat16, 3e-2)])
+def test_each_sample_gives_its_logits(name, backend, dtype, tolerance):
+    assert_logits(qsdk.load_pretrained(sample(name)[0], dtype), name, tolerance)
+
+
+@each
+@pytest.mark.native
+def test_each_sample_stays_packed_on_native_kernels(name):
+    path = sample(name)[0]
+    model = qsdk.load_pretrained(path)
+    file = path if path.is_file() else next(f for f in path.iterdir() if f.name.startswith("model"))
+    assert sum(parameter.nbytes for parameter in model.parameters()) <= 1.15 * file.stat().st_size
+    for weight in qsdk.read_checkpoint(path).values():
+        for rows in (1, 64):
+            served = qsdk.explain(torch.ones(rows, weight.shape[1]), weight)
+            assert served.backend == "cpu" and served.kernel != "composed"
+
+
+@each
+def test_a_model_offloaded_to_disk_saves_and_reloads_bit_for_bit(name, tmp_path):
+    path = sample(name)[0]
+    places = {"model.embed_tokens": "disk", "model.layers.0": "cpu", "model.layers.1": "disk", "model.norm": "cpu"}
+    model = qsdk.load_pretrained(path, torch.float32, {**places, "model.rotary_emb": "cpu", "lm_head": "cpu"})
+    assert all(parameter.is_meta for parameter in model.model.layers[1].parameters())
+    assert_logits(model, name)
+    model.save_pretrained(tmp_path)
+    original, saved = qsdk.read_checkpoint(path), qsdk.read_checkpoint(tmp_path)
+    assert original.keys() == saved.keys()
+    for module, weight in original.items():
+        assert saved[module].format == weight.format
+        assert all(torch.equal(saved[module].tensors[part], tensor) for part, tensor in weight.tensors.items())
+    assert_logits(qsdk.load_pretrained(tmp_path), name)

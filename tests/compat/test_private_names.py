@@ -1,0 +1,127 @@
+"""The private names of other libraries that qsdk leans on. When a new release drops one, its test here fails."""
+
+import ast
+import functools
+import inspect
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+
+import qsdk
+from support import tiny_llama, tiny_moe
+
+CORE = Path(qsdk.__file__).parent
+MODEL = "transformers:PreTrainedModel"
+# A module, then attributes from it. `#text` is a name that the source of that object must hold.
+NAMES = {
+    "torch": [
+        *(f"torch:_C.{name}" for name in (
+            "_is_any_autocast_enabled", "_len_torch_dispatch_stack", "_are_functorch_transforms_active", "_is_tracing",
+            "_disabled_torch_function_impl", "DisableTorchFunctionSubclass", "TensorBase.data",
+            "_PreserveDispatchKeyGuard", "_set_meta_in_tls_dispatch_include", "_get_privateuse1_backend_name",
+            "DispatchKey.PrivateUse1", "_accelerator_isAllocatorInitialized",
+        )),
+        *(f"torch:ops.aten.{name}" for name in (
+            "_unsafe_view", "_has_compatible_shallow_copy_type", "_index_put_impl_", "_copy_from",
+            "_convert_weight_to_int4pack_for_cpu", "add.Tensor._schema", "add.Tensor._op_dk",
+        )),
+        *(f"torch:nn.Module#{name}" for name in (
+            "_parameters", "_buffers", "_modules", "_forward_hooks", "_backward_hooks", "_is_full_backward_hook",
+            "_apply", "_save_to_state_dict", "_load_from_state_dict",
+        )),
+        *(f"torch.utils._pytree:{name}" for name in (
+            "register_pytree_node", "MappingKey", "tree_leaves", "tree_map", "tree_map_only",
+        )),
+        "torch:_weight_int4pack_mm_for_cpu", "torch:_convert_weight_to_int4pack", "torch:_weight_int4pack_mm",
+        "torch:Tensor._make_wrapper_subclass", "torch.autograd.forward_ad:_current_level",
+        "torch._subclasses.fake_tensor:is_fake", "torch.utils._mode_utils:no_dispatch",
+        "torch.utils.backend_registration:_setup_privateuseone_for_python_backend", "torch:random#_is_in_bad_fork",
+        "torch.nn.modules.module:is_traceable_wrapper_subclass",
+        "torch.distributed.tensor.parallel:ParallelStyle._apply",
+    ],
+    "transformers": [
+        *(f"{MODEL}#{name}" for name in (
+            "_is_hf_initialized", "_tied_weights_keys", "_keys_to_ignore_on_load_unexpected", "get_init_context",
+            "_attn_implementation", "_experts_implementation", "fusion_config",
+        )),
+        *(f"transformers.core_model_loading:{name}" for name in (
+            "WeightConverter._scoped_match", "WeightRenaming", "rename_source_key",
+            "revert_weight_conversion#_weight_conversions",
+        )),
+        "transformers.conversion_mapping:get_model_conversion_mapping", "transformers.pytorch_utils:Conv1D",
+        "transformers:PreTrainedConfig._decode_special_floats", "transformers.integrations:moe#_apply_gate",
+        "transformers.integrations.hub_kernels:register_kernel_replacements_and_fusions",
+        "transformers.quantizers.base:HfQuantizer._process_model_before_weight_loading",
+        "transformers.quantizers.base:HfQuantizer._process_model_after_weight_loading",
+    ],
+    "accelerate": ["accelerate.hooks:add_hook_to_module#_hf_hook", "accelerate.hooks:add_hook_to_module#_old_forward"],
+    "peft": ["peft.tuners.lora.model:LoraModel#dispatch_default"],
+    # backends/qsdk_backends/_triton/interpreter.py is the one module that uses these.
+    "triton": [
+        f"triton.runtime.interpreter:{name}" for name in (
+            "_get_np_dtype", "_patch_lang", "GridExecutor._init_args_hst", "GridExecutor._restore_args_dev",
+            *(f"InterpreterBuilder.{method}" for method in (
+                "binary_op", "unary_op", "create_fma", "cast_impl", "create_dot", "create_masked_load",
+                "create_masked_store", "create_atomic_rmw", "create_atomic_cas",
+            )),
+        )
+    ],
+}  # fmt: skip
+LISTED = {word for names in NAMES.values() for name in names for word in re.findall(r"\b_\w+", name)}
+
+
+@pytest.mark.parametrize(("library", "name"), [(library, name) for library in NAMES for name in NAMES[library]])
+def test_the_library_still_has_the_name(library, name):
+    version, (path, _, word) = pytest.importorskip(library).__version__, name.partition("#")
+    try:
+        found = pkgutil.resolve_name(path)
+    except (AttributeError, ImportError):
+        pytest.fail(f"{library} {version} no longer has {path}")
+    assert not word or re.search(rf"\b{word}\b", source_of(found)), f"{library} {version}: {path} no longer has {word}"
+
+
+source_of = functools.cache(inspect.getsource)
+
+
+def test_transformers_still_keeps_the_conventions_that_have_no_name():
+    from qsdk._compat import transformers as compat
+
+    assert compat.is_conv1d(pytest.importorskip("transformers").pytorch_utils.Conv1D(2, 2))
+    assert compat.is_experts(tiny_moe("mixtral").model.layers[0].mlp.experts)
+    model = tiny_llama()
+    assert compat.fill(model, config=model.config, state_dict=model.state_dict()) is model
+
+
+def private_names(file):
+    """Those that it uses, and those that it defines."""
+    used, defined = set(), set()
+    for node in ast.walk(ast.parse(file.read_text())):
+        match node:
+            case ast.Attribute(value=ast.Name("self"), ctx=ast.Store()):
+                defined.add(node.attr)
+            case ast.Attribute():
+                used.add(node.attr)
+            case ast.Call(ast.Name("getattr" | "hasattr" | "setattr"), [_, ast.Constant(name), *_]):
+                used.add(name)
+            case ast.Constant(str(name)) if name in LISTED:
+                used.add(name)
+            case ast.ImportFrom() if not node.module.startswith("qsdk"):
+                used.update(node.module.split("."), (alias.name for alias in node.names))
+            case ast.FunctionDef():
+                defined.add(node.name)
+            case ast.Name(ctx=ast.Store()):
+                defined.add(node.id)
+    return [{name for name in names if re.match("_[a-zA-Z]", name)} for names in (used, defined)]
+
+
+def test_the_list_is_whole_and_no_other_file_of_the_core_has_such_a_name():
+    files = {file: private_names(file) for file in CORE.rglob("*.py")}
+    ours = set().union(*(defined for _, defined in files.values())) - LISTED | {"_replace", "_getframe"}  # Python's
+    for file, (used, defined) in files.items():
+        if file.parent.name == "_compat":
+            assert used - ours - LISTED == set(), file
+        else:
+            assert (used - ours) | (defined & LISTED) == set(), file
+    assert len(list(CORE.glob("_compat/[!_]*.py"))) <= 5

@@ -1,0 +1,61 @@
+"""The suite accuses every wrong backend, and no right one."""
+
+import hashlib
+
+import pytest
+
+from qsdk._conformance.cases import all_cases
+from qsdk._conformance.checks import run_case
+from qsdk._conformance.target import Target
+from support import register
+from wrong_backends import RIGHT, WRONG
+
+CASES = all_cases()
+# A stride through the list meets each kind of case early, and the slow ones come last.
+SPREAD = sorted(
+    (CASES[i] for i in sorted(range(len(CASES)), key=lambda i: i % 23)),
+    key=lambda case: (case.operator in ("compile", "export"), case.category == "model"),
+)
+
+
+def results(backend, cases):
+    register("candidate", backend)
+    target = Target("candidate")
+    return (run_case(case, target) for case in cases)
+
+
+def failures(backend, cases):
+    return (result for result in results(backend, cases) if result.status == "failed")
+
+
+@pytest.mark.parametrize("name", WRONG)
+@pytest.mark.slow
+def test_a_wrong_backend_is_caught_and_the_cause_named(name):
+    cls, words, start = WRONG[name]
+    first = []
+    for result in failures(cls(), sorted(SPREAD, key=lambda case: start not in case.id)):
+        first.append(result)
+        if words in result.message or len(first) == 30:
+            break
+    assert first, "not caught"
+    assert words in first[-1].message, first[0]
+
+
+@pytest.mark.parametrize("cls", RIGHT)
+@pytest.mark.slow
+def test_a_right_backend_is_not_accused_over_20_seeds(cls):
+    fixed = [case for case in CASES if case.category in ("dtype", "numerics", "model") or cls is RIGHT[0]]
+    drawn = [case for seed in range(20) for case in all_cases(seed=seed, random_count=25) if case.category == "random"]
+    ended = list(results(cls(), fixed + drawn))
+    assert [result for result in ended if result.status == "failed"] == []
+    assert sum(result.status == "passed" for result in ended) > len(ended) / 2  # declining is no way to pass
+
+
+def test_the_required_set_is_fixed_for_api_version_1():
+    ids = sorted(case.id for case in CASES if case.required)
+    assert (len(ids), hashlib.sha256("\n".join(ids).encode()).hexdigest()[:16]) == (1860, "14a19b8153088df8")
+
+
+def test_seeds_change_only_the_random_cases():
+    one, two = ({case.id for case in all_cases(seed=seed, random_count=10)} for seed in (1, 2))
+    assert len(CASES) > 1000 and one & two == {case.id for case in CASES} and len(one - two) == 10

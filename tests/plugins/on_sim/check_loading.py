@@ -1,0 +1,38 @@
+import pytest
+import torch
+
+import qsdk
+from support import relative_error, tiny_llama
+from writers import WRITERS, save_gguf, save_model
+
+pytestmark = pytest.mark.filterwarnings("ignore::qsdk.FallbackWarning")
+IDS = torch.arange(5)[None]
+
+
+@pytest.mark.parametrize("elsewhere", [None, "cpu", "disk"])
+@pytest.mark.parametrize("writer", [*WRITERS, save_gguf])
+def test_every_format_loads_onto_the_device_and_offloads(writer, elsewhere, tmp_path):
+    if writer is save_gguf:
+        save_gguf(tmp_path / "model.gguf", dense := tiny_llama())
+    else:
+        dense = save_model(tmp_path, writer)
+    places = {"model.layers": elsewhere} | dict.fromkeys(
+        ("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"), "sim:0"
+    )
+    model = qsdk.load_pretrained(tmp_path, device_map=places if elsewhere else None)
+    assert model.device.type == "sim"
+    for _ in range(2):
+        assert relative_error(model(IDS.to("sim")).logits.cpu(), dense(IDS).logits) < 1e-5
+    assert all(parameter.is_meta == bool(elsewhere) for parameter in model.model.layers.parameters())
+
+
+def test_a_prepared_model_saves_the_same_file(tmp_path):
+    tiny_llama(tied=True).save_pretrained(tmp_path / "dense")
+    for name, place in (("sim", None), ("cpu", "cpu")):
+        model = qsdk.load_pretrained(
+            tmp_path / "dense", device_map=place, quantize=qsdk.QuantizationConfig(embeddings=True)
+        )
+        assert bool(model.model.layers[0].mlp.up_proj.qweight.format.layout) == (name == "sim")
+        assert model.lm_head.codes is model.model.embed_tokens.codes
+        model.save_pretrained(tmp_path / name)
+    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("cpu", "sim")}) == 1
