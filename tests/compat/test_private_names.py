@@ -35,6 +35,7 @@ NAMES = {
             "register_pytree_node", "MappingKey", "tree_leaves", "tree_map", "tree_map_only",
         )),
         "torch:_weight_int4pack_mm_for_cpu", "torch:_convert_weight_to_int4pack", "torch:_weight_int4pack_mm",
+        "torch:_weight_int4pack_mm_with_scales_and_zeros", "torch:_C.DisableTorchFunction",  # the backends' own two
         "torch:Tensor._make_wrapper_subclass", "torch.autograd.forward_ad:_current_level",
         "torch._subclasses.fake_tensor:is_fake", "torch.utils._mode_utils:no_dispatch",
         "torch.utils.backend_registration:_setup_privateuseone_for_python_backend", "torch:random#_is_in_bad_fork",

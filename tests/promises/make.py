@@ -51,7 +51,7 @@ def pickles():
     adapted = peft.get_peft_model(
         torch.nn.Sequential(linear(dense)), peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
     ).base_model.model
-    experts = qsdk.quantize_model(tiny("gpt_oss", num_local_experts=3)).model.layers[0].mlp.experts
+    experts = qsdk.quantize_model(tiny("mixtral", num_local_experts=3)).model.layers[0].mlp.experts
     calls = {
         "linear": (linear(dense), (x,)),
         "linear_int8_activations": (linear(dense, "int4", symmetric=False, activations="int8"), (x.sign() * 127,)),

@@ -6,9 +6,9 @@ import multiprocessing
 import re
 import statistics
 import tempfile
-from collections.abc import Callable, Sequence
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,6 @@ SHAPES = {
         "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "tie_word_embeddings": True,
     }
 }  # fmt: skip
-_ready: dict[str, engines.Measure] = {}  # in a library's own process
 
 
 @dataclass
@@ -49,41 +48,46 @@ def bench_model(shape: str, libraries: Sequence[str], job: engines.Job, rounds: 
         Path(folder, "config.json").write_text(json.dumps({**config, "quantization_config": None}))
         workers = {}
         for name in libraries:
-            worker = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
-            if not (note := _ask(worker, name, _set_up, Path(folder), job, torch.get_num_threads())):
-                workers[name] = worker
+            ours, theirs = multiprocessing.Pipe()
+            arguments = (theirs, name, Path(folder), job, torch.get_num_threads())
+            process = multiprocessing.get_context("spawn").Process(target=_serve, args=arguments, daemon=True)
+            process.start()
+            stack.callback(process.kill)
+            theirs.close()
+            if not (note := _ask(ours, name)):
+                workers[name] = ours
             elif name.startswith(QSDK):
                 raise BackendError(f"{name} could not run this model: {note}")
             timings[name].note = note
-        turns = [[_ask(worker, name, _measure) for name, worker in workers.items()] for _ in range(rounds)]
+        turns = [[_ask(worker, name) for name, worker in workers.items()] for _ in range(rounds)]
     for name, runs in zip(workers, zip(*turns, strict=True), strict=True):
         decode, prefill, peak = (statistics.median(column) for column in zip(*runs, strict=True))
         timings[name] = ModelTiming(name, round(decode, 2), round(prefill, 1), round(peak / 1e6) or None)
     return list(timings.values())
 
 
-def _ask(worker: ProcessPoolExecutor, name: str, work: Callable[..., Any], *arguments: Any) -> Any:
+def _ask(connection: Connection, name: str) -> Any:
     try:
-        return worker.submit(work, name, *arguments).result()
-    except BrokenExecutor:
+        connection.send("go")
+        return connection.recv()
+    except (EOFError, ConnectionError):
         raise BackendError(f"the process running {name} died") from None
 
 
-def _set_up(name: str, folder: Path, job: engines.Job, threads: int) -> str:
-    """Gives the reason, if this library cannot run."""
+def _serve(connection: Connection, name: str, folder: Path, job: engines.Job, threads: int) -> None:
+    """It first answers with why the library cannot run, if so. Then with both speeds, and the peak memory or 0."""
     torch.set_num_threads(threads)
+    connection.recv()
     try:
-        _ready[name] = engines.ENGINES[name](folder, job)
+        measure, status = engines.ENGINES[name](folder, job), Path("/proc/self/status")
     except Exception as error:
-        return why_absent(error)
+        return connection.send(why_absent(error))
     release_freed_memory()
     with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    return ""
-
-
-def _measure(name: str) -> tuple[float, float, int]:
-    """Both speeds, then the peak memory in bytes, or 0 where the system does not say."""
-    speeds, status = _ready[name](), Path("/proc/self/status")
-    wait_until_idle()
-    return *speeds, 1024 * sum(map(int, re.findall(r"VmHWM:\s*(\d+)", status.read_text() if status.exists() else "")))
+    connection.send("")
+    while connection.recv():
+        speeds, peak = measure(), re.search(r"VmHWM:\s*(\d+)", status.read_text() if status.exists() else "")
+        wait_until_idle()
+        connection.send((*speeds, 1024 * int(peak[1]) if peak else 0))
+    return None

@@ -150,7 +150,4 @@ class BackendStatus:
 
 def list_backends() -> list[BackendStatus]:
     """Every installed backend, with whether it runs on this machine and why not."""
-    return [
-        BackendStatus(entry.name, entry.device_type, entry.package, not entry.problem(), entry.problem())
-        for entry in registry().entries
-    ]
+    return [BackendStatus(e.name, e.device_type, e.package, not e.problem(), e.problem()) for e in registry().entries]

@@ -82,16 +82,14 @@ def _dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     return named  # type: ignore[return-value]
 
 
-def _options(quantize: object) -> QuantizationConfig | None:
+def _options(quantize: Any) -> QuantizationConfig | None:
     if quantize is None or isinstance(quantize, QuantizationConfig):
         return quantize
     if isinstance(quantize, str):
         return QuantizationConfig(quantize)
     if type(quantize).__name__ == "BitsAndBytesConfig":  # so that a script written for it needs no other change
-        given: Any = quantize
-        return QuantizationConfig(
-            given.bnb_4bit_quant_type if given.load_in_4bit else "int8", skip=given.llm_int8_skip_modules
-        )
+        scheme = quantize.bnb_4bit_quant_type if quantize.load_in_4bit else "int8"
+        return QuantizationConfig(scheme, skip=quantize.llm_int8_skip_modules)
     raise InvalidTypeError(f"quantize must be a scheme's name or a qsdk.QuantizationConfig, not {quantize!r}")
 
 
@@ -115,7 +113,8 @@ def load_checkpoint(
 
     model, options = build_model(checkpoint, dtype or checkpoint.dtype, **options)
     plan = plan_loading(model, checkpoint, TransformersNames(model))
-    for name, reason in list(plan.skipped.items())[:1]:
+    if plan.skipped:
+        name, reason = next(iter(plan.skipped.items()))
         warn(f"{len(plan.skipped)} quantized layers, such as {name}, are decoded to dense weights, because {reason}")
     if quantize:
         tie_now(model)
