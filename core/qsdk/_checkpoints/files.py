@@ -11,7 +11,7 @@ from qsdk._errors import CheckpointError, InvalidTypeError, NotFoundError, requi
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 _INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 _SUFFIXES = (".gguf", ".pt", ".safetensors", ".bin")
-# In order of preference. A folder often holds other tensors too, so only the first match is read.
+# In order of preference, the suffixes too. A folder often holds other tensors too, so only the first match is read.
 _WEIGHTS = ("model.safetensors", _INDEXES[0], "pytorch_model.bin", _INDEXES[1], *(f"*{end}" for end in _SUFFIXES))
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.)")

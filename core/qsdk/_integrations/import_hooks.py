@@ -8,13 +8,11 @@ import warnings
 from types import ModuleType
 from typing import Any
 
+_QUANTIZER, _PEFT = "qsdk._integrations.transformers.quantizer", "qsdk._integrations.peft"
 # their module -> ours, which registers itself when it is imported
-_INTEGRATIONS = {
-    "transformers.quantizers.auto": "qsdk._integrations.transformers.quantizer",
-    "peft.tuners.lora.model": "qsdk._integrations.peft",
-}
+_INTEGRATIONS = {"transformers.quantizers.auto": _QUANTIZER, "peft.tuners.lora.model": _PEFT}
 # Pickles from the first release name these modules.
-_MOVED = dict(zip(("qsdk._models.hf_quantizer", "qsdk._models.lora"), _INTEGRATIONS.values(), strict=True))
+_MOVED = {"qsdk._models.hf_quantizer": _QUANTIZER, "qsdk._models.lora": _PEFT}
 
 
 def _join(theirs: str) -> None:

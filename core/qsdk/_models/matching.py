@@ -31,9 +31,9 @@ def plan_loading(
     tensors = {name: tensor for name, tensor in checkpoint.dense.items() if name.removesuffix(".bias") not in in_stacks}
     packed, dense, decoded = [], {}, {}
     for name, layer in checkpoint.layers.items():
-        key, converted = names(f"{name}.weight")
         if name in in_stacks:
             continue
+        key, converted = names(f"{name}.weight")
         if isinstance(layer, StoredStack) or key not in names.expected or (key in given and not converted):
             if whole:
                 complain(layer.origin.error(_NO_PLACE))
