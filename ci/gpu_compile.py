@@ -1,18 +1,24 @@
 """Compiles the Triton kernels for GPUs that are not here, through the backends' own launch code.
 
     python ci/gpu_compile.py [--all] [TARGET ...]
+    python ci/gpu_compile.py --cost sm_90
 
-It fails on register spills, on shared memory over the target's limit, and on a tensor-core kernel with no matrix
-instruction. Every shipped tile is compiled, with the formats taking turns; --all compiles each with every format.
+It fails on register spills, on a tile that does not fit the target's shared memory, and on a product for the matrix
+units that has no matrix instruction, or whose weights reach them through shared memory when they need not.
+Every shipped tile is compiled, with the formats taking turns; --all compiles each with every format.
 The target xpu needs triton-xpu in place of triton.
+
+--cost counts the main loop's instructions for a weight, at 16 rows of bfloat16, and ends with a line of JSON.
 """
 
 import dataclasses
+import json
 import re
 import subprocess
 import sys
 import tempfile
 import types
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,7 +28,8 @@ from triton.backends.compiler import GPUTarget
 
 from qsdk._conformance.recipes import recipe_format
 from qsdk._spec.weight import empty_weight
-from qsdk_backends._triton.backend import Gpu, TritonBackend
+from qsdk_backends._triton.backend import TritonBackend
+from qsdk_backends._triton.gpu import Gpu
 from qsdk_backends._triton.launch import Launch
 from qsdk_backends.cuda.backend import CudaBackend, nvidia_gpu
 from qsdk_backends.rocm.backend import RocmBackend, amd_gpu
@@ -33,8 +40,9 @@ SHARED_MEMORY = {
     "sm_75": 64, "sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99,
     "gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64, "xpu": 64,
 }  # fmt: skip
-FUSED = ("nf4", "gptq", "int4", "int8-asym", "q4_k", "int2", "mxfp4", "bnb")
-DECODED = ("q6_k", "vptq-everything", "int3", "vptq")
+FUSED = ("nf4", "gptq", "int4", "int8-asym", "q4_k", "int2", "mxfp4", "bnb", "q6_k", "int3", "q5_0")
+DECODED = ("vptq-everything", "vptq")
+COST_LIMITS = {"int4": 4.0, "nf4": 5.5, "q4_k": 5.5, "q6_k": 7.0}  # on sm_90
 MATRIX_INSTRUCTIONS = {"ptx": r"mma\.", "amdgcn": r"v_mfma|v_wmma", "llir": r"matrix_mad|MatrixMultiplyAccumulate"}
 _run = Launch.run
 
@@ -71,23 +79,48 @@ def resources(compiled: Any) -> tuple[str, int]:
     return registers, int(spilled)
 
 
-def faults(compiled: Any, target: str) -> Iterator[str]:
+def main_loop(compiled: Any) -> list[str]:
+    """The opcodes of the innermost loop that holds a matrix instruction, from NVIDIA's machine code."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        text = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
+    opcodes: list[str] = []
+    labels, loops = {}, []
+    for line in text.splitlines():
+        if label := re.match(r"(\.L\w+):", line):
+            labels[label[1]] = len(opcodes)
+        elif instruction := re.match(r"\s+/\*\w+\*/\s+(?:@\S+ )?([\w.]+)[^(]*(?:\((\.L\w+)\))?", line):
+            opcodes.append(instruction[1])
+            if instruction[2] in labels:  # a branch back
+                loops.append(opcodes[labels[instruction[2]] :])
+    return min((loop for loop in loops if any("MMA" in opcode for opcode in loop)), key=len)
+
+
+def faults(launch: Launch, compiled: Any) -> Iterator[str]:
     if spilled := resources(compiled)[1]:
         yield f"spills ({spilled})"
-    if compiled.metadata.shared > SHARED_MEMORY[target] * 1024:
-        yield "too much shared memory"
-    code = next(kind for kind in MATRIX_INSTRUCTIONS if kind in compiled.asm)
-    if compiled.name == "matmul" and not re.search(MATRIX_INSTRUCTIONS[code], compiled.asm[code]):
-        yield "no matrix instruction"
+    block = launch.arguments[-1]
+    if compiled.name == "product" and block.kernel == "matmul":
+        code = next(kind for kind in MATRIX_INSTRUCTIONS if kind in compiled.asm)
+        if not re.search(MATRIX_INSTRUCTIONS[code], compiled.asm[code]):
+            yield "no matrix instruction"
+        elif block.width < 32 and re.search(
+            r"= ttg.local_alloc %.*\(tensor<(\d+x)?" + weights_of(block), compiled.asm["ttgir"]
+        ):
+            yield "the weights pass through shared memory"
+
+
+def weights_of(block: Any) -> str:
+    return f"{block.outputs.value}x{block.columns.value}x"
+
+
+def weight_of(recipe: str, experts: int = 0) -> Any:
+    return empty_weight(dataclasses.replace(recipe_format(recipe, 4096, 4096), experts=experts), torch.float32, "meta")
 
 
 def calls(backend: TritonBackend, turn: int, everything: bool) -> Iterator[str]:
     """Makes calls on the meta device, and names each once it is made."""
-
-    def weight_of(recipe: str, experts: int = 0) -> Any:
-        return empty_weight(
-            dataclasses.replace(recipe_format(recipe, 4096, 4096), experts=experts), torch.float32, "meta"
-        )
 
     def some(recipes: tuple[str, ...]) -> Iterator[str]:
         nonlocal turn
@@ -96,10 +129,10 @@ def calls(backend: TritonBackend, turn: int, everything: bool) -> Iterator[str]:
             yield recipes[turn % len(recipes)]
 
     for tile in backend.table(weight_of("nf4")):
-        dtypes = (torch.bfloat16, torch.float16, torch.float32)[: 2 + (tile.kernel == "gemv")]
+        dtypes = (torch.bfloat16, torch.float16, torch.float32)[2 * (not tile.up_to) : 2 + (tile.kernel == "gemv")]
         for recipe in some(FUSED):
             dtype = dtypes[turn // 3 % len(dtypes)]
-            x = torch.empty(min(tile.up_to, 4096), 4096, dtype=dtype, device="meta")
+            x = torch.empty(min(max(1, tile.up_to), 4096), 4096, dtype=dtype, device="meta")
             backend.matmul(x, weight_of(recipe), x[0])
             yield f"{recipe}, {len(x)} rows, {dtype}"
     for recipe in some(FUSED):
@@ -115,35 +148,70 @@ def calls(backend: TritonBackend, turn: int, everything: bool) -> Iterator[str]:
         yield f"{recipe}, dense product"
 
 
-def check(name: str, everything: bool = False) -> int:
-    """The number of kernels with a fault."""
+def compile_only(name: str) -> tuple[TritonBackend, list[tuple[Launch, Any]]]:
+    """A backend for the target, and the list to which its launches go, compiled, in place of running."""
     backend, target = backend_for(name)
     answers = {"get_current_device": name, "get_current_stream": 0, "get_current_target": target}
     driver = types.SimpleNamespace(**{key: lambda *_, value=value: value for key, value in answers.items()})
     triton.runtime.driver.set_active(driver)
-    fresh: list[Any] = []
-    seen: set[str] = set()
+    launched = []
 
-    def compile_only(self: Launch, warmup: bool = True) -> None:
-        fresh.append(_run(self, warmup))
+    def run(launch: Launch, warmup: bool = True) -> None:
+        compiled, limit = _run(launch, warmup), SHARED_MEMORY[name] * 1024
+        if compiled.metadata.shared > limit:
+            if launch.stages <= 2:
+                sys.exit(f"{name} has too little shared memory for {launch.arguments[-2:]}")
+            raise triton.OutOfResources(compiled.metadata.shared, limit, "shared memory")
+        launched.append((launch, compiled))
 
-    Launch.run, failures = compile_only, 0  # type: ignore[method-assign]
+    Launch.run = run  # type: ignore[method-assign,assignment]
+    return backend, launched
+
+
+def check(name: str, everything: bool = False) -> int:
+    """The number of kernels with a fault."""
+    backend, launched = compile_only(name)
+    seen, failures = set(), 0
     for call in calls(backend, list(SHARED_MEMORY).index(name), everything):
-        for compiled in (compiled for compiled in fresh if compiled.hash not in seen):
-            found = list(faults(compiled, name))
+        for launch, compiled in (each for each in launched if each[1].hash not in seen):
+            found = list(faults(launch, compiled))
             usage = f"{resources(compiled)[0]} registers, {compiled.metadata.shared} bytes shared"
             print(f"{name} {compiled.name} ({call}): {usage}", *(f"FAULT: {fault}" for fault in found), flush=True)
             failures += bool(found)
             seen.add(compiled.hash)
-        fresh.clear()
+        launched.clear()
     return failures
 
 
+def cost(name: str) -> None:
+    """Every instruction of the loop counts, loads and barriers too, over the weights that a thread has in one turn."""
+    if not name.startswith("sm_") or name == "sm_75":
+        sys.exit("--cost reads NVIDIA's machine code for matrix units; name a target from sm_80 on")
+    (backend, launched), costs = compile_only(name), {}
+    for recipe in COST_LIMITS:
+        backend.matmul(torch.empty(16, 4096, dtype=torch.bfloat16, device="meta"), weight_of(recipe), None)
+        launch, compiled = [each for each in launched if each[1].name == "product"][-1]
+        block, opcodes = launch.arguments[-1], main_loop(compiled)
+        weights = (block.outputs * block.columns * block.slices).value // (32 * launch.warps)
+        costs[recipe] = round(len(opcodes) / weights, 2)
+        commonest = Counter(opcode.split(".")[0] for opcode in opcodes).most_common(8)
+        print(f"{recipe}: {len(opcodes)} instructions for {weights} weights;", *(f"{n} {op}" for op, n in commonest))
+    print(json.dumps(costs))
+    if name == "sm_90" and (over := [recipe for recipe in costs if costs[recipe] > COST_LIMITS[recipe]]):
+        sys.exit(f"over the limit: {', '.join(over)}")
+
+
 def main(*arguments: str) -> None:
-    names = [name for name in arguments if name != "--all"] or [name for name in SHARED_MEMORY if name != "xpu"]
+    names = [name for name in arguments if name not in ("--all", "--cost")]
+    if strange := set(names) - set(SHARED_MEMORY):
+        sys.exit(f"there is no target {min(strange)}; the targets are {', '.join(SHARED_MEMORY)}")
     print(f"Triton {triton.__version__}")
+    if "--cost" in arguments:
+        return cost(names[0] if names else "sm_90")
+    names = names or [name for name in SHARED_MEMORY if name != "xpu"]
     if failures := sum(check(name, "--all" in arguments) for name in names):
         sys.exit(f"{failures} kernels have faults")
+    return None
 
 
 if __name__ == "__main__":

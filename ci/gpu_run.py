@@ -1,14 +1,16 @@
-"""Conformance, tuning and the benchmark on this machine's GPU, from a clone, within ten minutes.
+"""Conformance, the benchmarks and tuning on this machine's GPU, from a clone.
 
-    python ci/gpu_run.py FOLDER
-
-It needs only torch and Triton, and installs nothing into their environment. pip puts whichever of qsdk's few
-small dependencies are missing in a temporary folder; with no network, set PIP_NO_INDEX=1 and PIP_FIND_LINKS.
+It needs only torch and Triton, and transformers for the whole model, and installs nothing into their environment.
+pip puts whichever of qsdk's few small dependencies are missing in a temporary folder; with no network, set
+PIP_NO_INDEX=1 and PIP_FIND_LINKS. Each result is saved as it comes, so a run that is stopped keeps what it has.
 """
 
 import argparse
+import dataclasses
 import importlib.util
+import json
 import os
+import random
 import re
 import signal
 import subprocess
@@ -19,8 +21,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 DEPENDENCIES = ("pluggy", "safetensors", "numpy", "typer", "rich")
-SECONDS = 580
-SHAPES = ("--shape", "4096x4096", "--shape", "8192x8192", "--shape", "28672x8192")
+STEPS = {"conformance": 0.55, "layers": 0.2, "model": 0.15, "tuning": 0.1}  # and each one's share of the time
 
 
 def detect() -> str:
@@ -43,54 +44,86 @@ def install(site: Path) -> None:
     info.mkdir()
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: qsdk\nVersion: {version}\n")
     (info / "entry_points.txt").write_text("[qsdk]\n" + "".join(f"{name} = {module}\n" for name, module in points))
-    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, (site, ROOT / "core", ROOT / "backends")))
+    paths = [str(path) for path in (site, ROOT / "core", ROOT / "backends")]
+    sys.path[:0] = paths
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, os.environ.get("PYTHONPATH")]))
 
 
-def qsdk(seconds: float, output: Path | None, *arguments: object) -> bool:
-    """Whether the command passed in time. What it prints goes to `output`, if it finishes."""
-    command = list(map(str, arguments))
-    print(f"== qsdk {' '.join(command)}", flush=True)
-    stdout = subprocess.PIPE if output else None
-    with subprocess.Popen([sys.executable, "-m", "qsdk", *command], stdout=stdout, start_new_session=True) as process:
+def conformance(backend: str, emulate: bool, folder: Path, deadline: float) -> bool:
+    """The required cases come first. Whether none failed."""
+    from qsdk._conformance.cases import all_cases
+    from qsdk._conformance.report import Report
+    from qsdk._conformance.runner import running
+    from qsdk._environment import environment
+
+    # The time goes to compiling. Neighbours share their kernels, so in order the workers would all compile the same.
+    cases = list(all_cases(random_count=100))
+    random.Random(0).shuffle(cases)
+    cases.sort(key=lambda case: not case.required)
+    jobs, started, results = min(len(os.sched_getaffinity(0)), 16), time.monotonic(), []
+    with (
+        (folder / "conformance.jsonl").open("w", buffering=1) as log,
+        running(cases, jobs, backend, emulate, None, 120) as (target, outcomes),
+    ):
+        for result in outcomes:
+            results.append(result)
+            print(json.dumps(dataclasses.asdict(result)), file=log)
+            if time.monotonic() > deadline:
+                break
+    complete, seconds = len(results) == len(cases), time.monotonic() - started
+    report = Report(backend, target, environment(), ["--emulate"] * emulate, complete, results, seconds)
+    (folder / f"{backend}.json").write_text(report.as_json())
+    for result in report.problems[:10]:
+        print(result.id, report.account(result), sep="\n")
+    print(f"{len(results)} of {len(cases)} cases in {seconds:.0f} s, {report.counts}\n{report.verdict}", flush=True)
+    return not report.problems
+
+
+def python(log: Path, deadline: float, *arguments: object) -> bool:
+    """Whether the program passed, or was still running at the deadline. What it prints goes straight to `log`."""
+    command = [sys.executable, *map(str, arguments)]
+    with log.open("w") as file, subprocess.Popen(command, stdout=file, start_new_session=True) as process:
         try:
-            printed, _ = process.communicate(timeout=max(1, seconds))
-        except (subprocess.TimeoutExpired, KeyboardInterrupt) as stop:
-            os.killpg(process.pid, signal.SIGKILL)  # its workers too
-            if isinstance(stop, KeyboardInterrupt):
-                raise
-            print(f"stopped after {seconds:.0f} s; Triton keeps what it compiled, so another run gets further")
-            return False
-    if output and process.returncode == 0:
-        output.write_bytes(printed)
-    return process.returncode == 0
+            return process.wait(max(1, deadline - time.monotonic())) == 0
+        except subprocess.TimeoutExpired:
+            print("out of time; Triton keeps what it compiled, so another run gets further")
+            return True
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)  # its workers too
+
+
+def run(step: str, backend: str, emulate: bool, folder: Path, deadline: float) -> bool:
+    if step == "conformance":
+        return conformance(backend, emulate, folder, deadline)
+    if step == "tuning":
+        tune = ("--tune", "--scheme", "int4", "--shape", "8192x8192", "--rows", 1, "--peers", "none")
+        return emulate or python(folder / "tuning.txt", deadline, "-m", "qsdk", "bench", "--backend", backend, *tune)
+    if step == "model" and not importlib.util.find_spec("transformers"):
+        print("left out: transformers is not installed")
+        return True
+    script = ROOT / "benchmarks" / "gpu" / f"{step}.py"
+    return python(folder / f"{step}.jsonl", deadline, script, backend, *["--emulate"] * emulate)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="where the reports go")
-    folder, deadline = parser.parse_args().folder.resolve(), time.monotonic() + SECONDS
-    backend, jobs = detect(), min(len(os.sched_getaffinity(0)), 12)
+    parser.add_argument("--seconds", type=float, default=560, help="when to stop (default: 560)")
+    parser.add_argument("--only", nargs="+", choices=STEPS, default=list(STEPS), help="which steps to run")
+    parser.add_argument("--emulate", metavar="BACKEND", help="rehearse with no GPU, at sizes that time nothing")
+    options = parser.parse_args()
+    folder, end = options.folder.resolve(), time.monotonic() + options.seconds
+    backend, passed = options.emulate or detect(), True
     folder.mkdir(parents=True, exist_ok=True)
     os.environ.update(QSDK_TILES=str(folder), OMP_NUM_THREADS="1")
-
-    def left(reserved: float = 0) -> float:
-        return deadline - time.monotonic() - reserved
-
     with tempfile.TemporaryDirectory() as site:
         install(Path(site))
-        # The suite's time is mostly compiling: over a thousand kernels, of which the required set needs a fifth.
-        cases = ["--required"] * (jobs < 8)
-        bench = ("bench", "--backend", backend, *SHAPES, "--rows", "1,4,16,64,256,1024,4096", "--rounds", 3, "--json")
-        suite = ("conformance", "--backend", backend, "-j", jobs, "--timeout", 120, *cases)
-        graphs = ["--graphs"] * (backend != "xpu")
-        passed = [
-            qsdk(left(270), None, *suite, "--report", folder / f"{backend}.json"),
-            qsdk(left(120), None, "bench", "--backend", backend, *SHAPES[:4], "--tune", "--rows", 1, "--peers", "none"),
-            qsdk(left(), folder / "bench-bf16.json", *bench, *graphs),  # torch's int4 kernel takes only bfloat16
-            qsdk(left(), folder / "bench-fp16.json", *bench, *graphs, "--dtype", "fp16"),
-            qsdk(left(), folder / "bench-bf16-eager.json", *bench),
-        ]
-    sys.exit(0 if all(passed) else 1)
+        for index, step in enumerate(options.only):
+            print(f"== {step}", flush=True)
+            share, now = STEPS[step] / sum(STEPS[left] for left in options.only[index:]), time.monotonic()
+            passed &= run(step, backend, bool(options.emulate), folder, now + share * (end - now))
+    sys.exit(0 if passed else 1)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,13 @@ import re
 import shutil
 
 OLDEST = (3, 4)  # what torch 2.8 brings; the oldest that is checked is 3.6
+NARROW_DOTS = (3, 6)  # from here on, the matrix units take fewer than 16 rows
+
+
+def version() -> tuple[int, ...]:
+    import triton
+
+    return tuple(map(int, re.findall(r"\d+", triton.__version__)[:2]))
 
 
 def why_no_triton(package: str) -> str | None:
@@ -14,7 +21,7 @@ def why_no_triton(package: str) -> str | None:
         return f"Triton is not installed; torch's GPU builds for Linux bring it, as the package {package}"
     import triton
 
-    if tuple(map(int, re.findall(r"\d+", triton.__version__)[:2])) < OLDEST:
+    if version() < OLDEST:
         return f"Triton {triton.__version__} is too old; it needs {'.'.join(map(str, OLDEST))} or later"
     return None
 

@@ -1,15 +1,19 @@
 """A weight as the kernels take it: `w`, its tensors and sizes, and `F`, the constants that are compiled in."""
 
+import dataclasses
 import functools
+import math
 from collections import namedtuple
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from triton.language import constexpr
 
 from qsdk.backend import TILE, CodebookFormat, Format, GroupedFormat, QuantizedWeight
 
 MAX_SIDE = 2**30  # leaves a block's 32-bit row and column numbers room to run past the end
+RUN = 32  # columns that one thread decodes together
 
 # A grouped weight's permutation is applied to x, before any kernel.
 _Grouped = namedtuple("_Grouped", [*GroupedFormat.part_names[:-1], "n", "k"])  # type: ignore[misc]
@@ -26,8 +30,12 @@ class Constants:
     group: int = 0
     super_size: int = 0
     zero_point: int = 0
-    shifted: bool = False  # `word_terms` gives a shift that may not be zero
+    piece: int = 0  # columns of a run of 32 that always share a group
+    shifted: bool = False  # `run_terms` gives a shift that may not be zero
     tiled: bool = True  # or else oneDNN's layout: codes are [N, words], and the rest [groups, N]
+    nibbles: bool = False  # `nibbles.py` can decode it
+    inside: bool = False  # no block of this launch reaches past the weight
+    ptx: bool = False  # the GPU has the instructions of `ptx.py`
     codebooks: int = 0
     vector_length: int = 0
     index_bits: int = 0
@@ -37,9 +45,22 @@ class Constants:
     outlier_bits: int = 0
 
     @property
-    def whole_words(self) -> bool:
-        """Whether the fused kernels take it: no code crosses a word, and no group ends inside one."""
-        return self.bits in (2, 4, 8) and self.group % (32 // self.bits) == 0
+    def fused(self) -> bool:
+        """Whether the fused kernels take it."""
+        return self.piece >= 4
+
+
+@dataclass(frozen=True)
+class Block:
+    """What of a tile is compiled in, and how this GPU and call use it."""
+
+    kernel: str
+    outputs: int
+    columns: int
+    rows: int
+    slices: int
+    width: int  # of `sums.dealt`
+    arranged: bool  # x has been through `kernels.arrange`
 
 
 @functools.lru_cache(maxsize=4096)
@@ -54,7 +75,32 @@ def constants(format: Format) -> Constants:
     )
     shifted = not format.table or format.zeros or format.offsets
     tiled = len(format.parts["codes"].shape) > 2
-    return Constants(format.kind, format.scale_type, format.bits, group, super_size, format.zero_point, shifted, tiled)
+    piece = math.gcd(group, super_size, RUN)
+    nibbles = (
+        format.bits == 4
+        and piece >= 8
+        and not format.offsets
+        and not (format.table and format.zeros)
+        and format.zero_point < 16
+    )
+    return Constants(
+        format.kind,
+        format.scale_type,
+        format.bits,
+        group,
+        super_size,
+        format.zero_point,
+        piece,
+        shifted,
+        tiled,
+        nibbles,
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def compiled_in(record: Any) -> Any:
+    """For a kernel, where a shape or an unrolled loop takes no plain int."""
+    return dataclasses.replace(record, **{name: constexpr(value) for name, value in vars(record).items()})
 
 
 def tiled_outputs(format: Format) -> int:

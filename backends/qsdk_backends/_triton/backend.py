@@ -3,31 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 import triton
 from torch import Tensor
 
 from qsdk.backend import Backend, Call, QuantizedWeight
-from qsdk_backends._triton import launch, tiles
+from qsdk_backends._triton import NARROW_DOTS, launch, tiles, version
 from qsdk_backends._triton.arguments import MAX_SIDE, constants, tiled_outputs
+from qsdk_backends._triton.gpu import Gpu
 from qsdk_backends._triton.replay import replayer
+
+Result = TypeVar("Result")
 
 FLOAT32_ROWS = 16  # matrix units would round float32 inputs, so those take gemv up to here, and then the BLAS
 ROUTED_ROWS = 64  # each reads its expert anew, so beyond this, or two an expert, one product for each expert reads less
-
-
-@dataclass(frozen=True)
-class Gpu:
-    name: str
-    architecture: str
-    units: int  # multiprocessors
-    bfloat16: bool = True
-    unsupported: str | None = None  # why the kernels cannot run on it
 
 
 class TritonBackend(Backend):
@@ -63,7 +57,7 @@ class TritonBackend(Backend):
         if max(*call.format.shape, call.rows) > MAX_SIDE:
             return "N, K and the number of rows may each be at most 2**30"
         if call.kernel == "matmul_experts":
-            if not constants(call.format).whole_words or tiled_outputs(call.format) > MAX_SIDE:
+            if not constants(call.format).fused or tiled_outputs(call.format) > MAX_SIDE:
                 return "the stack has no fused kernel"
             if call.rows > max(ROUTED_ROWS, 2 * call.format.experts):
                 return "with this many rows, experts share their reads"
@@ -79,13 +73,9 @@ class TritonBackend(Backend):
         if self._lacks(x.dtype, weight.device):
             return self.matmul(x.float(), weight, None if bias is None else bias.float()).to(x.dtype)
         with self._on(weight.device):
-            if weight.format.permuted:
-                x = x.index_select(1, weight.tensors["permutation"])
-            if tile := self.tile(weight, x.dtype, len(x)):
-                # A tile tuned on one format may need more shared memory on another than the device has.
-                with contextlib.suppress(triton.OutOfResources):
-                    return launch.fused(x, weight, bias, tile, self.gpu(weight.device).units).run()
-            return launch.dense(x, weight, bias)
+            tile = self.tile(weight, x.dtype, len(x))
+            out = _fitting(tile, lambda tile: launch.fused(x, weight, bias, tile, self.gpu(weight.device)).run())
+            return launch.dense(x, weight, bias) if out is None else out
 
     gemv = matmul  # the tile table knows best at how many rows the kernels cross over
 
@@ -96,18 +86,22 @@ class TritonBackend(Backend):
             if weight.format.permuted:
                 orders = weight.tensors["permutation"][experts.clamp(0, weight.format.experts - 1)].long()
                 x = x.view(len(x), -1, x.shape[-1]).expand_as(orders).gather(2, orders)
-            return launch.routed(x, weight, experts, bias, self.table(weight)[0], self.gpu(weight.device).units)
+
+            def routed(tile: tiles.Tile) -> Tensor:
+                return launch.fused(x, weight, bias, tile, self.gpu(weight.device), experts).run()
+
+            tile = self.tile(weight, x.dtype, 1)
+            out = _fitting(tile, routed) if tile and tile.rows == 1 else None
+            return (routed(self.table(weight)[0]) if out is None else out).view(*experts.shape, -1)
 
     def bind(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
-        flat, device = x.view(-1, x.shape[-1]), weight.device
-        tile = self.tile(weight, x.dtype, len(flat))
-        if not tile or weight.format.permuted or weight.format.layout or self._lacks(x.dtype, device) or self.emulated:
+        flat, device, shape = x.view(-1, x.shape[-1]), weight.device, (*x.shape[:-1], weight.format.shape[0])
+        if weight.format.layout or self._lacks(x.dtype, device) or self.emulated:
             return None
-        try:
-            with self._on(device):
-                product = launch.fused(flat, weight, bias, tile, self.gpu(device).units)
-                run = replayer(product, (*x.shape[:-1], weight.format.shape[0]))
-        except triton.OutOfResources:
+        with self._on(device):
+            tile = self.tile(weight, x.dtype, len(flat))
+            run = _fitting(tile, lambda tile: replayer(launch.fused(flat, weight, bias, tile, self.gpu(device)), shape))
+        if run is None:
             return None
 
         def on_its_device(x: Tensor) -> Tensor:
@@ -127,7 +121,7 @@ class TritonBackend(Backend):
 
     def tile(self, weight: QuantizedWeight, dtype: torch.dtype, rows: int) -> tiles.Tile | None:
         """None for the dense product."""
-        if not constants(weight.format).whole_words:
+        if not constants(weight.format).fused:
             return None
         table = self.table(weight)
         if dtype == torch.float32:
@@ -138,7 +132,7 @@ class TritonBackend(Backend):
         gpu, family = key = self.gpu(weight.device), _family(weight)
         if key not in self._tables:
             tuned = None if self.emulated else tiles.read_tuned(tiles.tuned_file(gpu.name, family))
-            self._tables[key] = tuned or tiles.shipped(self.tile_file, gpu.architecture)
+            self._tables[key] = tuned or self._shipped(gpu)
         return self._tables[key]
 
     def tune(self, weights: Sequence[QuantizedWeight], dtype: torch.dtype) -> Iterator[str]:
@@ -148,14 +142,19 @@ class TritonBackend(Backend):
         gpu = self.gpu(device)
         if dtype == torch.float32 or self._lacks(dtype, device):
             raise ValueError(f"tune with {'bf16 or ' * gpu.bfloat16}fp16 input; the other types share those tiles")
-        if not constants(weights[0].format).whole_words:
+        if not constants(weights[0].format).fused:
             raise ValueError(f"there is nothing to tune: {weights[0].format} has no fused kernel")
-        with self._on(device):
-            table = yield from search(weights, dtype, tiles.shipped(self.tile_file, gpu.architecture), gpu.units)
         file = tiles.tuned_file(gpu.name, _family(weights[0]))
-        tiles.write_tuned(file, table)
-        self._tables[gpu, _family(weights[0])] = table
+        with self._on(device):
+            for line, table in search(weights, dtype, self._shipped(gpu), gpu):
+                tiles.write_tuned(file, table)
+                self._tables[gpu, _family(weights[0])] = table
+                yield line
         yield f"stored in {file}"
+
+    def _shipped(self, gpu: Gpu) -> tiles.Table:
+        table = tiles.shipped(self.tile_file, gpu.architecture)
+        return tuple(tile for tile in table if tile.kernel == "gemv" or tile.rows >= 16 or version() >= NARROW_DOTS)
 
     def _lacks(self, dtype: torch.dtype, device: torch.device) -> bool:
         """Then the kernels work in float32, and torch makes the one rounding."""
@@ -166,6 +165,15 @@ class TritonBackend(Backend):
         if self.emulated or device.index == self.runtime.current_device():
             return contextlib.nullcontext()
         return self.runtime.device(device.index)
+
+
+def _fitting(tile: tiles.Tile | None, use: Callable[[tiles.Tile], Result]) -> Result | None:
+    """Wider codes take more shared memory, so a tile may fit only with fewer stages, or not at all."""
+    while tile:
+        with contextlib.suppress(triton.OutOfResources):
+            return use(tile)
+        tile = dataclasses.replace(tile, stages=tile.stages - 1) if tile.stages > 1 else None
+    return None
 
 
 def _family(weight: QuantizedWeight) -> str:

@@ -5,6 +5,12 @@ import triton.language as tl
 
 
 @triton.jit
+def load_or(other, places, mask, INSIDE: tl.constexpr):
+    """`INSIDE` says that the mask is known to be true, which saves working it out."""
+    return tl.load(places) if INSIDE else tl.load(places, mask=mask, other=other)
+
+
+@triton.jit
 def locate(index, BITS: tl.constexpr):
     """The word of a stream in which a field starts, and the bit. `index * BITS` could overflow."""
     bit = index % 32 * BITS
@@ -16,6 +22,12 @@ def straddling(word, next_word, bit):
     """The 32 bits from `bit` on."""
     high = next_word.to(tl.uint32, bitcast=True) << 1 << (31 - bit)  # one shift by 32 would be undefined
     return (word.to(tl.uint32, bitcast=True) >> bit | high).to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def join4(first, second, third, fourth):
+    """Side by side in two new dimensions, [..., 2, 2], which stay in one thread."""
+    return tl.join(tl.join(first, third), tl.join(second, fourth))
 
 
 @triton.jit

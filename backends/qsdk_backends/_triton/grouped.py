@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from qsdk_backends._triton.bits import locate, real, straddling
+from qsdk_backends._triton.bits import join4, load_or, locate, real, straddling
+from qsdk_backends._triton.ptx import and_xor, shift_in
 
 
 @triton.jit
@@ -15,7 +16,7 @@ def _fetch(part, w, outputs, index, length, F: tl.constexpr, IS_CODES: tl.conste
         place = outputs.to(tl.int64) * length + index
     else:
         place = index.to(tl.int64) * w.n + outputs
-    return tl.load(part + place, mask=(outputs < w.n) & (index < length), other=0)
+    return load_or(0, part + place, (outputs < w.n) & (index < length), F.inside)
 
 
 @triton.jit
@@ -24,10 +25,17 @@ def _words(w, outputs, index, F: tl.constexpr):
 
 
 @triton.jit
-def _factor(part, wide_part, w, outputs, columns, F: tl.constexpr):
-    stored = _fetch(part, w, outputs, columns // F.group, (w.k - 1) // F.group + 1, F)
+def _by_group(part, w, outputs, pieces, SIZE: tl.constexpr, F: tl.constexpr):
+    """For a part with an entry for every SIZE columns. Column c is in piece `c // F.piece`."""
+    index = pieces if F.piece == SIZE else pieces.to(tl.uint32) // (SIZE // F.piece)
+    return _fetch(part, w, outputs, index, (w.k - 1) // SIZE + 1, F)
+
+
+@triton.jit
+def _factor(part, wide_part, w, outputs, pieces, F: tl.constexpr):
+    stored = _by_group(part, w, outputs, pieces, F.group, F)
     if F.super_size:
-        wide = _fetch(wide_part, w, outputs, columns // F.super_size, (w.k - 1) // F.super_size + 1, F)
+        wide = _by_group(wide_part, w, outputs, pieces, F.super_size, F)
         value = stored.to(tl.float32) * real(wide, F)
     else:
         value = real(stored, F)
@@ -35,12 +43,8 @@ def _factor(part, wide_part, w, outputs, columns, F: tl.constexpr):
 
 
 @triton.jit
-def _zero(w, outputs, columns, F: tl.constexpr):
-    if w.zeros is None:
-        value = F.zero_point * 1.0
-    else:
-        value = _fetch(w.zeros, w, outputs, columns // F.group, (w.k - 1) // F.group + 1, F).to(tl.float32)
-    return value
+def _zero(w, outputs, pieces, F: tl.constexpr):
+    return F.zero_point * 1.0 if w.zeros is None else _by_group(w.zeros, w, outputs, pieces, F.group, F).to(tl.float32)
 
 
 @triton.jit
@@ -61,40 +65,91 @@ def grouped_values(w, outputs, columns, F: tl.constexpr):
         codes = straddling(_words(w, outputs, word, F), _words(w, outputs, word + 1, F), bit)
     codes &= (1 << F.bits) - 1
     levels = codes.to(tl.float32) if w.table is None else _look_up(w.table, codes, F)
-    weights = (levels - _zero(w, outputs, columns, F)) * _factor(w.scales, w.super_scales, w, outputs, columns, F)
+    pieces = columns // F.piece
+    weights = (levels - _zero(w, outputs, pieces, F)) * _factor(w.scales, w.super_scales, w, outputs, pieces, F)
     if w.offsets is not None:
-        weights += _factor(w.offsets, w.super_offsets, w, outputs, columns, F)
+        weights += _factor(w.offsets, w.super_offsets, w, outputs, pieces, F)
     return weights
 
 
 @triton.jit
-def word_terms(w, expert, outputs, words, F: tl.constexpr):
-    """Whole words, for formats where no group ends inside one: their weights are `levels * scale + shift`.
+def run_words(w, outputs, runs, F: tl.constexpr):
+    """A run is 32 columns, which fill `F.bits` words at any width. Those words, each [outputs, runs, 1].
 
-    `outputs` is a column and `words` a row. `levels` has a third dimension, for the codes of a word.
-    `expert` picks a stack's table, and is otherwise 0.
+    Without that last dimension, Triton takes them for a matrix operand, and copies them four bytes at a time.
     """
-    PER_WORD: tl.constexpr = 32 // F.bits
-    codes = _words(w, outputs, words, F)
-    scale = _factor(w.scales, w.super_scales, w, outputs, words * PER_WORD, F)
-    zero = _zero(w, outputs, words * PER_WORD, F)
+    words = ()
+    for word in tl.static_range(F.bits):
+        words += (_words(w, outputs[:, None, None], runs[None, :, None] * F.bits + word, F),)
+    return words
 
-    # Joins keep a word's codes in one thread. A broadcast shift spreads them, and doubles the instructions.
-    codes = tl.join(codes, codes >> 16)
-    codes = tl.join(codes, codes >> 8)
-    if F.bits <= 4:
-        codes = tl.join(codes, codes >> 4)
-    if F.bits == 2:
-        codes = tl.join(codes, codes >> 2)
-    codes = tl.reshape(codes, (scale.shape[0], scale.shape[1], PER_WORD)) & ((1 << F.bits) - 1)
+
+@triton.jit
+def run_factors(w, outputs, runs, F: tl.constexpr):
+    """Scales, zeros and offsets, [outputs, runs, pieces]. A piece is a part of a run that no group ends in."""
+    outputs = outputs[:, None, None]
+    pieces = runs[None, :, None] * (32 // F.piece) + tl.arange(0, 32 // F.piece)[None, None, :]
+    offset = 0.0 if w.offsets is None else _factor(w.offsets, w.super_offsets, w, outputs, pieces, F)
+    return _factor(w.scales, w.super_scales, w, outputs, pieces, F), _zero(w, outputs, pieces, F), offset
+
+
+@triton.jit
+def _four_codes(words, INDEX: tl.constexpr, F: tl.constexpr):
+    """Codes `4 * INDEX` and on of each run, in the low bits."""
+    WORD: tl.constexpr = 4 * INDEX * F.bits // 32
+    BIT: tl.constexpr = 4 * INDEX * F.bits % 32
+    if BIT == 0:
+        codes = words[WORD]
+    elif F.ptx:
+        codes = shift_in(words[WORD], words[WORD + (BIT + 4 * F.bits > 32)], BIT)
+    else:
+        codes = straddling(words[WORD], words[WORD + (BIT + 4 * F.bits > 32)], BIT)
+    return codes
+
+
+@triton.jit
+def _moved(codes, INDEX: tl.constexpr, BIT: tl.constexpr, F: tl.constexpr):
+    """Code INDEX of four, at BIT, among other bits."""
+    return codes << (BIT - INDEX * F.bits) if INDEX * F.bits <= BIT else codes >> (INDEX * F.bits - BIT)
+
+
+@triton.jit
+def _spread(words, BIT: tl.constexpr, F: tl.constexpr):
+    """A register for each code of a run, which has the code at BIT, among other bits."""
+    # Joins keep a run's codes in one thread. A broadcast shift spreads them, and doubles the instructions.
+    fours = ()
+    for index in tl.static_range(8):
+        fours += (_four_codes(words, index, F),)
+    codes = tl.join(join4(fours[0], fours[2], fours[4], fours[6]), join4(fours[1], fours[3], fours[5], fours[7]))
+    return join4(_moved(codes, 0, BIT, F), _moved(codes, 1, BIT, F), _moved(codes, 2, BIT, F), _moved(codes, 3, BIT, F))
+
+
+@triton.jit
+def _raised(words, F: tl.constexpr):
+    """2 ** bits + code. As the top of a float's fraction, a code needs no conversion."""
+    BIT: tl.constexpr = 23 - F.bits
+    KEPT: tl.constexpr = (1 << F.bits) - 1 << BIT
+    EXPONENT: tl.constexpr = 127 + F.bits << 23
+    codes = _spread(words, BIT, F)
+    patterns = and_xor(codes, KEPT, EXPONENT) if F.ptx else codes & KEPT | EXPONENT
+    return patterns.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def run_terms(w, expert, outputs, runs, F: tl.constexpr):
+    """Whole runs in float32: their weights are `levels * scale + shift`.
+
+    `levels` is [outputs, runs, pieces, F.piece], and the others lack the last dimension. `expert` picks a stack's
+    table, and is otherwise 0.
+    """
+    words = run_words(w, outputs, runs, F)
+    scale, zero, offset = run_factors(w, outputs, runs, F)
     if w.table is None:
-        # As the top of a float's fraction, a code reads as 2 ** bits + code, and needs no conversion.
-        levels = (codes << (23 - F.bits) | (127 + F.bits) << 23).to(tl.float32, bitcast=True)
+        levels = _raised(words, F)
         zero += 1 << F.bits
     else:
-        levels = _look_up(w.table + (expert << F.bits), codes, F)
-
+        levels = _look_up(w.table + (expert << F.bits), _spread(words, 0, F) & (1 << F.bits) - 1, F)
     shift = -zero * scale
     if w.offsets is not None:
-        shift += _factor(w.offsets, w.super_offsets, w, outputs, words * PER_WORD, F)
-    return levels, scale, shift
+        shift += offset
+    return tl.reshape(levels, (scale.shape[0], scale.shape[1], scale.shape[2], F.piece)), scale, shift

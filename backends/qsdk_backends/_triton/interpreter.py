@@ -117,9 +117,46 @@ def _dot(original: Any, builder: Any, left: Any, right: Any, *rest: Any) -> Any:
     return original(builder, left, right, *rest)
 
 
+def _pick_bytes(low: Any, high: Any, choices: Any) -> Any:
+    if (choices & 0x8888).any():
+        raise KernelFault("prmt would spread a byte's sign")
+    both = low.astype(np.uint64) | high.astype(np.uint64) << 32
+    return sum((both >> (choices >> 4 * byte & 7).astype(np.uint64) * 8 & 0xFF) << 8 * byte for byte in range(4))
+
+
+def _pair(dtype: torch.dtype, high: Any, low: Any) -> Any:
+    return torch.from_numpy(np.stack([low, high], -1).view(np.float32)).to(dtype).view(torch.int32).numpy()[..., 0]
+
+
+def _pair_fma(dtype: torch.dtype, *operands: Any) -> Any:
+    """The decoders' products and sums are exact in float32, or so nearly that a second rounding changes nothing."""
+    a, b, c = (torch.from_numpy(operand[..., None].copy()).view(dtype).float() for operand in operands)
+    return (a * b + c).to(dtype).view(torch.int32).numpy()[..., 0]
+
+
+_PTX: dict[str, Callable[..., Any]] = {
+    "prmt.b32": _pick_bytes,
+    "lop3.b32": lambda value, kept, flipped: value & kept ^ flipped,
+    "shf.r.wrap.b32": lambda low, high, bit: (low | high.astype(np.uint64) << 32) >> bit,
+    "cvt.rn.bf16x2.f32": functools.partial(_pair, torch.bfloat16),
+    "cvt.rn.f16x2.f32": functools.partial(_pair, torch.float16),
+    "fma.rn.bf16x2": functools.partial(_pair_fma, torch.bfloat16),
+    "fma.rn.f16x2": functools.partial(_pair_fma, torch.float16),
+    "{": lambda value: value,  # `ptx.per_thread`
+}
+
+
+def _inline_asm(builder: Any, text: str, constraints: str, operands: Any, *rest: Any) -> Any:
+    result = _PTX[text.split()[0]](*np.broadcast_arrays(*(operand.data.view(np.uint32) for operand in operands)))
+    handle = TensorHandle(result.astype(np.uint32).view(np.int32), tl.int32)
+    return types.SimpleNamespace(get_result=lambda _: handle)
+
+
 def _as_buffers(value: Any) -> Any:
     if isinstance(value, tuple):
         return type(value)(*map(_as_buffers, value))
+    if dataclasses.is_dataclass(value):  # the interpreter's own constexpr lacks some operators
+        return types.SimpleNamespace(**{name: getattr(field, "value", field) for name, field in vars(value).items()})
     return _Buffer(value) if isinstance(value, torch.Tensor) else value
 
 
@@ -182,6 +219,7 @@ def install() -> None:
     _wrap(GridExecutor, "__call__", _run)
     InterpreterBuilder.get_bf16 = lambda builder, value: _to_bfloat16([value])
     InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store = _load, _store
+    InterpreterBuilder.create_inline_asm = _inline_asm
     InterpreterBuilder.create_atomic_rmw = InterpreterBuilder.create_atomic_cas = _atomic
     GridExecutor._init_args_hst = lambda executor, arguments, options: (arguments, options)
     GridExecutor._restore_args_dev = lambda *arguments: None

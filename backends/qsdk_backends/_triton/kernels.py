@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from qsdk_backends._triton.codebook import codebook_values
-from qsdk_backends._triton.grouped import grouped_values, word_terms
+from qsdk_backends._triton.grouped import grouped_values
+from qsdk_backends._triton.sums import dealt, lane_sums, load_inputs, unit_sums
 
 
 @triton.jit
@@ -16,7 +17,7 @@ def _values(w, outputs, columns, F: tl.constexpr):
 def _store(out, total, bias, rows, outputs, m, n, stride):
     if bias is not None:
         total += tl.load(bias + outputs, mask=outputs < n, other=0).to(tl.float32)
-    place = rows.to(tl.int64) * stride + outputs
+    place = tl.cast(rows, tl.int64) * stride + outputs
     tl.store(out + place, total.to(out.dtype.element_ty), mask=(rows < m) & (outputs < n))
 
 
@@ -33,75 +34,58 @@ def dequantize(w, order, out, first, n, F: tl.constexpr, OUTPUTS: tl.constexpr, 
     _store(out, weights, None, rows, columns, n, w.k, w.k)
 
 
-@triton.jit
-def _row_sums(x, w, expert, outputs, steps, F: tl.constexpr, COLUMNS: tl.constexpr):
-    """The row at `x` by a block of outputs, over this program's split of K."""
-    PER_WORD: tl.constexpr = 32 // F.bits
-    WORDS: tl.constexpr = COLUMNS // PER_WORD
-    total = tl.zeros((outputs.shape[0], WORDS), tl.float32)  # lanes are summed once, after the loop
-    for step in range(steps):
-        words = (tl.program_id(1) * steps + step) * WORDS + tl.arange(0, WORDS)
-        columns = words[:, None] * PER_WORD + tl.arange(0, PER_WORD)[None, :]
-        inputs = tl.load(x + columns, mask=columns < w.k, other=0).to(tl.float32)
-        levels, scale, shift = word_terms(w, expert, outputs[:, None], words[None, :], F)
-        total += tl.sum(levels * inputs[None, :, :], 2) * scale
-        if F.shifted:
-            total += shift * tl.sum(inputs, 1)[None, :]
-    return tl.sum(total, 1)
-
-
-@triton.jit(do_not_specialize=["m", "steps"])
-def gemv(x, w, bias, out, m, n, steps, F: tl.constexpr, OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr):
-    """One row of x by a block of outputs, over one split of K. `out` is [splits, m, n]."""
-    row, split = tl.program_id(0) % m, tl.program_id(1)
-    outputs = tl.program_id(0) // m * OUTPUTS + tl.arange(0, OUTPUTS)
-    total = _row_sums(x + row.to(tl.int64) * w.k, w, 0, outputs, steps, F, COLUMNS)
-    _store(out + split.to(tl.int64) * m * n, total, bias, row, outputs, m, n, n)
+@triton.jit(do_not_specialize=["m"])
+def arrange(x, order, out, m, k, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    """Copies x with its columns in the order that `unit_sums` meets them, and pads its rows to a multiple of 128."""
+    padded = (k + 127) // 128 * 128
+    blocks = (padded - 1) // COLUMNS + 1
+    row, start = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * COLUMNS
+    places = tl.arange(0, COLUMNS)
+    inputs = load_inputs(x + row * k, order, start + dealt(places, WIDTH), k, False)
+    tl.store(out + row * padded + start + places, inputs, mask=start + places < padded)
 
 
 @triton.jit(do_not_specialize=["m", "steps", "sharing"])
-def routed_gemv(
-    x, w, bias, out, m, n, steps, experts, sharing, F: tl.constexpr, OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr
-):
-    """As `gemv`, by the row's own expert. `w` is the stack as one tall weight. An index outside it gives NaN.
+def product(x, order, arranged, w, bias, out, m, n, steps, experts, sharing, F: tl.constexpr, B: tl.constexpr):
+    """A block of rows of x by a block of outputs, over one split of K. `out` is [splits, m, n].
 
-    Each row of x serves `sharing` rows of the result.
+    With `experts`, a block is one row, by its own expert, and each row of x serves `sharing` rows of the result.
+    `w` is then the stack as one tall weight, and an index outside it gives NaN.
     """
-    row, split, padded = tl.program_id(0) % m, tl.program_id(1), (n + 63) // 64 * 64
-    outputs = tl.program_id(0) // m * OUTPUTS + tl.arange(0, OUTPUTS)
-    index = tl.load(experts + row, mask=row < m, other=0)
-    exists = (index >= 0) & (index < w.n // padded)
-    expert = tl.where(exists, index, 0).to(tl.int32)
-    x += (row // sharing).to(tl.int64) * w.k
-    total = _row_sums(x, w, expert, expert * padded + outputs, steps, F, COLUMNS)
+    row_blocks, split = (m - 1) // B.rows + 1, tl.program_id(1)
+    row = tl.program_id(0) % row_blocks * B.rows
+    rows = (row + tl.arange(0, B.rows))[None, :]
+    outputs = tl.program_id(0) // row_blocks * B.outputs + tl.arange(0, B.outputs)
+    count = steps * (B.slices * B.columns)
+    first = split * count
+    out += split.to(tl.int64) * m * n
+
+    expert, stored, source, added = 0, outputs, row, 0.0
+    if experts is not None:
+        index, padded = tl.load(experts + row), (n + 63) // 64 * 64
+        exists = (index >= 0) & (index < w.n // padded)
+        expert, source = tl.where(exists, index, 0).to(tl.int32), row // sharing
+        stored, added = expert * padded + outputs, tl.where(exists, 0.0, float("nan"))
     if bias is not None:  # the first split adds it
-        total += tl.load(bias + expert * n + outputs, mask=(outputs < n) & (split == 0), other=0).to(tl.float32)
-    _store(out + split.to(tl.int64) * m * n, tl.where(exists, total, float("nan")), None, row, outputs, m, n, n)
+        added += tl.load(bias + expert * n + outputs, mask=(outputs < n) & (split == 0), other=0).to(tl.float32)
+    else:
+        added += tl.zeros((B.outputs,), tl.float32)
+    x += source.to(tl.int64) * w.k
 
-
-@triton.jit(do_not_specialize=["m", "steps"])
-def matmul(
-    x, w, bias, out, m, n, steps, F: tl.constexpr, OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr
-):
-    """As `gemv`, for a block of rows on the matrix units. It computes W @ x.T: the left operand is the one that
-    those units take from registers, and the right one may be narrow.
-    """
-    WORDS: tl.constexpr = COLUMNS * F.bits // 32
-    row_blocks, split = (m - 1) // ROWS + 1, tl.program_id(1)
-    rows = (tl.program_id(0) % row_blocks * ROWS + tl.arange(0, ROWS))[None, :]
-    outputs = (tl.program_id(0) // row_blocks * OUTPUTS + tl.arange(0, OUTPUTS))[:, None]
-    x += rows.to(tl.int64) * w.k
-    total = tl.zeros((OUTPUTS, ROWS), tl.float32)
-    for step in range(steps):
-        words = (split * steps + step) * WORDS + tl.arange(0, WORDS)[None, :]
-        columns = (split * steps + step) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
-        inputs = tl.load(x + columns, mask=(rows < m) & (columns < w.k), other=0)
-        levels, scale, shift = word_terms(w, 0, outputs, words, F)
-        weights = levels * scale[:, :, None]
-        if F.shifted:
-            weights += shift[:, :, None]
-        total = tl.dot(tl.reshape(weights.to(inputs.dtype), (OUTPUTS, COLUMNS)), inputs, total)
-    _store(out + split.to(tl.int64) * m * n, total, bias, rows, outputs, m, n, n)
+    if B.kernel == "gemv":
+        total = lane_sums(x, order, w, expert, stored, first, count, F, B.columns)
+        _store(out, total + added, None, row, outputs, m, n, n)
+    else:
+        read = tl.minimum(rows, m - 1).to(tl.int64)  # repeating the last row costs less than a mask
+        starts = arranged + read * ((w.k + 127) // 128 * 128) if B.arranged else x + (read - row) * w.k
+        total = unit_sums(starts, None if B.arranged else order, w, expert, stored, first, count, F, B)
+        # A weight too large for float16 makes its sums infinite or NaN, though the true ones may fit.
+        if x.dtype.element_ty == tl.float16 and tl.sum(total * 0.0) != 0.0:
+            for again in range(tl.minimum(B.rows, m - row)):
+                mended = lane_sums(x + tl.cast(again, tl.int64) * w.k, order, w, expert, stored, first, count, F, 32)
+                _store(out, mended + added, None, row + again, outputs, m, n, n)
+        else:
+            _store(out, total + added[:, None], None, rows, outputs[:, None], m, n, n)
 
 
 @triton.jit(do_not_specialize=["m"])

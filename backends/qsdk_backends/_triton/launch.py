@@ -1,5 +1,6 @@
 """Launches the kernels. Nothing here waits for the device or reads from it, so a graph can capture every call."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -8,11 +9,14 @@ from torch import Tensor
 
 from qsdk.backend import TILE, QuantizedWeight
 from qsdk_backends._triton import kernels
-from qsdk_backends._triton.arguments import describe
+from qsdk_backends._triton.arguments import Block, compiled_in, describe
+from qsdk_backends._triton.gpu import Gpu
 from qsdk_backends._triton.tiles import Tile
 
 SLAB_ELEMENTS = 2**26  # of decoded weight, and of float32 sums, that the dense product holds at once
 MAX_SPLITS = 16
+GATHERED_ROWS = 2  # act-order: beyond this, one gather of x costs less than one in every program
+ARRANGED_COLUMNS = 2048
 BLOCK_REGISTERS = 2**16  # on every NVIDIA GPU
 
 
@@ -38,8 +42,8 @@ class Fused(NamedTuple):
     """A product that is ready to run."""
 
     x: Tensor
-    sums: Tensor  # `out` itself, if one launch does it all
     out: Tensor
+    scratch: list[Tensor]  # what one launch hands to the next
     launches: list[Launch]
 
     def run(self) -> Tensor:
@@ -56,7 +60,7 @@ def dequantize(weight: QuantizedWeight, dtype: torch.dtype, outputs: range, orde
     """Without `order`, the columns come out as they are stored."""
     w, fixed = describe(weight)
     out = torch.empty(len(outputs), w.k, dtype=dtype, device=weight.device)
-    columns = 128 if fixed.whole_words else 64  # the other formats need more registers for each weight
+    columns = 128 if fixed.bits in (2, 4, 8) else 64  # the other formats need more registers for each weight
     grid = (_blocks(len(outputs), TILE) * _blocks(w.k, columns),)
     Launch(kernels.dequantize, grid, (w, order, out, outputs.start, len(outputs), fixed, TILE, columns), 8).run()
     return out
@@ -64,45 +68,55 @@ def dequantize(weight: QuantizedWeight, dtype: torch.dtype, outputs: range, orde
 
 def _share_out(m: int, n: int, k: int, tile: Tile, units: int) -> tuple[int, int, int]:
     """Programs for each split of K, splits, and steps in each."""
-    programs, steps = _blocks(m, tile.rows) * _blocks(n, tile.outputs), _blocks(k, tile.columns)
+    programs, steps = _blocks(m, tile.rows) * _blocks(n, tile.outputs), _blocks(k, tile.slices * tile.columns)
     # K is split until the device is full, while each split still has two steps.
     splits = 1
-    while programs * splits < tile.fill * units and splits < MAX_SPLITS and steps >= 4 * splits:
+    while programs * splits * 1.25 < tile.fill * units and splits < MAX_SPLITS and steps >= 4 * splits:
         splits *= 2
     return programs, splits, _blocks(steps, splits)
 
 
-def fused(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, tile: Tile, units: int) -> Fused:
-    """`x` has its columns in stored order. `units` is the number of multiprocessors."""
+def fused(
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, tile: Tile, gpu: Gpu, experts: Tensor | None = None
+) -> Fused:
+    """With `experts`, the tile is for one row, and the columns of x are in stored order."""
     w, fixed = describe(weight)
-    m, n = len(x), weight.format.shape[0]
-    programs, splits, steps = _share_out(m, n, w.k, tile, units)
-    may_overflow = tile.kernel == "matmul" and x.dtype == torch.float16
-    direct = splits == 1 and not may_overflow
+    m, n = len(x) if experts is None else experts.numel(), weight.format.shape[0]
+    sharing = experts.shape[1] if experts is not None and x.dim() == 2 else 1
+    order = weight.tensors.get("permutation") if experts is None else None
+    programs, splits, steps = _share_out(m, n, w.k, tile, gpu.units)
+    width = gpu.operand_width(tile, w)
+    arranges = tile.kernel == "matmul" and (tile.arranged or (order is not None and m > GATHERED_ROWS))
+    inside = splits * steps * tile.slices * tile.columns == w.k and w.n % tile.outputs == 0
+    fixed = dataclasses.replace(fixed, ptx=gpu.ptx, inside=inside and (experts is None or tile.outputs <= TILE))
+    block = Block(tile.kernel, tile.outputs, tile.columns, tile.rows, tile.slices, width, arranges)
 
     out = x.new_empty(m, n)
-    sums = out if direct else x.new_empty(splits, m, n, dtype=torch.float32)
-    sizes = (tile.outputs, tile.columns, tile.rows)[: 2 + (tile.kernel == "matmul")]
-    arguments = (x, w, bias if direct else None, sums, m, n, steps, fixed, *sizes)
-    kernel = getattr(kernels, tile.kernel)
-    launches = [Launch(kernel, (programs, splits), arguments, tile.warps, tile.stages, tile.registers)]
-    if not direct:
-        launches.append(finish(sums, x if may_overflow else None, weight, bias, out))
-    return Fused(x, sums, out, launches)
-
-
-def routed(x: Tensor, stack: QuantizedWeight, experts: Tensor, bias: Tensor | None, tile: Tile, units: int) -> Tensor:
-    """As `fused` with a gemv tile, where each row meets its own expert."""
-    w, fixed = describe(stack)
-    m, n, sharing = experts.numel(), stack.format.shape[0], experts.shape[1] if x.dim() == 2 else 1
-    programs, splits, steps = _share_out(m, n, w.k, tile, units)
-    out = x.new_empty(*experts.shape, n)
     sums = out if splits == 1 else x.new_empty(splits, m, n, dtype=torch.float32)
-    arguments = (x, w, bias, sums, m, n, steps, experts, sharing, fixed, tile.outputs, tile.columns)
-    Launch(kernels.routed_gemv, (programs, splits), arguments, tile.warps, tile.stages, tile.registers).run()
+    arranged = x.new_empty(m, _blocks(w.k, 128) * 128) if arranges else None
+    launches = []
+    if arranged is not None:
+        grid = (m * _blocks(w.k, ARRANGED_COLUMNS),)
+        launches.append(Launch(kernels.arrange, grid, (x, order, arranged, m, w.k, width, ARRANGED_COLUMNS), 4))
+    arguments = (
+        x,
+        order,
+        arranged,
+        w,
+        bias,
+        sums,
+        m,
+        n,
+        steps,
+        experts,
+        sharing,
+        compiled_in(fixed),
+        compiled_in(block),
+    )
+    launches.append(Launch(kernels.product, (programs, splits), arguments, tile.warps, tile.stages, tile.registers))
     if splits > 1:
-        finish(sums, None, stack, None, out).run()
-    return out
+        launches.append(finish(sums, None, weight, None, out))
+    return Fused(x, out, [t for t in (arranged, sums) if t is not None and t is not out], launches)
 
 
 def finish(
@@ -115,7 +129,9 @@ def finish(
 
 
 def dense(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
-    """Decodes a slab at a time for the vendor's BLAS. `x` has its columns in stored order."""
+    """Decodes a slab at a time for the vendor's BLAS."""
+    if weight.format.permuted:
+        x = x.index_select(1, weight.tensors["permutation"])
     out = x.new_empty(len(x), weight.format.shape[0])
     for outputs in _slabs(weight, len(x)):
         sums = _wide_product(x, dequantize(weight, x.dtype, outputs).T)

@@ -18,19 +18,19 @@ def _addresses(value: Any) -> Any:
 
 def replayer(product: Fused, shape: tuple[int, ...]) -> Callable[[Tensor], Tensor]:
     """A function of x that gives a result of `shape`. It keeps the addresses of the weight and bias, and no tensor."""
-    fresh = (product.x, product.out, product.sums)
+    fresh = (product.x, product.out, *product.scratch)
     steps = []
     for launch in product.launches:
-        # Which arguments change with each call, and to which of its three tensors.
+        # Which arguments change with each call, and to which of its tensors.
         changing = {i: j for i, given in enumerate(launch.arguments) for j, own in enumerate(fresh) if given is own}
         steps.append((launch.compile()[(*launch.grid, 1, 1)[:3]], _addresses(launch.arguments), changing.items()))
-    sums = None if product.sums is product.out else (product.sums.shape, product.sums.dtype)
+    scratch = [(tensor.shape, tensor.dtype) for tensor in product.scratch]
 
     def run(x: Tensor) -> Tensor:
         if x.data_ptr() % ALIGNMENT:
             x = x.clone()
         out = x.new_empty(shape)
-        tensors = (x, out, x.new_empty(sums[0], dtype=sums[1]) if sums else out)
+        tensors = (x, out, *(x.new_empty(size, dtype=dtype) for size, dtype in scratch))
         for start, kept, changing in steps:
             arguments = list(kept)
             for position, tensor in changing:

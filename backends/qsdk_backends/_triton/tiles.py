@@ -27,21 +27,28 @@ class Tile:
     stages: int
     fill: int  # K is split until there are this many programs for each multiprocessor
     registers: int = 0  # NVIDIA only: a thread may use this many. Given no limit, ptxas spills to keep under its own.
+    sliced: bool = False  # each warp takes `columns` of its own, which splits K with no second launch
+    arranged: bool = False  # a launch beforehand puts x in the order that the matrix units meet it
 
     def __post_init__(self) -> None:
-        numbers = {name: value for name, value in vars(self).items() if name != "kernel"}
+        numbers = {name: value for name, value in vars(self).items() if name not in ("kernel", "sliced", "arranged")}
         if not (
             all(type(value) is int and value >= 0 for value in numbers.values())
             and all(
                 low <= numbers[name] <= high and numbers[name].bit_count() == 1 for name, (low, high) in _RANGES.items()
             )
             and 1 <= self.stages <= 8
-            and {"gemv": self.rows == 1, "matmul": self.rows >= 16}.get(self.kernel)
+            and (self.kernel == "matmul" or (self.kernel, self.rows, self.sliced) == ("gemv", 1, False))
         ):
             raise ValueError(f"{self} is not a tile that the kernels take")
 
+    @property
+    def slices(self) -> int:
+        return self.warps if self.sliced else 1
 
-# In order of `up_to`, starting with a gemv tile. More rows than the last one takes go to the dense product.
+
+# In order of `up_to`, starting with a gemv tile, which also serves float32. More rows than the last one takes go to
+# the dense product.
 Table = tuple[Tile, ...]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import triton.testing
@@ -13,16 +13,19 @@ from torch import Tensor
 
 from qsdk.backend import QuantizedWeight
 from qsdk_backends._triton import launch
+from qsdk_backends._triton.gpu import Gpu
 from qsdk_backends._triton.tiles import Table, Tile
 
 ROW_COUNTS = (1, 4, 16, 32, 64, 128, 256, 512, 1024, 4096)
 CHOICES = {
     "fill": (0, 1, 2, 4, 8),
-    "outputs": (32, 64, 128),
+    "outputs": (16, 32, 64, 128),
     "columns": (64, 128, 256),
-    "warps": (2, 4, 8),
+    "warps": (2, 4, 8, 16),
     "stages": (1, 2, 3, 4, 5),
     "rows": (16, 32, 64, 128, 256),
+    "sliced": (False, True),
+    "arranged": (False, True),
 }
 GAIN = 0.98  # anything less is noise
 WRONG = 0.02  # a relative error that no rounding explains
@@ -34,8 +37,8 @@ def seconds(run: Callable[[], Tensor]) -> float:
 
 
 class _Trial:
-    def __init__(self, weights: Sequence[QuantizedWeight], dtype: torch.dtype, rows: int, units: int) -> None:
-        self.rows, self.units = rows, units
+    def __init__(self, weights: Sequence[QuantizedWeight], dtype: torch.dtype, rows: int, gpu: Gpu) -> None:
+        self.rows, self.gpu = rows, gpu
         inputs = [torch.randn(rows, weight.shape[1], dtype=dtype, device=weight.device) for weight in weights]
         self.calls = [(x, w, launch.dense(x, w, None).float()) for x, w in zip(inputs, weights, strict=True)]
         self.cost = functools.cache(self._cost)
@@ -45,20 +48,22 @@ class _Trial:
         times = []
         for x, weight, expected in self.calls:
             dense = functools.partial(launch.dense, x, weight, None)
-            run = launch.fused(x, weight, None, tile, self.units).run if tile else dense
+            run = launch.fused(x, weight, None, tile, self.gpu).run if tile else dense
             try:
                 error = (run().float() - expected).norm() / expected.norm()
             except (triton.TritonError, RuntimeError):  # the compiler or the device refuses this tile
                 return math.inf
             if not error < WRONG:
-                raise RuntimeError(f"{tile} gave a wrong result on {weight}; no tiles were stored")
+                raise RuntimeError(f"{tile} gave a wrong result on {weight}")
             times.append(seconds(run))
         return math.prod(times) ** (1 / len(times))
 
     def improve(self, tile: Tile) -> Tile:
         for name, values in CHOICES.items():
+            if tile.kernel == "gemv" and name in ("rows", "sliced", "arranged"):
+                continue
             if name == "rows":
-                values = tuple(v for v in values if tile.kernel == "matmul" and self.rows // 4 <= v <= self.rows)
+                values = tuple(v for v in values if self.rows // 4 <= v <= self.rows)
             for other in [dataclasses.replace(tile, **{name: value}) for value in values]:  # type: ignore[arg-type]
                 if self.cost(other) < GAIN * self.cost(tile):
                     tile = other
@@ -66,20 +71,18 @@ class _Trial:
 
 
 def search(
-    weights: Sequence[QuantizedWeight], dtype: torch.dtype, shipped: Table, units: int
-) -> Generator[str, None, Table]:
-    """Yields a line for each row count."""
-    table: list[Tile] = []
+    weights: Sequence[QuantizedWeight], dtype: torch.dtype, shipped: Table, gpu: Gpu
+) -> Iterator[tuple[str, Table]]:
+    """After each row count, a line about it and a whole table, so that a search that is stopped is not lost."""
+    table = [tile for tile in shipped if not tile.up_to]  # for float32 alone
     for rows in ROW_COUNTS:
-        trial = _Trial(weights, dtype, rows, units)
+        trial = _Trial(weights, dtype, rows, gpu)
         usual = next((tile for tile in shipped if rows <= tile.up_to), None)
-        starts = [dataclasses.replace(tile, up_to=rows) for tile in (usual or shipped[-1], *table[-1:])]
+        starts = [dataclasses.replace(tile, up_to=rows) for tile in (usual or shipped[-1], *table[-1:]) if tile.up_to]
         best = trial.improve(min(starts, key=trial.cost))
-        if table and trial.cost(None) < trial.cost(best):
-            yield f"{rows} rows and more: the dense product, {trial.cost(None) * 1e6:.1f} us"
-            break
-        table.append(best)
-        yield f"{rows} rows: {trial.cost(best) * 1e6:.1f} us, from {trial.cost(usual) * 1e6:.1f}, with {best}"
-    else:
-        table[-1] = dataclasses.replace(table[-1], up_to=2**30)
-    return tuple(table)
+        if rows > 1 and trial.cost(None) < trial.cost(best):
+            yield f"{rows} rows and more: the dense product, {trial.cost(None) * 1e6:.1f} us", tuple(table)
+            return
+        table.append(dataclasses.replace(best, up_to=2**30) if rows == ROW_COUNTS[-1] else best)
+        line = f"{rows} rows: {trial.cost(best) * 1e6:.1f} us, from {trial.cost(usual) * 1e6:.1f}, with {best}"
+        yield line, (*table, *(tile for tile in shipped if tile.up_to > table[-1].up_to))

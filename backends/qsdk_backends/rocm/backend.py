@@ -2,7 +2,8 @@ from pathlib import Path
 
 import torch
 
-from qsdk_backends._triton.backend import Gpu, TritonBackend
+from qsdk_backends._triton.backend import TritonBackend
+from qsdk_backends._triton.gpu import Gpu
 
 _WITH_MATRIX_UNITS = ("gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
 

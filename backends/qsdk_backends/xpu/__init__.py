@@ -22,7 +22,7 @@ def load() -> Backend:
 
 def emulate() -> tuple[Backend, str]:
     _triton.start_interpreter()
-    from qsdk_backends._triton.backend import Gpu
+    from qsdk_backends._triton.gpu import Gpu
     from qsdk_backends.xpu import stand_in
     from qsdk_backends.xpu.backend import XpuBackend
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from qsdk.backend import Call, GroupedFormat, QuantizedWeight, tile, untile
 from qsdk_backends._triton import launch
 from qsdk_backends._triton.arguments import constants
-from qsdk_backends._triton.backend import Gpu, TritonBackend
+from qsdk_backends._triton.backend import TritonBackend
+from qsdk_backends._triton.gpu import Gpu
 
 _flag_lock = threading.Lock()
 _onednn: Any = torch.backends.mkldnn

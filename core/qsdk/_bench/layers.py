@@ -16,6 +16,7 @@ from qsdk._environment import new_graph
 from qsdk._errors import BackendError
 from qsdk._spec.format import ceil_div
 from qsdk._spec.quantizer import quantize
+from qsdk._spec.weight import QuantizedWeight
 
 QSDK, QSDK_INT8, MEMORY_READ, DENSE = "qsdk", "qsdk int8 activations", "memory read", "dense"
 PEERS: dict[str, Callable[[Tensor], Contender]] = {
@@ -66,14 +67,17 @@ def random_weight(n: int, k: int, settings: Settings, generator: torch.Generator
 
 
 @torch.no_grad()
-def bench_shape(n: int, k: int, row_counts: Sequence[int], settings: Settings) -> Iterator[Timing]:
+def bench_shape(
+    n: int, k: int, row_counts: Sequence[int], settings: Settings, qweight: QuantizedWeight | None = None
+) -> Iterator[Timing]:
+    """qsdk multiplies by `qweight`, or else by the peers' weight in the scheme of the settings."""
     generator = torch.Generator().manual_seed(0)
     weight = random_weight(n, k, settings, generator)
-    qweight = quantize(weight, settings.scheme)
+    packed = quantize(weight, settings.scheme) if qweight is None else qweight
     makers: dict[str, Callable[[], Contender]] = {
-        MEMORY_READ: lambda: contenders.memory_read(qweight),
-        QSDK: lambda: contenders.qsdk_layer(qweight, "float"),
-        QSDK_INT8: lambda: contenders.qsdk_layer(qweight, "int8"),
+        MEMORY_READ: lambda: contenders.memory_read(packed),
+        QSDK: lambda: contenders.qsdk_layer(packed, "float"),
+        QSDK_INT8: lambda: contenders.qsdk_layer(packed, "int8"),
         **{name: functools.partial(PEERS[name], weight) for name in settings.peers},
     }
     entrants: dict[str, _Entrant | str] = {name: _enter(name, make, settings) for name, make in makers.items()}

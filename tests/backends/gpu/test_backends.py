@@ -79,4 +79,4 @@ def test_the_real_launcher_gets_the_right_arguments(tmp_path):
     subprocess.check_call(["gcc", "-shared", "-fPIC", HERE / "driver.c", "rest.c", "-o", "libcuda.so.1"], cwd=tmp_path)
     (tmp_path / "libcuda.so").symlink_to("libcuda.so.1")
     places = dict.fromkeys(("LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH", "TRITON_CACHE_DIR"), tmp_path)
-    assert_child_passes([HERE / "check_launcher.py"], **places)
+    assert_child_passes([HERE / "check_launcher.py"], path=Path(TRITON.origin).parents[1], **places)

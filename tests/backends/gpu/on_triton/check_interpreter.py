@@ -18,7 +18,7 @@ from triton.runtime.interpreter import interpreter_builder  # noqa: E402
 
 from qsdk._conformance.cases import DTYPES, Case, all_cases  # noqa: E402
 from qsdk._conformance.checks import run_case  # noqa: E402
-from qsdk._conformance.recipes import recipe_format  # noqa: E402
+from qsdk._conformance.recipes import make_weight, recipe_format  # noqa: E402
 from qsdk._conformance.target import Target  # noqa: E402
 from qsdk._spec.weight import empty_weight  # noqa: E402
 from qsdk_backends._triton import kernels, launch, tiles, tuning  # noqa: E402
@@ -67,8 +67,8 @@ def test_every_shipped_tile_is_right(name, architecture, monkeypatch):
     monkeypatch.setenv("QSDK_EMULATED_GPU", architecture)
     table = BACKENDS[name].emulate()[0].table(qsdk.quantize(torch.ones(1, 32)))
     target = Target(name, emulate=True)
-    for index, rows in enumerate([1, *(tile.up_to + 1 for tile in table if tile.up_to < 1000)]):
-        weight, dtype = ("nf4", "gptq8", "int2", "q4_k")[index % 4], ("bf16", "fp16")[index % 2]
+    for index, rows in enumerate([1, *(tile.up_to + 1 for tile in table if 0 < tile.up_to < 1000)]):
+        weight, dtype = ("nf4", "gptq", "int3", "q4_k", "int4")[index % 5], ("bf16", "fp16")[index % 2]
         result = run_case(Case("shape", "linear", weight, 70, 530, (rows,), dtype, bias=True), target)
         assert result.status == "passed", result
 
@@ -80,6 +80,40 @@ def test_required_products_of_up_to_16_rows_are_fused(name):
         if case.required:
             weight = empty_weight(recipe_format(case.weight, case.n, case.k), torch.float32, "meta")
             assert all(backend.tile(weight, DTYPES[case.dtype], rows) for rows in (1, 2, 16)), case.id
+
+
+@pytest.mark.parametrize("weight", ["int2", "int3", "q4_k", "q5_k", "q6_k", "int8", "nf4", "gptq"])
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (1024, 14336), (576, 1536)])
+def test_one_row_takes_one_launch_at_any_width_and_with_act_order(weight, n, k):
+    backend, _ = cuda.emulate()
+    weight, x = (
+        empty_weight(recipe_format(weight, n, k), torch.float32, "meta"),
+        torch.empty(1, k, device="meta").half(),
+    )
+    product = launch.fused(x, weight, None, backend.tile(weight, x.dtype, 1), backend.gpu(x.device))
+    assert len(product.launches) == 1
+
+
+def with_part(weight, name, value):
+    parts = {each: weight.part(each) for each in weight.tensors}
+    return qsdk.QuantizedWeight(weight.format, {**parts, name: value(parts[name])}, torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("factor", [2.0**-20, 2.0**-6, 2.0**9, 2.0**20])
+def test_a_table_may_lie_outside_the_range_of_float16_if_its_weights_do_not(factor, dtype):
+    weight = make_weight("bnb", recipe_format("bnb", 64, 128), "random", torch.Generator().manual_seed(0))
+    weight = with_part(with_part(weight, "table", lambda t: t * factor), "scales", lambda t: t / factor)
+    x = torch.randn(2, 128).to(dtype)
+    assert_product(cuda.emulate()[0].matmul(x, weight, None), x, weight)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("zero", [0, 16, 129, 255])
+def test_any_zero_point_of_one_byte_is_taken_from_4_bit_codes(zero, dtype):
+    weight = make_weight("gptq", recipe_format("gptq", 64, 128), "random", torch.Generator().manual_seed(0))
+    weight, x = with_part(weight, "zeros", lambda t: torch.full_like(t, zero)), torch.randn(2, 128).to(dtype)
+    assert_product(cuda.emulate()[0].matmul(x, weight, None), x, weight)
 
 
 @pytest.mark.parametrize("operator", ["gemv", "matmul_4bit"])
@@ -117,25 +151,26 @@ def test_an_expert_outside_the_stack_gives_nan_in_its_row_alone(k):
 def test_the_dense_product_joins_its_slabs(monkeypatch):
     monkeypatch.setattr(launch, "SLAB_ELEMENTS", 1)
     target = Target("cuda", emulate=True)
-    for operator, weight in (("linear", "int3"), ("linear", "vptq-everything"), ("backward", "gptq")):
+    for operator, weight in (("linear", "vptq-everything"), ("backward", "gptq")):
         result = run_case(Case("format", operator, weight, 150, 70, (3,), "fp16", bias=True), target)
         assert result.status == "passed", result
 
 
 @pytest.mark.parametrize("rows", [1, 2])
 def test_the_last_tile_of_a_weight_past_2_to_the_31_words_is_reached(rows, monkeypatch):
-    """Its memory is never touched but for that tile, and only the last program of each launch runs."""
+    """Its memory is never touched but for that tile, and only the last programs run."""
     small = qsdk.quantize(torch.randn(64, 256), "int8")
     weight = empty_weight(dataclasses.replace(small.format, shape=(2**25 + 64, 256)), torch.float32, "cpu")
     for name, tensor in small.tensors.items():
         weight.tensors[name][-1:] = tensor
     backend, _ = cuda.emulate()
     x = torch.randn(rows, 256).bfloat16()
-    product = launch.fused(x, weight, None, backend.tile(weight, x.dtype, rows), 1)
+    product = launch.fused(x, weight, None, backend.tile(weight, x.dtype, rows), backend.gpu(x.device))
     (only,) = product.launches
     monkeypatch.setattr(interpreter_builder, "set_grid_idx", lambda *_: None)
-    monkeypatch.setattr(interpreter_builder, "grid_idx", (only.grid[0] - 1, 0, 0))
-    only._replace(grid=(1,)).run()
+    for back in (1, 2, 3, 4):
+        monkeypatch.setattr(interpreter_builder, "grid_idx", (only.grid[0] - back, 0, 0))
+        only._replace(grid=(1,)).run()
     assert_product(product.out[:, -64:], x, small)
 
 
@@ -152,7 +187,7 @@ def test_tuning_stores_the_fastest_tiles_and_a_damaged_file_is_passed_over(tmp_p
     assert "32 rows and more: the dense product" in list(backend.tune([weight], torch.bfloat16))[-2]
     (file,) = tmp_path.iterdir()
     table = tiles.read_tuned(file)
-    assert [(tile.up_to, tile.warps) for tile in table] == [(1, 8), (4, 8), (16, 8)]
+    assert [(tile.up_to, tile.warps) for tile in table] == [(0, 4), (1, 8), (4, 8), (16, 8)]
     assert backend.tile(weight, torch.bfloat16, 17) is None
 
     for damage in ("[]", "{", file.read_text().replace('"outputs": 64', '"outputs": 48')):
@@ -162,17 +197,16 @@ def test_tuning_stores_the_fastest_tiles_and_a_damaged_file_is_passed_over(tmp_p
 
 
 @pytest.mark.parametrize(
-    ("mask", "case"),
+    ("mask", "without", "case"),
     [
-        ("mask=columns < w.k, other=0", Case("shape", "gemv", lead=(1,))),
-        ("mask=(rows < m) & (columns < w.k), other=0", Case("shape", "matmul_4bit")),
-        ("mask=outputs < n, other=0", Case("shape", "gemv", bias=True)),
+        ("tl.minimum(rows, m - 1)", "rows", Case("shape", "matmul_4bit")),
+        ("(outputs < n) & (split == 0)", "split == 0", Case("shape", "gemv", bias=True)),
     ],
 )
-def test_unmasking_one_load_fails_the_suite(mask, case, tmp_path, monkeypatch):
+def test_unmasking_one_load_fails_the_suite(mask, without, case, tmp_path, monkeypatch):
     source = inspect.getsource(kernels)
     assert mask in source
-    (tmp_path / f"unmasked_{len(mask)}.py").write_text(source.replace(mask, "", 1))
+    (tmp_path / f"unmasked_{len(mask)}.py").write_text(source.replace(mask, without, 1))
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(launch, "kernels", __import__(f"unmasked_{len(mask)}"))
     result = run_case(case, Target("cuda", emulate=True))

@@ -43,23 +43,23 @@ def launched(run, **names):
     ]
 
 
-@pytest.mark.parametrize("k", [256, 1024])
-def test_a_bound_product_makes_the_same_launches_and_keeps_no_tensor(k):
+@pytest.mark.parametrize(("rows", "k"), [(3, 256), (20, 1024)])
+def test_a_bound_product_makes_the_same_launches_and_keeps_no_tensor(rows, k):
     backend = CudaBackend()
     backend.inspect = lambda index: nvidia_gpu("a GPU", 90, 132)
     backend.runtime = types.SimpleNamespace(current_device=lambda: None)
     weight, bias = qsdk.quantize(torch.randn(100, k)), torch.randn(100).bfloat16()
-    first, x = (torch.randn(1, 3, k).bfloat16() for _ in range(2))
+    first, x = (torch.randn(1, rows, k).bfloat16() for _ in range(2))
     names = {**weight.tensors, "bias": bias, "x": x}
 
     plain = launched(lambda: backend.matmul(x[0], weight, bias), **names)
     if k == 256:
-        assert plain == [([2, 1, 1], 77, ["x", "codes", "scales", "table", 128, k, "bias", "out", 3, 100])]
+        assert plain == [([4, 1, 1], 77, ["x", "codes", "scales", "table", 128, k, "bias", "out", 3, 100])]
     else:
-        assert [(grid, arguments[0]) for grid, _, arguments in plain] == [([2, 4, 1], "x"), ([2, 1, 1], "sums")]
+        assert [(grid, arguments[0]) for grid, _, arguments in plain] == [([2, 4, 1], "x"), ([6, 1, 1], "sums")]
     bound = backend.bind(first, weight, bias)
     assert launched(lambda: bound(x), **names) == plain
-    assert bound(x).shape == (1, 3, 100)
+    assert bound(x).shape == (1, rows, 100)
     unaligned = torch.empty(x.numel() + 1, dtype=x.dtype)[1:].view(x.shape)
     assert launched(lambda: bound(unaligned), x=unaligned)[0][2][0] != "x"
 

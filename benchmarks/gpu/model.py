@@ -1,0 +1,109 @@
+"""A whole Llama with random weights, dense and in each format. It prints a line of JSON for each.
+
+Each packed model's logits are checked against the dense model of the same values, and a captured step's against
+the same step run eagerly.
+"""
+
+import copy
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from setting import random_weight, selected
+from torch import Tensor, nn
+
+import qsdk
+from qsdk._environment import new_graph
+
+LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
+LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
+SHARED = {"num_key_value_heads": 8, "vocab_size": 128256}
+TINY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 64}
+PROMPT, STEPS = 512, 16
+WRONG = 0.1  # a relative error in the logits that no rounding explains
+
+
+def recipe_for(kind: str, name: str) -> str:
+    """A Q4_K_M file has 6 bits in its head, and in about half of its v and down projections."""
+    if kind != "q4_k_m":
+        return kind
+    wide = name == "lm_head" or (name.endswith(("v_proj", "down_proj")) and int(name.split(".")[2]) % 2 == 0)
+    return "q6_k" if wide else "q4_k"
+
+
+def build(shape: dict[str, int], kind: str, device: torch.device) -> tuple[Any, Any]:
+    """A packed model, and the dense one with the same values."""
+    with device:
+        dense = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**shape), dtype=torch.float16)
+    layers = {}
+    for name, layer in dense.eval().requires_grad_(False).named_modules():
+        if isinstance(layer, nn.Linear):
+            weight = random_weight(recipe_for(kind, name), layer.out_features, layer.in_features, device)
+            layer.weight.copy_(qsdk.dequantize(weight, torch.float16))
+            layers[id(layer)] = qsdk.nn.QuantizedLinear.from_qweight(weight)
+    return copy.deepcopy(dense, layers), dense
+
+
+def per_second(work: Callable[[], object], device: torch.device) -> float:
+    times = []
+    for _ in range(1 if device.type == "cpu" else STEPS):
+        start = time.perf_counter()
+        work()
+        torch.get_device_module(device).synchronize()
+        times.append(time.perf_counter() - start)
+    return 1 / statistics.median(times)
+
+
+@torch.no_grad()
+def measure(model: Any, ids: Tensor) -> tuple[Tensor, dict[str, float]]:
+    """The logits of the first decoded token, and tokens a second."""
+    device, token = ids.device, ids[:, :1]
+    cache = transformers.StaticCache(config=model.config, max_cache_len=ids.shape[1] + 3 * STEPS)
+
+    def step() -> Tensor:
+        return model(token, None, None, cache).logits
+
+    def prefill() -> None:
+        cache.reset()
+        model(ids, None, None, cache, logits_to_keep=1)
+
+    prefill()
+    logits = step()
+    speeds = {"prefill": ids.shape[1] * per_second(prefill, device), "decode": per_second(step, device)}
+    if graph := new_graph(device):
+        prefill()
+        with torch.get_device_module(device).graph(graph):  # this fails if anything waits for the device
+            replayed = step()
+        graph.replay()
+        torch.testing.assert_close(replayed, logits, rtol=0, atol=WRONG * logits.std().item() / 4)
+        speeds["decode in a graph"] = per_second(graph.replay, device)
+    return logits.float(), {name: round(speed, 1) for name, speed in speeds.items()}
+
+
+def run(shape: dict[str, int], device: torch.device, prompt: int = PROMPT) -> None:
+    ids = torch.randint(shape["vocab_size"], (1, prompt), device=device)
+    for kind in ("int4", "q4_k_m", "gptq", "nf4"):
+        packed, dense = build(shape, kind, device)
+        (logits, speeds), (expected, dense_speeds) = measure(packed, ids), measure(dense, ids)
+        error = ((logits - expected).norm() / expected.norm()).item()
+        print(json.dumps({"format": kind, **shape, "error": error, "qsdk": speeds, "dense": dense_speeds}), flush=True)
+        if not error < WRONG:
+            sys.exit(f"the {kind} model's logits are wrong")
+        del packed, dense
+
+
+def main(backend: str, emulate: str = "") -> None:
+    with selected(backend, bool(emulate)) as device:
+        if emulate:
+            return run(TINY, device, prompt=3)
+        roomy = torch.get_device_module(device).get_device_properties(device).total_memory > 30e9
+        return run({**(LLAMA_8B if roomy else LLAMA_1B), **SHARED}, device)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
