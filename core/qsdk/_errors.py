@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import functools
 import importlib
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -13,8 +14,16 @@ from typing import Any, TypeVar, cast
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def plain(text: object) -> str:
+    """Without the control characters that a terminal would obey."""
+    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", str(text))
+
+
 class QsdkError(Exception):
     """The base of every error that qsdk raises."""
+
+    def __str__(self) -> str:
+        return plain(super().__str__())
 
 
 class InvalidValueError(QsdkError, ValueError):
@@ -59,7 +68,7 @@ class _Adopted(QsdkError):
     original: Exception
 
     def __str__(self) -> str:
-        return str(self.original)
+        return plain(self.original)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return adopted, (self.original,)
@@ -111,7 +120,7 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     level = 1
     while sys._getframe(level).f_back and sys._getframe(level).f_globals.get("__name__", "").startswith("qsdk."):
         level += 1
-    warnings.warn(message, category, stacklevel=level + 1)
+    warnings.warn(plain(message), category, stacklevel=level + 1)
 
 
 def unknown(what: str, value: object, known: Iterable[str]) -> InvalidValueError:

@@ -2,7 +2,10 @@
 
 import codecs
 import contextlib
+import itertools
 import os
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,13 +13,14 @@ from pathlib import Path
 from qsdk._errors import InvalidValueError
 
 MAX_TEXT_BYTES = 64 * 2**20
+_REMOVE_WHEN_INPUT_ENDS = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], True)"
 
 
 def read_text(path: Path) -> str:
     """UTF-8 with or without a BOM, UTF-16 with one (as PowerShell writes), or else Windows-1252."""
     try:
         with path.open("rb") as file:
-            data = file.read(min(path.stat().st_size, MAX_TEXT_BYTES) + 1)
+            data = b"".join(itertools.islice(iter(lambda: file.read(2**20), b""), (MAX_TEXT_BYTES >> 20) + 1))
     except OSError as error:
         raise InvalidValueError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > MAX_TEXT_BYTES:
@@ -30,12 +34,45 @@ def read_text(path: Path) -> str:
 
 
 @contextlib.contextmanager
+def _scratch(near: Path, guarded: bool = False) -> Iterator[Path]:
+    """In the nearest folder that exists, so that a rename can finish the job and a failure leaves no new folder."""
+    home = next(folder for folder in (near.absolute(), *near.absolute().parents) if folder.is_dir())
+    with contextlib.ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(".partial", ".qsdk-", home, True))
+        if guarded:
+            command = [sys.executable, "-IS", "-c", _REMOVE_WHEN_INPUT_ENDS, scratch]
+            stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
+        yield Path(scratch, "new")
+
+
+@contextlib.contextmanager
 def staged(path: Path) -> Iterator[Path]:
     """Yields a place to make a file or folder, and renames it to `path` only once it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(".partial", f".{path.name}.", path.parent, ignore_cleanup_errors=True) as scratch:
-        yield Path(scratch, "new")
-        Path(scratch, "new").replace(path)
+    with _scratch(path.parent) as draft:
+        yield draft
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.replace(path)
+
+
+@contextlib.contextmanager
+def staged_folder(folder: Path, guarded: bool = False) -> Iterator[Path]:
+    """Yields an empty folder, whose files go to `folder` once all are whole. Other files there stay.
+
+    With `guarded`, a second process removes the draft even if this one is killed outright.
+    """
+    with _scratch(folder, guarded) as draft:
+        draft.mkdir()
+        yield draft
+        files = sorted((file for file in draft.rglob("*") if file.is_file()), key=lambda file: file.suffix == ".json")
+        for file in files:  # safetensors makes its files private, whatever the umask
+            file.chmod(draft.stat().st_mode & 0o666)
+        if not folder.exists():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            draft.replace(folder)
+            return
+        for file in files:
+            (place := folder / file.relative_to(draft)).parent.mkdir(parents=True, exist_ok=True)
+            file.replace(place)
 
 
 def write_text(path: Path, text: str) -> None:

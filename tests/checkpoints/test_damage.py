@@ -138,7 +138,7 @@ def test_shards_load_as_one_file_and_a_missing_one_is_named(folder):
     index.write_text(json.dumps({"weight_map": places}))
     assert torch.equal(qsdk.load_pretrained(folder)(IDS).logits, expected)
     (folder / "model-00002-of-00002.safetensors").unlink()
-    refused(folder, "model-00002-of-00002.safetensors is missing.*tensor model")
+    refused(folder, "tensor model.* in model-00002-of-00002.safetensors, which is missing")
     index.write_text(json.dumps({"weight_map": {"a": "../other.safetensors"}}))
     refused(folder, "outside its folder")
 

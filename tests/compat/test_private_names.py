@@ -29,7 +29,7 @@ NAMES = {
         )),
         *(f"torch:nn.Module#{name}" for name in (
             "_parameters", "_buffers", "_modules", "_forward_hooks", "_backward_hooks", "_is_full_backward_hook",
-            "_apply", "_save_to_state_dict", "_load_from_state_dict",
+            "_apply", "_save_to_state_dict", "_load_from_state_dict", "_load_state_dict_pre_hooks",
         )),
         *(f"torch.utils._pytree:{name}" for name in (
             "register_pytree_node", "MappingKey", "tree_leaves", "tree_map", "tree_map_only",
@@ -40,12 +40,14 @@ NAMES = {
         "torch._subclasses.fake_tensor:is_fake", "torch.utils._mode_utils:no_dispatch",
         "torch.utils.backend_registration:_setup_privateuseone_for_python_backend", "torch:random#_is_in_bad_fork",
         "torch.nn.modules.module:is_traceable_wrapper_subclass",
+        "torch:_C._functorch.is_functorch_wrapped_tensor", "torch:Tensor._version",
         "torch.distributed.tensor.parallel:ParallelStyle._apply",
     ],
     "transformers": [
         *(f"{MODEL}#{name}" for name in (
             "_is_hf_initialized", "_tied_weights_keys", "_keys_to_ignore_on_load_unexpected", "get_init_context",
-            "_attn_implementation", "_experts_implementation", "fusion_config",
+            "_attn_implementation", "_experts_implementation", "fusion_config", "_keep_in_fp32_modules_strict",
+            "_get_dtype_plan", "_load_pretrained_model", "_is_quantized", "extra_files",
         )),
         *(f"transformers.core_model_loading:{name}" for name in (
             "WeightConverter._scoped_match", "WeightRenaming", "rename_source_key",
@@ -53,12 +55,25 @@ NAMES = {
         )),
         "transformers.conversion_mapping:get_model_conversion_mapping", "transformers.pytorch_utils:Conv1D",
         "transformers:PreTrainedConfig._decode_special_floats", "transformers.integrations:moe#_apply_gate",
+        "transformers.integrations:moe#_apply_post_expert_norm",
         "transformers.integrations.hub_kernels:register_kernel_replacements_and_fusions",
         "transformers.quantizers.base:HfQuantizer._process_model_before_weight_loading",
         "transformers.quantizers.base:HfQuantizer._process_model_after_weight_loading",
     ],
     "accelerate": ["accelerate.hooks:add_hook_to_module#_hf_hook", "accelerate.hooks:add_hook_to_module#_old_forward"],
-    "peft": ["peft.tuners.lora.model:LoraModel#dispatch_default"],
+    "peft": [
+        "peft.tuners.tuners_utils:BaseTuner._create_and_replace",
+        "peft.tuners.tuners_utils:BaseTuner._unload_and_optionally_merge",
+        "peft.tuners.lora.layer:ParamWrapper._activate_lora",
+    ],
+    "diffusers": [
+        *(f"diffusers:ModelMixin#{name}" for name in (
+            "_keep_in_fp32_modules", "_keys_to_ignore_on_load_unexpected", "_pre_quantization_dtype",
+        )),
+        "diffusers:ConfigMixin#_internal_dict", "diffusers:ConfigMixin#_class_name",
+        "diffusers.quantizers.base:DiffusersQuantizer._process_model_before_weight_loading",
+        "diffusers.quantizers.base:DiffusersQuantizer._process_model_after_weight_loading",
+    ],
     # backends/qsdk_backends/_triton/interpreter.py is the one module that uses these.
     "triton": [
         f"triton.runtime.interpreter:{name}" for name in (
@@ -90,7 +105,7 @@ def test_transformers_still_keeps_the_conventions_that_have_no_name():
     from qsdk._compat import transformers as compat
 
     assert compat.is_conv1d(pytest.importorskip("transformers").pytorch_utils.Conv1D(2, 2))
-    assert compat.is_experts(tiny_moe("mixtral").model.layers[0].mlp.experts)
+    assert compat.experts_layout(tiny_moe("mixtral").model.layers[0].mlp.experts)
     model = tiny_llama()
     assert compat.fill(model, config=model.config, state_dict=model.state_dict()) is model
 

@@ -2,92 +2,142 @@
 
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from qsdk._checkpoints.stored import Stored, open_pickle, open_safetensors, read_json
-from qsdk._errors import CheckpointError, InvalidTypeError, NotFoundError, require
+from qsdk._checkpoints.hub import HUB_ID, HUB_OPTIONS, download, snapshot_in
+from qsdk._checkpoints.stored import Stored, check_whole, open_pickle, open_safetensors, read_json
+from qsdk._errors import CheckpointError, InvalidTypeError, NotFoundError, warn
 
-HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
-_INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
-_SUFFIXES = (".gguf", ".pt", ".safetensors", ".bin")
-# In order of preference, the suffixes too. A folder often holds other tensors too, so only the first match is read.
-_WEIGHTS = ("model.safetensors", _INDEXES[0], "pytorch_model.bin", _INDEXES[1], *(f"*{end}" for end in _SUFFIXES))
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+FILE_OPTIONS = (*HUB_OPTIONS, "subfolder", "gguf_file", "variant", "use_safetensors")
+ADAPTER_CONFIG = "adapter_config.json"
+WEIGHTS_KEY = "transformers_weights"  # of config.json: the file that the weights start from
+# transformers looks for a file of this name, and so puts these words in its error.
+IMPORT_NOTICE = "this model is quantized - install qsdk and import it before loading model.safetensors"
+WEIGHT_SUFFIXES = (".gguf", ".pt", ".safetensors", ".bin")  # in order of preference
 _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.)")
+_INDEX = re.compile(r".+\.index(\.\w+)?\.json")
+# What a trainer or a download leaves beside the weights.
+_BYSTANDER = re.compile(r"\.|optimizer|scheduler|scaler|rng_state|training_args|adapter_model|mmproj|imatrix", re.I)
+_UNFINISHED = (".part", ".crdownload", ".download", ".incomplete", ".aria2")
 
 
-def locate(name: str | os.PathLike[str], subfolder: str = "", gguf_file: str | None = None, **hub_options: Any) -> Path:
-    """The file that the weights start from: an index, or the only file."""
+def locate(name: str | os.PathLike[str], **where: Any) -> Path:
+    """The file that the weights start from: an index, or the only file. `where` has any of FILE_OPTIONS."""
+    return weights_at(fetch(name, **where), **where)
+
+
+def fetch(
+    name: str | os.PathLike[str],
+    subfolder: str = "",
+    gguf_file: str | None = None,
+    variant: str | None = None,
+    use_safetensors: bool | None = None,
+    **hub_options: Any,
+) -> Path:
+    """The folder or file that is named, on this machine."""
     if not isinstance(name, str | os.PathLike):
         raise InvalidTypeError(f"a checkpoint is named by a path or a hub id, not by {type(name).__name__}")
     path = Path(name).expanduser()
-    if not path.exists():
-        if not isinstance(name, str) or not _HUB_ID.fullmatch(name) or path.suffix.lower() in _SUFFIXES:
-            raise NotFoundError(f"{name} does not exist")
-        path = _download(name, subfolder, gguf_file, hub_options)
+    if not (path.exists() or path.is_symlink()):
+        if not isinstance(name, str) or not HUB_ID.fullmatch(name) or path.suffix.lower() in WEIGHT_SUFFIXES:
+            raise NotFoundError(f"{name} does not exist{_unfinished(path.parent, path.name)}")
+        usual = [[file, "-*.".join(file.rsplit(".", 1))] for file, _ in _usual_names(variant, use_safetensors)]
+        choices = [[_SHARD.sub("-*", gguf_file)]] if gguf_file else [*usual, ["*.safetensors"], ["*.pt"], ["adapter_*"]]
+        path = download(name, subfolder, choices, hub_options)
+    elif path.name.startswith("models--"):
+        path = snapshot_in(path)
     path = path / subfolder / (gguf_file or "")
-    if not path.exists():
+    if not os.path.lexists(path):
         raise NotFoundError(f"{path} does not exist")
-    if path.is_file() and path.name != "config.json":
-        return path
-    folder = path if path.is_dir() else path.parent
-    if not (found := _weights_in(folder)):
-        raise NotFoundError(f"{folder} holds no weights: no .safetensors, .gguf, .pt or .bin file")
+    return path.parent if path.name in ("config.json", ADAPTER_CONFIG) else path
+
+
+def weights_at(place: Path, variant: str | None = None, use_safetensors: bool | None = None, **_: Any) -> Path:
+    if not place.is_dir():
+        return place
+    if not (found := weights_in(place, variant, use_safetensors)):
+        wanted = " or ".join(file for file, _ in _usual_names(variant, use_safetensors))
+        wanted = wanted if variant or use_safetensors is not None else ".safetensors, .gguf, .pt or .bin file"
+        raise NotFoundError(f"{place} holds no weights: no {wanted}{_unfinished(place)}")
     if len({_SHARD.sub("", file.name) for file in found}) > 1:
-        raise CheckpointError(f"{folder} holds {', '.join(file.name for file in found)}; name the one to load")
+        raise CheckpointError(f"{place} holds {', '.join(file.name for file in found)}; name the one to load")
     return found[0]
 
 
-def _weights_in(folder: Path) -> list[Path]:
-    matches = (sorted(f for f in folder.glob(pattern) if f.is_file() and f.name[0] != ".") for pattern in _WEIGHTS)
-    return next(filter(None, matches), [])
+def weights_in(folder: Path, variant: str | None = None, use_safetensors: bool | None = None, **_: Any) -> list[Path]:
+    """A folder often holds other tensors too, so this gives only the files of the likeliest kind."""
+    config = folder / "config.json"
+    if (named := read_json(config).get(WEIGHTS_KEY) if config.is_file() else None) not in (None, IMPORT_NOTICE):
+        return [_beside(config, named, f"{config} puts the weights in")]
+    files = {file.name: file for file in sorted(folder.iterdir()) if not file.is_dir()}
+    for single, index in _usual_names(variant, use_safetensors):
+        # Saving in one file removes earlier shards, but saving in shards leaves an earlier single file.
+        if single in files and index in files and set(_shards(files[index]).values()) <= files.keys() - {single}:
+            warn(f"{folder} holds both {single} and shards; the shards are loaded, since they must be the later save")
+            return [files[index]]
+        if single in files or index in files:
+            return [files.get(single) or files[index]]
+    others = [file for name, file in files.items() if not _BYSTANDER.match(name) and not variant]
+    suffixes = (end for end in WEIGHT_SUFFIXES if use_safetensors in (None, end == ".safetensors"))
+    return next(filter(None, ([file for file in others if file.suffix.lower() == end] for end in suffixes)), [])
 
 
-def _download(repository: str, subfolder: str, gguf_file: str | None, options: dict[str, Any]) -> Path:
-    hub = require("huggingface_hub", f"{repository} is no local path, and downloading it")
-    choices = [["model.safetensors", "model-*.safetensors"], ["pytorch_model*.bin"], ["*.safetensors"], ["*.pt"]]
-    for patterns in [[_SHARD.sub("-*", gguf_file)]] if gguf_file else choices:
-        wanted = [f"{subfolder}/{pattern}".lstrip("/") for pattern in (*patterns, "*config.json", *_INDEXES)]
-        try:
-            folder = Path(hub.snapshot_download(repository, allow_patterns=wanted, **options))
-        except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise NotFoundError(f"{repository} is no local path, and the hub did not give it: {cause}") from None
-        if any(any((folder / subfolder).glob(pattern)) for pattern in patterns):
-            return folder
-    raise NotFoundError(f"{repository} has no weights under the usual names; for a GGUF file pass gguf_file=")
+def _usual_names(variant: str | None, use_safetensors: bool | None) -> Iterator[tuple[str, str]]:
+    """Of a single file and of an index."""
+    mark = f".{variant}" if variant else ""
+    for stem, kind in (("model", "safetensors"), ("pytorch_model", "bin")):
+        if use_safetensors in (None, kind == "safetensors"):
+            yield f"{stem}{mark}.{kind}", f"{stem}.{kind}.index{mark}.json"
 
 
-def open_tensors(start: Path) -> tuple[dict[str, Stored], dict[str, Any], int]:
-    """Every tensor of a file or of an index's shards, their metadata, and their size on disk."""
-    if not start.name.endswith(".index.json"):
+def _unfinished(folder: Path, name: str = "") -> str:
+    files = folder.iterdir() if folder.is_dir() else ()
+    partial = next((file for file in files if file.name.startswith(name) and file.suffix in _UNFINISHED), None)
+    return f"; {partial.name} is a download that has not finished" if partial else ""
+
+
+def _beside(file: Path, name: object, claim: str) -> Path:
+    if not isinstance(name, str) or not re.fullmatch(r"[^/\\\0]{1,255}", name):
+        raise CheckpointError(f"{claim} {name!r}, which is outside its folder")
+    if not os.path.lexists(file.parent / name):
+        raise NotFoundError(f"{claim} {name}, which is missing{_unfinished(file.parent, name)}")
+    return file.parent / name
+
+
+def _shards(index: Path) -> dict[str, str]:
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(shard, str) for shard in places.values()):
+        raise CheckpointError(f"{index} has no weight_map from tensor names to file names")
+    return places
+
+
+def open_tensors(start: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
+    """Every tensor of a file or of an index's shards, and their metadata."""
+    if not _INDEX.fullmatch(start.name):
         if _SHARD.search(start.name):
-            raise CheckpointError(f"{start} is one shard; load its folder, which must hold {_INDEXES[0]}")
+            raise CheckpointError(
+                f"{start} is one shard; load its folder, which must hold model.safetensors.index.json"
+            )
         return open_shards([start])
-    index = read_json(start).get("weight_map")
-    if not isinstance(index, dict) or not all(isinstance(shard, str) for shard in index.values()):
-        raise CheckpointError(f"{start} has no weight_map from tensor names to file names")
-    shards = {shard: name for name, shard in index.items()}
-    for shard, name in shards.items():
-        if not re.fullmatch(r"[^/\\\0]{1,255}", shard):
-            raise CheckpointError(f"{start} puts tensor {name} in {shard!r}, which is outside its folder")
-        if not (start.parent / shard).is_file():
-            raise NotFoundError(f"shard {start.parent / shard} is missing; {start.name} puts tensor {name} in it")
-    tensors, metadata, size = open_shards([start.parent / shard for shard in shards])
-    if absent := index.keys() - tensors.keys():
-        raise CheckpointError(f"{start.parent / index[min(absent)]}: tensor {min(absent)} is missing")
-    return tensors, metadata, size
+    places = _shards(start)
+    shards = {shard: name for name, shard in places.items()}
+    tensors, metadata = open_shards([_beside(start, s, f"{start} puts tensor {name} in") for s, name in shards.items()])
+    if absent := places.keys() - tensors.keys():
+        raise CheckpointError(f"{start.parent / places[min(absent)]}: tensor {min(absent)} is missing")
+    return tensors, metadata
 
 
-def open_shards(files: list[Path]) -> tuple[dict[str, Stored], dict[str, Any], int]:
+def open_shards(files: list[Path]) -> tuple[dict[str, Stored], dict[str, Any]]:
     tensors: dict[str, Stored] = {}
     metadata: dict[str, Any] = {}
     for file in files:
+        check_whole(file)
         pickled = file.suffix.lower() in (".pt", ".pth", ".bin")
         found, notes = (open_pickle(file), {}) if pickled else open_safetensors(file)
         if twice := found.keys() & tensors.keys():
             raise found[min(twice)].error(f"is also in {tensors[min(twice)].file}")
         tensors.update(found)
         metadata.update(notes)
-    return tensors, metadata, sum(file.stat().st_size for file in files)
+    return tensors, metadata

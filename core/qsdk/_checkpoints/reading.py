@@ -1,19 +1,29 @@
 """Works out a checkpoint's format, and hands each quantized layer to that format's reader."""
 
+import dataclasses
 import os
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from qsdk._checkpoints.files import locate, open_tensors
+from qsdk._checkpoints.files import (
+    ADAPTER_CONFIG,
+    FILE_OPTIONS,
+    fetch,
+    open_shards,
+    open_tensors,
+    weights_at,
+    weights_in,
+)
 from qsdk._checkpoints.readers import READERS
 from qsdk._checkpoints.readers.gguf import open_gguf
 from qsdk._checkpoints.settings import Settings
 from qsdk._checkpoints.source import Checkpoint, Complain, Source, stop
-from qsdk._checkpoints.stored import Stored, blaming, read_json
-from qsdk._errors import CheckpointError, public, warn
+from qsdk._checkpoints.stored import Stored, blaming, check_whole, read_json
+from qsdk._errors import CheckpointError, concerning, public, unknown, warn
 from qsdk._spec.format import FLOAT_DTYPES, dtype_name
 from qsdk._spec.weight import QuantizedWeight
 
@@ -28,24 +38,54 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, QuantizedWeight]:
 
     `path` is a folder, a file or a hub id. Codes and scales carry over as they are: nothing is quantized again.
     """
-    checkpoint = open_checkpoint(locate(path))
+    checkpoint = open_model(path)
     if checkpoint.method == DENSE:
         raise CheckpointError(f"{checkpoint.where} is not quantized; use load_pretrained(path, quantize='nf4')")
+    if checkpoint.adapter:
+        warn(f"these weights are without the adapter in {checkpoint.adapter}; load_pretrained applies it")
     for message in checkpoint.warnings:
         warn(message)
     return {name: layer.load(checkpoint.dtype) for name, layer in checkpoint.layers.items()}
 
 
+def open_model(
+    name: str | os.PathLike[str], complain: Complain = stop, adapter_options: dict[str, Any] | None = None, **where: Any
+) -> Checkpoint:
+    """What a user names, with the adapter that it has or is. `where` has any of FILE_OPTIONS."""
+    place = fetch(name, **where)
+    for option in (adapter_options or {}).keys() - FILE_OPTIONS:
+        raise unknown("key of adapter_kwargs", option, FILE_OPTIONS)
+    adapter = fetch(name, **{**where, **adapter_options}) if adapter_options else place
+    has_adapter = os.path.lexists(adapter / ADAPTER_CONFIG)
+    if has_adapter and place.is_dir() and not weights_in(place, **where):
+        settings = read_json(adapter / ADAPTER_CONFIG)
+        if not (name := settings.get("base_model_name_or_path") or "") or not isinstance(name, str):
+            raise CheckpointError(f"{adapter} holds only an adapter, and its config has no base_model_name_or_path")
+        where = {**where, "subfolder": "", "revision": settings.get("revision")}
+        with concerning(f"the base model of the adapter in {adapter}"):
+            place = fetch(name, **where)
+    checkpoint = open_checkpoint(weights_at(place, **where), complain)
+    known_as = str(place.absolute()) if Path(name).expanduser().exists() else str(name)
+    return dataclasses.replace(checkpoint, name=known_as, adapter=adapter if has_adapter else None)
+
+
+def open_saved(files: list[Path], record: Mapping[str, Any]) -> Checkpoint:
+    """The files that a library has found for a model whose config has qsdk's record."""
+    tensors, metadata = open_shards(files)
+    return _read_layers(Source(files[0], tensors, Settings(record, "quantization_config"), metadata), None, stop)
+
+
 def open_checkpoint(start: Path, complain: Complain = stop) -> Checkpoint:
     """Reads headers, configs and the smallest tensors. `start` is what `locate` found."""
+    check_whole(start)
     with start.open("rb") as stream:
         if stream.read(4) == b"GGUF" or start.suffix.lower() == ".gguf":
             return open_gguf(start)
     file = start.with_name("config.json")
-    config = read_json(file) if file.is_file() else None
+    config = read_json(file) if os.path.lexists(file) else None
     settings = _take_settings(config or {}, file)
-    tensors, metadata, size = open_tensors(start)
-    return read_layers(Source(start, tensors, settings, metadata), config, size, complain)
+    tensors, metadata = open_tensors(start)
+    return _read_layers(Source(start, tensors, settings, metadata), config, complain)
 
 
 def _take_settings(config: dict[str, Any], file: Path) -> Settings:
@@ -63,8 +103,9 @@ def _take_settings(config: dict[str, Any], file: Path) -> Settings:
     return Settings(values, places[0] if places else file)
 
 
-def read_layers(source: Source, config: dict[str, Any] | None, size: int, complain: Complain = stop) -> Checkpoint:
+def _read_layers(source: Source, config: dict[str, Any] | None, complain: Complain) -> Checkpoint:
     dtype, method = _dtype(config or {}, source.tensors), _method(source)
+    files = list(dict.fromkeys(tensor.file for tensor in source.tensors.values()))
     layers, unreadable = {}, []
     if method != DENSE:
         reader = READERS[method]
@@ -88,7 +129,7 @@ def read_layers(source: Source, config: dict[str, Any] | None, size: int, compla
         elif name.endswith((".act.scales", ".activation_fn.scales", ".gelu_impl.scales")):
             complain(tensor.error("rescales an activation function, which qsdk does not support"))
     notes = list(dict.fromkeys(source.warnings))
-    return Checkpoint(source.where, method, config, dtype, layers, source.tensors, size, notes, unreadable)
+    return Checkpoint(source.where, method, config, dtype, layers, source.tensors, files, notes, unreadable)
 
 
 def _layer_names(tensors: dict[str, Stored], suffixes: tuple[str, ...], separator: str = ".") -> list[str]:

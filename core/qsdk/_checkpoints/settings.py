@@ -18,13 +18,18 @@ class Settings:
             raise CheckpointError(f"{where} must be a JSON object, not {str(values)[:80]!r}")
         self.raw, self.where = values, where
         self._values = {str(key).lower(): value for key, value in values.items() if value is not None}
+        self._asked: set[str] = set()
 
     def get(self, *keys: str, default: Any = None) -> Any:
         """The first of `keys` that is set: writers differ in what they call a setting."""
+        self._asked.update(keys)
         value = next((self._values[key] for key in keys if key in self._values), default)
         if value is _REQUIRED:
             raise CheckpointError(f"{self.where} lacks {keys[0]}")
         return value
+
+    def unread(self) -> list[str]:
+        return [key for key in self._values if key not in self._asked]
 
     def invalid(self, key: str, value: object, wanted: str) -> CheckpointError:
         return CheckpointError(f"{self.where}: {key} is {str(value)[:80]!r}, but qsdk reads {wanted}")

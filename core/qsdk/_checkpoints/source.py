@@ -44,9 +44,16 @@ class Checkpoint:
     dtype: torch.dtype
     layers: dict[str, StoredWeight]  # by module name
     dense: dict[str, Stored]  # by parameter name
-    file_bytes: int
+    files: list[Path]  # that hold the tensors
     warnings: list[str]
     unreadable: list[str] = field(default_factory=list)  # layers that were complained of
+    name: str = ""  # the path or hub id that it was asked for by
+    adapter: Path | None = None  # the folder of a peft adapter that goes on top
+    is_gguf: bool = False
+
+    @property
+    def file_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.files)
 
 
 Complain = Callable[[CheckpointError], None]  # `inspect` passes one that takes a note and goes on

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qsdk._errors import CheckpointError, concerning
+from qsdk._errors import CheckpointError, NotFoundError, concerning
 from qsdk._files import read_text
 
 MAX_HEADER_BYTES = 100 * 2**20
@@ -143,7 +143,24 @@ def parse_json(text: str | bytes, where: object) -> dict[str, Any]:
     return value
 
 
+def check_whole(file: Path) -> None:
+    """Names what a copy or a download has left in place of the file."""
+    if file.is_symlink() and not file.exists():
+        raise NotFoundError(f"{file} links to {file.readlink()}, which is missing; copy the folder with cp -L")
+    if file.with_name(f"{file.name}.aria2").exists():  # the file has its full size, and holes
+        raise CheckpointError(f"{file} is a download that has not finished; resume it with aria2c")
+    if not file.is_file():  # reading a pipe would use it up
+        return
+    with file.open("rb") as stream:
+        start = stream.read(64).lstrip().lower()
+    if start.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{file} is a Git LFS pointer, not the file itself; run git lfs pull")
+    if start.startswith((b"<!doctype html", b"<html")):
+        raise CheckpointError(f"{file} is a web page; download the file itself, from /resolve/ and not /blob/")
+
+
 def read_json(file: Path) -> dict[str, Any]:
+    check_whole(file)
     return parse_json(read_text(file), file)
 
 
@@ -151,10 +168,7 @@ def open_safetensors(file: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
     """The tensors and the metadata. The header is read here, because the library's errors name no tensor."""
     size = file.stat().st_size
     with file.open("rb") as stream:
-        start = stream.read(8)
-        length = int.from_bytes(start, "little")
-        if start == b"version ":
-            raise CheckpointError(f"{file} is a Git LFS pointer, not the weights; run git lfs pull")
+        length = int.from_bytes(stream.read(8), "little")
         if size < 8 + length or length > MAX_HEADER_BYTES:
             raise CheckpointError(
                 f"{file} is truncated or not a safetensors file: it has {size} bytes, and claims a header of {length}"

@@ -14,8 +14,8 @@ from qsdk._cli.doctor import doctor
 from qsdk._cli.generate import generate
 from qsdk._cli.inspect import inspect
 from qsdk._cli.new_backend import new_backend
-from qsdk._cli.output import plain
-from qsdk._errors import QsdkError, describe
+from qsdk._errors import QsdkError, describe, plain
+from qsdk._integrations.transformers.logs import plain_logs
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (generate, inspect, convert, doctor, conformance, bench, new_backend):
@@ -39,6 +39,11 @@ def main() -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        app(prog_name="qsdk")
-    except (QsdkError, OSError) as error:
-        sys.exit(plain(f"error: {error if isinstance(error, OSError) else describe(error)}"))
+        with plain_logs():
+            app(prog_name="qsdk")
+    except Exception as error:
+        if os.environ.get("QSDK_TRACEBACK"):
+            raise
+        words = str(error) if isinstance(error, OSError) else describe(error)
+        hint = "" if isinstance(error, QsdkError | OSError) else " (QSDK_TRACEBACK=1 shows where)"
+        sys.exit(plain(f"error: {words.strip()}{hint}"))

@@ -12,12 +12,12 @@ from qsdk._bench.layers import MEMORY_READ, PEERS, QSDK, QSDK_INT8, Settings, Ti
 from qsdk._bench.models import SHAPES, bench_model
 from qsdk._bench.plot import plot as draw
 from qsdk._cli.options import BackendOption, SchemeOption, parse_dtype, select
-from qsdk._cli.output import JsonFlag, plain, print_json, print_table
+from qsdk._cli.output import JsonFlag, print_json, print_table
 from qsdk._dispatch.interface import implements
 from qsdk._dispatch.registry import registry
 from qsdk._dispatch.selection import default_device, get_backend
 from qsdk._environment import environment, new_graph
-from qsdk._errors import InvalidValueError, MissingPackageError, unknown
+from qsdk._errors import InvalidValueError, MissingPackageError, plain, unknown
 from qsdk._files import check_writable
 from qsdk._progress import track
 from qsdk._spec.quantizer import quantize

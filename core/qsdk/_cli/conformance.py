@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from qsdk._cli.output import JsonFlag, plain, print_table
+from qsdk._cli.output import JsonFlag, print_table
 from qsdk._conformance.cases import Case, all_cases
 from qsdk._conformance.known_failures import apply_known_failures, read_known_failures
 from qsdk._conformance.outcome import DECLINED, FAILED, NOT_RUN, PASSED
@@ -19,7 +19,7 @@ from qsdk._conformance.report import Report
 from qsdk._conformance.runner import running
 from qsdk._dispatch.selection import get_backend
 from qsdk._environment import environment
-from qsdk._errors import InvalidValueError
+from qsdk._errors import InvalidValueError, plain
 from qsdk._files import check_writable, write_text
 from qsdk._progress import track
 

@@ -2,12 +2,12 @@ from typing import Any
 
 import typer
 
-from qsdk._cli.output import JsonFlag, plain, print_json, print_table
+from qsdk._cli.output import JsonFlag, print_json, print_table
 from qsdk._dispatch import hardware
 from qsdk._dispatch.registry import Entry, registry
 from qsdk._dispatch.selection import get_backend
 from qsdk._environment import environment
-from qsdk._errors import QsdkError, describe
+from qsdk._errors import QsdkError, describe, plain
 
 
 def doctor(json: JsonFlag = False) -> None:

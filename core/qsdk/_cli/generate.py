@@ -5,14 +5,13 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from qsdk._checkpoints.files import locate
-from qsdk._checkpoints.reading import open_checkpoint
+from qsdk._checkpoints.reading import open_model
 from qsdk._cli import options
-from qsdk._cli.output import plain
 from qsdk._cli.tokenizer import load_tokenizer, tokenizer_source
-from qsdk._errors import InvalidValueError
+from qsdk._compat.transformers import context_length
+from qsdk._errors import InvalidValueError, plain
 from qsdk._integrations.transformers.loading import load_checkpoint
-from qsdk._models.prepare import packed_layers
+from qsdk._models.packed import packed_layers
 from qsdk._ops import explain
 from qsdk._spec.handling import check_activations
 from qsdk.nn import QuantizedLinear
@@ -37,9 +36,9 @@ def generate(
     chosen_dtype = options.parse_dtype(dtype) if dtype else None
     check_activations(activations)
     options.select(backend)
-    checkpoint = open_checkpoint(locate(model, gguf_file=gguf_file))
+    checkpoint = open_model(model, gguf_file=gguf_file)
     config = options.quantization(checkpoint, scheme, group_size, embeddings)
-    words = load_tokenizer(tokenizer or tokenizer_source(model, checkpoint.where, gguf_file))
+    words = load_tokenizer(tokenizer or tokenizer_source(checkpoint))
     if words.chat_template and not raw:
         chat = [{"role": "user", "content": prompt}]
         inputs = words.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
@@ -51,8 +50,10 @@ def generate(
     network, _ = load_checkpoint(checkpoint, chosen_dtype, quantize=config, activations=activations)
     if not network.can_generate():
         raise InvalidValueError(f"{model} is a {type(network).__name__}, which does not generate text")
-    if (room := getattr(network.config, "max_position_embeddings", 2**31) - length) < 1:
+    if (room := context_length(network.config) - length) < 1:
         raise InvalidValueError(f"the prompt has {length} tokens, but the model holds only {length + room}")
+    if (largest := int(inputs["input_ids"].max())) >= (known := network.get_input_embeddings().num_embeddings):
+        raise InvalidValueError(f"the tokenizer gives token {largest}, but the model has {known}; see --tokenizer")
     if hasattr(network, "quantization_report"):
         print(plain(network.quantization_report), file=sys.stderr)
     streamer = _streamer(words)
@@ -61,6 +62,8 @@ def generate(
         network.generate(
             **{name: inputs[name].to(network.device) for name in ("input_ids", "attention_mask") if name in inputs},
             **sampling,
+            num_beams=1,  # a model's own settings may ask for several, which cannot be streamed
+            num_return_sequences=1,
             max_new_tokens=min(max_new_tokens, room),
             pad_token_id=words.pad_token_id if words.pad_token_id is not None else words.eos_token_id,
             streamer=streamer,

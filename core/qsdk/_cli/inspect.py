@@ -6,20 +6,18 @@ from typing import Any
 import torch
 import typer
 
-from qsdk._checkpoints.files import locate
-from qsdk._checkpoints.reading import open_checkpoint
-from qsdk._checkpoints.source import Checkpoint, Complain
+from qsdk._checkpoints.damage import find_damage
+from qsdk._checkpoints.reading import open_model
 from qsdk._cli.options import BackendOption, GgufOption, ModelArgument, select
-from qsdk._cli.output import JsonFlag, plain, print_json, print_table
+from qsdk._cli.output import JsonFlag, print_json, print_table
 from qsdk._dispatch.choice import choose
 from qsdk._dispatch.selection import current, default_device
-from qsdk._errors import CheckpointError
+from qsdk._errors import CheckpointError, plain
 from qsdk._integrations.transformers.building import build_model
 from qsdk._integrations.transformers.names import TransformersNames
 from qsdk._models.matching import plan_loading
 from qsdk._ops import usual_operator
-from qsdk._progress import track
-from qsdk._spec.format import FLOAT_DTYPES, Format, dtype_name
+from qsdk._spec.format import Format, dtype_name
 from qsdk._spec.weight import empty_weight
 
 
@@ -29,16 +27,18 @@ def inspect(
     """Show a checkpoint's format, size and kernels, and what is wrong with it. Exits with 1 if anything is."""
     select(backend)
     found: list[CheckpointError] = []
-    checkpoint = open_checkpoint(locate(path, gguf_file=gguf_file), found.append)
-    warnings = list(checkpoint.warnings)
+    checkpoint = open_model(path, found.append, gguf_file=gguf_file)
+    warnings, masks = list(checkpoint.warnings), {name for name in checkpoint.dense if "mask" in name}
     try:
         model, _ = build_model(checkpoint, checkpoint.dtype)
-        plan_loading(model, checkpoint, TransformersNames(model), found.append)
+        plan = plan_loading(model, checkpoint, TransformersNames(model), found.append)
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        masks = {name for name, entry in plan.dense.items() if entry.key not in parameters}
     except CheckpointError as error:
         found.append(error)
     except ImportError as error:
         warnings.append(f"tensors were not checked against config.json: {error}")
-    _read_everything(checkpoint, found.append)
+    find_damage(checkpoint, masks, found.append)
     problems = list(dict.fromkeys(map(str, found)))
 
     layers = [_layer(name, layer.format, checkpoint.dtype) for name, layer in checkpoint.layers.items()]
@@ -50,6 +50,7 @@ def inspect(
     report = {
         "path": str(checkpoint.where),
         "format": checkpoint.method,
+        "adapter": checkpoint.adapter and str(checkpoint.adapter),
         "dtype": dtype_name(checkpoint.dtype),
         "file_bytes": checkpoint.file_bytes,
         "memory_bytes": packed + dense,
@@ -62,17 +63,6 @@ def inspect(
     (print_json if json else _print)(report)
     if problems:
         raise typer.Exit(1)
-
-
-def _read_everything(checkpoint: Checkpoint, complain: Complain) -> None:
-    for layer in track(list(checkpoint.layers.values()), "Reading layers"):
-        try:
-            layer.load(checkpoint.dtype)
-        except CheckpointError as error:
-            complain(error)
-    for tensor in checkpoint.dense.values():
-        if tensor.dtype in FLOAT_DTYPES and tensor.read().isnan().any():
-            complain(tensor.error("holds NaN"))
 
 
 def _layer(name: str, format: Format, dtype: torch.dtype) -> dict[str, Any]:
@@ -97,6 +87,8 @@ def _print(report: dict[str, Any]) -> None:
         f"memory: {report['memory_bytes'] / 1e6:.1f} MB in {report['dtype']}, "
         f"from {report['file_bytes'] / 1e6:.1f} MB on disk"
     )
+    if report["adapter"]:
+        print(plain(f"adapter: {report['adapter']}"))
     alike: Counter[tuple[str, ...]] = Counter()
     for row in report["layers"]:
         served = (" ".join(row[rows].values()) for rows in ("one_row", "many_rows"))

@@ -1,19 +1,15 @@
 """Printing that the commands share. Text from files and plugins is never read as markup."""
 
 import json
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Annotated
 
 import typer
 
+from qsdk._errors import plain
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")]
-
-
-def plain(text: object) -> str:
-    """Without the control characters that a terminal would obey."""
-    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", str(text))
 
 
 def print_json(data: object) -> None:

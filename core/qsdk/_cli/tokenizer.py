@@ -1,22 +1,26 @@
 from pathlib import Path
 from typing import Any
 
+from qsdk._checkpoints.source import Checkpoint
 from qsdk._errors import CheckpointError, describe, require
 
 TOKENIZER_FILES = (
-    "tokenizer*", "vocab.*", "merges.txt", "*.model", "special_tokens_map.json", "added_tokens.json", "chat_template*",
+    "tokenizer*", "vocab.*", "merges.txt", "*.model", "*.spm", "*.tiktoken", "tekken.json", "special_tokens_map.json",
+    "added_tokens.json", "chat_template*",
 )  # fmt: skip
 
 
-def tokenizer_source(model: str, weights: Path, gguf_file: str | None) -> str | Path:
+def tokenizer_source(checkpoint: Checkpoint) -> str | Path:
     """A hub model's tokenizer was not downloaded with its weights, unless it is inside them."""
-    return weights if Path(model).exists() or gguf_file else model
+    if checkpoint.adapter and any(checkpoint.adapter.glob("tokenizer.*")):  # training may have added tokens
+        return checkpoint.adapter
+    return checkpoint.where if checkpoint.is_gguf or Path(checkpoint.name).exists() else checkpoint.name
 
 
 def load_tokenizer(source: str | Path) -> Any:
     """`source` is a folder, a hub id, or a file of weights, whose tokenizer is inside it or beside it."""
     transformers = require("transformers", "running a model")
-    place, options = source, {}
+    place, options = Path(source).expanduser() if str(source).startswith("~") else source, {}
     if Path(source).is_file():
         place = Path(source).parent
         if Path(source).suffix.lower() == ".gguf":

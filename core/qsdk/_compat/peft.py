@@ -1,17 +1,5 @@
-"""peft's private names."""
+"""peft's private names. Importing this does not import it."""
 
-from collections.abc import Callable
-from typing import Any
-
-
-def amend_lora_layers(amend: Callable[[Any], None]) -> None:
-    """Shows `amend` each LoRA layer that peft makes. Its own hook lives on a config, and is lost when that is saved."""
-    from peft.tuners.lora import model
-
-    make = model.dispatch_default
-
-    def make_and_amend(*args: Any, **kwargs: Any) -> Any:
-        amend(layer := make(*args, **kwargs))
-        return layer
-
-    model.dispatch_default = make_and_amend
+CREATE_LAYER = "_create_and_replace"  # each method's own; it puts one adapter on one layer
+UNLOAD = "_unload_and_optionally_merge"
+ACTIVATE_PARAMETER_LORA = "_activate_lora"  # a context in which the wrapped module's parameter has the adapter added

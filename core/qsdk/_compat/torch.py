@@ -1,6 +1,9 @@
 """torch's private names."""
 
 import contextlib
+import inspect
+import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +15,7 @@ from torch.utils import _pytree, backend_registration
 from torch.utils._mode_utils import no_dispatch
 
 aten, pytree = torch.ops.aten, _pytree
+is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 is_any_autocast_on = torch._C._is_any_autocast_enabled
 unsafe_view = aten._unsafe_view.default  # autograd forbids changing in place a true view that was made inside an op
 
@@ -35,10 +39,37 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
-def hooks_of(module: nn.Module) -> dict[str, Any]:
-    """The attributes that hold its forward and backward hooks."""
-    starts = ("_forward_", "_backward_", "_is_full_backward")
-    return {name: vars(module)[name] for name in vars(nn.Module()) if name.startswith(starts)}
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def take_over(twin: nn.Module, module: nn.Module) -> None:
+    """Gives a twin all that the module has but its parameters: attributes, buffers, children and hooks."""
+    ours = own_parameters(twin)
+    vars(twin).update(vars(module), _parameters=ours, _buffers={**module._buffers}, _modules={**module._modules})
+    vars(twin).pop("_compiled_call_impl", None)
+    for hook in twin._load_state_dict_pre_hooks.values():
+        if getattr(hook, "with_module", False):
+            hook.module = weakref.ref(twin)  # type: ignore[attr-defined]
+
+
+def writes_to(tensor: Tensor) -> int:
+    """How often it has been changed in place, as far as torch counts."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_load_strict() -> bool:
+    """Inside `load_state_dict`, which tells every module that it is."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is _LOAD_STATE)
+    return next((frame.f_locals["strict"] for frame in frames), False)
+
+
+_LOAD_STATE = inspect.unwrap(nn.Module.load_state_dict).__code__
+PARAMETERS = "_parameters"
 
 
 def with_parameters(attributes: dict[str, Any], parameters: dict[str, Any]) -> dict[str, Any]:

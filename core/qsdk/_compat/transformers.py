@@ -4,12 +4,15 @@ import contextlib
 import copy
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from qsdk._compat.torch import with_parameters
+
+LOAD_WEIGHTS = "_load_pretrained_model"
 
 
 class Initialized:
@@ -18,25 +21,100 @@ class Initialized:
     _is_hf_initialized = True
 
 
+class Uninitialized:
+    """Takes the mark off again, so that transformers fills the buffers that no file holds."""
+
+    _is_hf_initialized = False
+
+
 def is_conv1d(module: object) -> bool:
     """GPT-2's linear layer, whose weight is [K, N]."""
     return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
 
 
-def is_experts(module: object) -> bool:
-    """These attributes are the contract between a model's experts and any code that runs them."""
-    return all(hasattr(module, name) for name in ("has_gate", "is_transposed", "_apply_gate", "down_proj"))
+def is_library_class(kind: type) -> bool:
+    return kind.__module__.startswith(("transformers.models.", "diffusers.models."))
+
+
+def is_linear_by_another_name(kind: type) -> bool:
+    """Its own `forward` is the same function as `nn.Linear`'s."""
+    return is_library_class(kind) and kind.__name__ == "FalconLinear"
+
+
+def written_layers(module: Any) -> list[nn.Module]:
+    """The layers within a module whose weights its own code changes in place, outside of any optimizer."""
+    kind, config = type(module).__name__, getattr(module, "config", None)
+    if kind in ("MambaMixer", "Mamba2Mixer", "FalconMambaMixer") and getattr(config, "rescale_prenorm_residual", False):
+        return [module.out_proj]  # on every load
+    if kind == "Gemma3nTextAltUp":
+        return [module.prediction_coefs, module.correction_coefs]  # clipped, in training
+    if kind == "RwkvModel" and module.config.rescale_every > 0:  # between training and inference
+        return [layer for block in module.blocks for layer in (block.attention.output, block.feed_forward.value)]
+    return []
+
+
+def strict_float32_patterns(module: object) -> Iterable[str]:
+    """Of the parameters that a model keeps in float32 for their precision, and not only for their range."""
+    return (name.replace("*", ".*") for name in getattr(module, "_keep_in_fp32_modules_strict", None) or ())
+
+
+def keep_in_float32(model: Any, dtype: Any) -> None:
+    """Gives an empty model's parameters the dtypes that loading will, since a packed layer takes its own from those."""
+    patterns = [name.replace("*", ".*") for name in model._get_dtype_plan(dtype)]
+    for name, parameter in model.named_parameters(remove_duplicate=False) if patterns else ():
+        if parameter.is_floating_point() and any(re.search(pattern, name) for pattern in patterns):
+            parameter.data = parameter.data.float()
+
+
+class ExpertsLayout(NamedTuple):
+    gated: bool
+    transposed: bool  # its stacks are [E, K, N]
+    interleaved: bool  # the gate's outputs alternate with the others, and do not come first
+    routed: bool  # it is told each token's experts, and not handed each expert's tokens
+    normed: bool
+
+
+def experts_layout(module: Any) -> ExpertsLayout | None:
+    """None if it holds no experts. These attributes are the contract between experts and any code that runs them."""
+    if all(hasattr(module, name) for name in ("has_gate", "is_transposed", "_apply_gate", "down_proj")):
+        interleaved, normed = not module.is_concatenated, getattr(module, "has_post_expert_norm", False)
+        return ExpertsLayout(module.has_gate, module.is_transposed, interleaved, True, normed)
+    return ExpertsLayout(True, True, False, False, False) if type(module).__name__ == "Llama4TextExperts" else None
+
+
+def expert_norm(kind: Any, experts: nn.Module, out: Tensor, chosen: Tensor) -> Tensor:
+    """`kind` is the dense class, whose code it is."""
+    return kind._apply_post_expert_norm(experts, out.flatten(0, -2), chosen.flatten()).view(out.shape)
 
 
 def experts_activation(experts: Any) -> Callable[[Tensor], Tensor]:
     """It differs from model to model, so their own code runs it, on a copy with no weights."""
     emptied = copy.copy(experts)
     emptied.__dict__ = with_parameters(vars(experts), {})
+    if not hasattr(experts, "has_gate"):
+        return functools.partial(_halves, experts.act_fn)
     return functools.partial(_gate, emptied) if experts.has_gate else emptied.act_fn.forward
+
+
+def _halves(activation: nn.Module, projected: Tensor) -> Tensor:
+    gate, up = projected.chunk(2, -1)
+    return up * activation(gate)
 
 
 def _gate(experts: Any, projected: Tensor) -> Tensor:
     return experts._apply_gate(projected)  # the bound method has another name, so it could not be unpickled
+
+
+def context_length(config: Any) -> int:
+    """How many tokens a model holds. Recurrent ones state no limit, or a negative one."""
+    names = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "max_target_positions")
+    limits = (getattr(config.get_text_config(), name, None) for name in names)
+    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), 2**31)
+
+
+def extra_files(config: Any) -> Iterable[str]:
+    """That a model's class takes weights from, beside the usual ones."""
+    return type(config).extra_files
 
 
 def decode_infinities(values: dict[str, Any]) -> dict[str, Any]:
@@ -75,12 +153,12 @@ def fill(model: nn.Module, **options: Any) -> Any:
     return ready.from_pretrained(None, **options)
 
 
-def renaming_rules(model: Any) -> tuple[Callable[..., tuple[str, str | None]], list[Any]]:
+def renaming_rules(model: Any, key_mapping: Any) -> tuple[Callable[..., tuple[str, str | None]], list[Any]]:
     """A function from a file's name and the model's state to its name there and the pattern of a rule; the rules."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-    rules, prefix = get_model_conversion_mapping(model), model.base_model_prefix
+    rules, prefix = get_model_conversion_mapping(model, key_mapping), model.base_model_prefix
     renames, converts = ([r for r in rules if isinstance(r, kind)] for kind in (WeightRenaming, WeightConverter))
     return lambda key, state: rename_source_key(key, renames, converts, prefix, state), converts
 
@@ -91,6 +169,15 @@ def converts(rule: Any, key: str) -> bool:
 
 def save_under_own_names(model: Any) -> None:
     model._weight_conversions = []
+
+
+def forget_quantization(model: Any) -> None:
+    vars(model).pop("_weight_conversions", None)
+    vars(model.config).pop("_is_quantized", None)
+
+
+def declared_ties(model: Any) -> dict[str, str]:
+    return vars(model).get("_tied_weights_keys") or {}
 
 
 def declare_ties(model: Any, ties: dict[str, str]) -> None:

@@ -127,6 +127,8 @@ def _standard() -> Iterator[Case]:
     others = [name for name in RECIPES if name not in SCHEMES]
     yield from _kernels("format", weight=others, dtype=dtypes, data=both, size=(70, 544), bias=True)
     yield from _kernels("format", few=1, weight=list(RECIPES), size=[(129, 77), (64, 256)], layout="fenced")
+    far = ["int2-asym", "int3-asym", "int4-asym", "gptq"]
+    yield from _kernels("format", weight=far, dtype=dtypes, data="one-sign", size=(64, 256))
     groups = [8, 16, 32, 64, 128, 256, -1]
     yield from _kernels("format", weight=[*core, "int4-asym"], group=groups, dtype=dtypes, size=(66, 576))
     yield from _kernels("format", few=1, weight=["nf4", "int3", "int8-asym"], group=[1, 4, 7, 24, 48, 96, 100], k=300)
@@ -143,6 +145,7 @@ def _standard() -> Iterator[Case]:
     yield from int8(weight=core, dtype=dtypes, group=[16, 64, -1], size=[(65, 77), (3, 1)], layout="fenced")
     extremes = ["outliers", "positive", "zero-groups", "nan-row", "inf-row", "huge-inputs", "tiny-inputs"]
     yield from int8(weight=core, data=extremes, lead=_rows(3, 37))
+    yield from int8(weight=core, data="faint-inputs", lead=_rows(3, 37))
     yield from int8(weight=core, data="overflow", dtype="fp16", lead=_rows(3, 37))
 
     leads = [(1,), (2, 5), (37,)]

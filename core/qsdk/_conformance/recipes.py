@@ -119,6 +119,8 @@ def _grouped(format: GroupedFormat, table: Tensor | None, data: str, generator: 
     else:
         parts["scales"] = reals(groups) * signs
         parts["offsets"] = (parts["scales"] if exact else reals(groups)) * multiples
+    if data == "one-sign":  # as the quantizer makes for a group that is all on one side of zero
+        parts["zeros"], parts["scales"] = integers(top - 1, max(top, 128)), parts["scales"] / 8
     _shape_for(data, parts, format)
 
     tensors = {"table": table, "permutation": torch.randperm(k, generator=generator).int()}

@@ -1,5 +1,6 @@
-"""Joins transformers and peft when they are imported, before or after qsdk, without importing them."""
+"""Joins other libraries when they are imported, before or after qsdk, without importing them."""
 
+import functools
 import importlib
 import importlib.abc
 import importlib.machinery
@@ -9,8 +10,17 @@ from types import ModuleType
 from typing import Any
 
 _QUANTIZER, _PEFT = "qsdk._integrations.transformers.quantizer", "qsdk._integrations.peft"
-# their module -> ours, which registers itself when it is imported
-_INTEGRATIONS = {"transformers.quantizers.auto": _QUANTIZER, "peft.tuners.lora.model": _PEFT}
+# their module -> ours, which joins it when it is imported
+_INTEGRATIONS = {
+    "torch.optim.swa_utils": "qsdk._integrations.averaging",
+    "transformers.quantizers.auto": _QUANTIZER,
+    "transformers.modeling_utils": "qsdk._integrations.transformers.methods",
+    "transformers.trainer_utils": "qsdk._integrations.transformers.trainer",
+    "peft": _PEFT,
+    "diffusers.quantizers.auto": "qsdk._integrations.diffusers.quantizer",
+    "diffusers.models.modeling_utils": "qsdk._integrations.diffusers.methods",
+    "diffusers.pipelines.pipeline_utils": "qsdk._integrations.diffusers.pipelines",
+}
 # Pickles from the first release name these modules.
 _MOVED = {"qsdk._models.hf_quantizer": _QUANTIZER, "qsdk._models.lora": _PEFT}
 
@@ -43,7 +53,8 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return spec
 
 
+@functools.cache  # `importlib.reload(qsdk)` calls it again
 def install() -> None:
     sys.meta_path.insert(0, _Finder())
-    for theirs in _INTEGRATIONS.keys() & sys.modules.keys():
+    for theirs in filter(sys.modules.__contains__, _INTEGRATIONS):
         _join(theirs)

@@ -2,17 +2,19 @@
 
 import sys
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
 from qsdk._compat.transformers import is_conv1d
 from qsdk._errors import InvalidTypeError, InvalidValueError, public
 from qsdk._integrations.accelerate import is_offloaded
-from qsdk._integrations.transformers.ties import models_in, ties_kept
+from qsdk._integrations.loftq import adapters_refitted
+from qsdk._integrations.owners import settle
+from qsdk._integrations.transformers.ties import ties_kept
 from qsdk._models.carry_out import carry_out
 from qsdk._models.choosing import plan_quantizing
-from qsdk._models.config import QuantizationConfig, check_skip
+from qsdk._models.config import QuantizationConfig
 from qsdk._models.report import QuantizationReport
 from qsdk._spec.handling import check_activations
 
@@ -44,21 +46,18 @@ def quantize_model(
         raise InvalidTypeError(f"model must be an nn.Module, not {type(model).__name__}")
     if isinstance(model, nn.Linear | nn.Embedding) or is_conv1d(model):
         raise InvalidTypeError("a lone layer cannot be replaced in place; use QuantizedLinear.from_linear")
-    config = QuantizationConfig(
-        scheme, group_size=group_size, symmetric=symmetric, skip=check_skip(skip), embeddings=embeddings
-    )
+    options: dict[str, Any] = {"group_size": group_size, "symmetric": symmetric, "skip": skip, "embeddings": embeddings}
+    config = QuantizationConfig(scheme, **options)
     check_activations(activations)
     plan = plan_quantizing(model, config, activations)
     for name in (step.keys[0].rpartition(".")[0] for step in plan.steps):
         if is_offloaded(model.get_submodule(name)):
             raise InvalidValueError(f"{name} is offloaded; quantize first, or use load_pretrained(quantize=...)")
-    with ties_kept(model):
+    with adapters_refitted(model), ties_kept(model):
         carry_out(model, plan, None if quiet else f"Quantizing to {scheme}")
     vars(model)["quantization_report"] = report = QuantizationReport.of(plan)
-    if plan.steps and (owners := models_in(model)):
-        from qsdk._integrations.transformers.quantizer import adopt  # it imports transformers, as this model has
-
-        adopt(owners[0], config.to_dict())
+    if plan.steps:
+        settle(model, config.to_dict())
     if not quiet:
         print(report, file=sys.stderr)
     return model

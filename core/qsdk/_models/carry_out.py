@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qsdk._compat.torch import hooks_of
+from qsdk._compat.accelerate import rebind_hook
+from qsdk._compat.torch import own_parameters, take_over
 from qsdk._errors import concerning
 from qsdk._models.plan import Plan, Step
 from qsdk._progress import track
@@ -13,6 +14,7 @@ from qsdk._spec.quantizer import quantize_as
 from qsdk._spec.weight import QuantizedWeight, empty_weight
 from qsdk.nn import QuantizedEmbedding, QuantizedLinear
 from qsdk.nn._experts import QuantizedExperts
+from qsdk.nn._subclasses import combined, has_own_forward
 
 
 def carry_out(model: nn.Module, plan: Plan, progress: str | None = None) -> None:
@@ -37,22 +39,32 @@ def pack(step: Step, dense: Tensor) -> QuantizedWeight:
 
 
 def stand_ins(step: Step, layers: Sequence[Any], weight: QuantizedWeight) -> list[Any]:
-    """Quantized twins of layers that share one weight. They share it too, and keep their biases and hooks."""
+    """Quantized twins of layers that share one weight. They share it too, and keep all else that they had."""
     twins: dict[nn.Module, Any] = {}
     for dense in dict.fromkeys(layers):
         twin: Any
         if step.format.experts:  # an earlier step may have packed another of its stacks
             twin = dense if isinstance(dense, QuantizedExperts) else QuantizedExperts(dense)
-            twin.hold(step.layers[0].rpartition(".")[2], weight)
+            twin.hold(step.layers[0].rpartition(".")[2], weight)._place = step.layers[0]
         else:
-            if isinstance(dense, nn.Embedding):
-                twin = QuantizedEmbedding.from_qweight(weight, dense.padding_idx)
-            else:
-                adds_bias = step.adds_bias and not twins
-                bias = dense.weight.new_empty(weight.shape[0]).detach() if adds_bias else dense.bias
-                twin = QuantizedLinear.from_qweight(weight, bias)
-            twin.format = next(iter(twins.values()), twin).format
-            weight = twin.train(dense.training).qweight  # now made of parameters, which the next twin takes as they are
-        vars(twin).update(hooks_of(dense))
+            twin = _twin(dense, weight, step.adds_bias and not twins)
+            twin.format, twin._place = next(iter(twins.values()), twin).format, step.layers[layers.index(dense)]
+            weight = twin.qweight  # now made of parameters, which the next twin takes as they are
         twins[dense] = twin
     return [twins[dense] for dense in layers]
+
+
+def _twin(dense: Any, weight: QuantizedWeight, adds_bias: bool) -> Any:
+    twin: Any
+    if isinstance(dense, nn.Embedding):
+        twin = QuantizedEmbedding.from_qweight(weight, dense.padding_idx)
+    else:
+        bias = dense.weight.new_empty(weight.shape[0]).detach() if adds_bias else dense.bias
+        twin = QuantizedLinear.from_qweight(weight, bias)
+    take_over(twin, dense)
+    own_parameters(twin).update({n: p for n, p in own_parameters(dense).items() if n not in ("weight", "bias")})
+    twin._dense_class = type(dense)
+    if has_own_forward(dense):
+        twin.__class__ = combined(twin._dense_class, twin.__class__)
+    rebind_hook(twin)
+    return twin

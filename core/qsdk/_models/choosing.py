@@ -2,55 +2,33 @@
 
 import dataclasses
 import fnmatch
+import re
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from qsdk._compat.torch import own_parameters
-from qsdk._compat.transformers import is_conv1d, is_experts
+from qsdk._compat.transformers import experts_layout, is_conv1d, strict_float32_patterns, written_layers
 from qsdk._errors import warn
-from qsdk._models.config import QuantizationConfig, check_skip
-from qsdk._models.experts import expert_sizes, experts_obstacle
+from qsdk._models.config import QuantizationConfig
+from qsdk._models.obstacles import ALREADY, WRITTEN, expert_sizes, experts_obstacle, obstacle
 from qsdk._models.plan import Plan, Step
-from qsdk._spec.format import FLOAT_DTYPES
 from qsdk._spec.schemes import scheme_format
 from qsdk.nn._experts import QuantizedExperts, QuantizedStack
-from qsdk.nn._packed import PackedModule
+from qsdk.nn._subclasses import has_own_forward
 
-_HEADS = ("lm_head", "embed_out", "score", "classifier", "qa_outputs", "head", "output")
+_HEADS = ("lm_head", "embed_out", "head", "output")
+_TASK_HEADS = ("score", "classifier", "pre_classifier", "classification_head", "qa_outputs")
+NOTABLE_SHARE = 0.1  # of a model's bytes
 
 
 def plan_quantizing(model: nn.Module, config: QuantizationConfig, activations: str = "float") -> Plan:
-    skip = check_skip(config.skip)
-    names: dict[Any, list[str]] = defaultdict(list)  # a module may be registered in several places
-    for name, module in model.named_modules(remove_duplicate=False):
-        names[module].append(name)
-    tokens, head = _ask(model, "get_input_embeddings"), _ask(model, "get_output_embeddings")
-    tables = {id(own_parameters(m).get("weight")) for m in names if isinstance(m, nn.Embedding)} - {id(None)}
-
-    def named_by_skip(module: nn.Module, *leaves: str) -> str | None:
-        known = [*names[module], *(f"{name}.{leaf}" for name in names[module] for leaf in leaves)]
-        return next((p for p in skip or () for name in known if _matches(name, p)), None)
-
-    def embedding_reason(module: nn.Module) -> str | None:
-        if not config.embeddings:
-            return "an embedding; pass embeddings=True to quantize it"
-        shares_tokens = module is tokens or getattr(tokens, "weight", None) is module.weight
-        return None if tokens is None or shares_tokens else "not the token embedding"
-
-    def default_reason(module: nn.Module, packed_tables: set[int]) -> str | None:
-        name = names[module][0]
-        if id(module.weight) in packed_tables:
-            return None  # a dense head would keep the very matrix that the embedding just gave up
-        if module is head or name in _HEADS[: None if head or tokens else 2] or id(module.weight) in tables:
-            return "the output head; pass skip=[] to quantize it"
-        parent, _, leaf = name.rpartition(".")
-        beside_experts = hasattr(model.get_submodule(parent), "experts")
-        if "router" in name.split(".")[-2:] or (beside_experts and leaf.endswith("gate")):
-            return "an expert router; pass skip=[] to quantize it"
-        return None
+    chooser = _Chooser(model, config)
+    steps: dict[object, Step] = {}
+    skipped: dict[str, str] = {}
+    obstructed: dict[Tensor, str] = {}  # dense through no choice of the user's or of ours
 
     def step(layers: list[str], dense: Tensor, transposed: bool) -> Step:
         *experts, n, k = (dense.mT if transposed else dense).shape
@@ -58,74 +36,120 @@ def plan_quantizing(model: nn.Module, config: QuantizationConfig, activations: s
         format = dataclasses.replace(format, experts=sum(experts), activations=activations)
         return Step(tuple(layers), format, dense.dtype, transposed=transposed)
 
-    steps: dict[object, Step] = {}
-    skipped: dict[str, str] = {}
-    packed_tables: set[int] = set()
     # Embeddings go first, because a tied head follows its embedding.
-    for module in sorted(names, key=lambda module: not isinstance(module, nn.Embedding)):
-        if is_experts(module):
-            stacks = list(expert_sizes(module)) if not (reason := experts_obstacle(module)) else []
-            if not reason and (pattern := named_by_skip(module, *stacks)):
-                reason = f"named by skip ({pattern})"
-            if reason:
-                skipped.update(dict.fromkeys(names[module], reason))
-                continue
-            for leaf in stacks:
-                layers = [f"{name}.{leaf}" for name in names[module]]
-                steps[module, leaf] = step(layers, getattr(module, leaf), bool(module.is_transposed))
-            continue
+    for module, names in sorted(chooser.names.items(), key=lambda pair: not isinstance(pair[0], nn.Embedding)):
+        layout = experts_layout(module)
         if isinstance(module, QuantizedStack | QuantizedExperts):
-            skipped.update(dict.fromkeys(names[module], "already quantized"))
-            continue
-        if not (isinstance(module, nn.Linear | nn.Embedding) or is_conv1d(module)):
-            for leaf, parameter in module.named_parameters(recurse=False):
-                if parameter.dim() >= 2:
-                    name = f"{names[module][0]}.{leaf}".lstrip(".")
-                    skipped[name] = f"a {parameter.dim()}-D parameter of {type(module).__name__}, not a linear layer"
-            continue
-        reason = obstacle(module, names[module][0])
-        if not reason and (pattern := named_by_skip(module)):
-            reason = f"named by skip ({pattern})"
-        if not reason and isinstance(module, nn.Embedding):
-            reason = embedding_reason(module)
-        elif not reason and skip is None:
-            reason = default_reason(module, packed_tables)
-        if reason:
-            skipped.update(dict.fromkeys(names[module], reason))
-            continue
+            skipped.update(dict.fromkeys(names, ALREADY))
+        elif not (layout or isinstance(module, nn.Linear | nn.Embedding) or is_conv1d(module)):
+            for leaf, parameter in _matrices(module):
+                why = f"a {parameter.dim()}-D parameter of {type(module).__name__}, not a linear layer"
+                skipped[f"{names[0]}.{leaf}".lstrip(".")] = why
+                obstructed.update({} if chooser.named_by_skip(module, leaf) else {parameter: why})
+        elif reason := (blocked := chooser.obstacle(module)) or chooser.choice(module):
+            skipped.update(dict.fromkeys(names, reason))
+            if blocked and blocked != ALREADY and not chooser.choice(module):
+                obstructed.update((parameter, blocked) for _, parameter in _matrices(module))
+        elif layout:
+            for leaf in expert_sizes(module):
+                steps[module, leaf] = step([f"{n}.{leaf}" for n in names], getattr(module, leaf), layout.transposed)
+        else:
+            if isinstance(module, nn.Embedding):
+                chooser.packed_tables.add(id(module.weight))
+            earlier = steps.get(shared := (id(module.weight), is_conv1d(module)))
+            steps[shared] = step([*(earlier.layers if earlier else ()), *names], module.weight, is_conv1d(module))
+    plan = Plan(tuple(steps.values()), skipped)
+    chooser.warn_of_surprises(plan)
+    _warn_of_dense_share(model, obstructed)
+    return plan
+
+
+class _Chooser:
+    """Each reason is for leaving a layer dense, and None means that there is none."""
+
+    def __init__(self, model: nn.Module, config: QuantizationConfig) -> None:
+        self.model, self.skip, self.embeddings = model, config.skip, config.embeddings
+        self.names: dict[Any, list[str]] = defaultdict(list)  # a module may be registered in several places
+        for name, module in model.named_modules(remove_duplicate=False):
+            self.names[module].append(name)
+        self.tokens, self.head = _ask(model, "get_input_embeddings"), _ask(model, "get_output_embeddings")
+        weights = (own_parameters(module).get("weight") for module in self.names if isinstance(module, nn.Embedding))
+        self.tables, self.packed_tables = {id(weight) for weight in weights if weight is not None}, set[int]()
+        self.written = {layer for module in self.names for layer in written_layers(module)}
+        self.precise = {pattern for module in self.names for pattern in strict_float32_patterns(module)}
+
+    def obstacle(self, module: nn.Module) -> str | None:
+        if experts_layout(module):
+            return experts_obstacle(module)
+        return obstacle(module, self.names[module][0]) or (WRITTEN if module in self.written else None)
+
+    def choice(self, module: nn.Module) -> str | None:
+        experts = experts_layout(module)
+        if pattern := self.named_by_skip(module, *(own_parameters(module) if experts else ())):
+            return f"named by skip ({pattern})"
         if isinstance(module, nn.Embedding):
-            packed_tables.add(id(module.weight))
-        earlier = steps.get(shared := (id(module.weight), is_conv1d(module)))
-        steps[shared] = step([*(earlier.layers if earlier else ()), *names[module]], module.weight, is_conv1d(module))
-    every_name = [*(name for aliases in names.values() for name in aliases), *dict(model.named_parameters())]
-    for pattern in skip or ():
-        if not any(_matches(name, pattern) for name in every_name):
-            warn(f"skip names {pattern!r}, but the model has no such module")
-    return Plan(tuple(steps.values()), skipped)
+            return self._embedding_choice(module)
+        if self.skip is not None or experts or id(own_parameters(module).get("weight")) in self.packed_tables:
+            return None  # a dense head would keep the very matrix that the embedding just gave up
+        return f"{role}; pass skip=[] to quantize it" if (role := self._role(module)) else None
+
+    def named_by_skip(self, module: nn.Module, *leaves: str) -> str | None:
+        known = [*self.names[module], *(f"{name}.{leaf}" for name in self.names[module] for leaf in leaves)]
+        return next((pattern for pattern in self.skip or () for name in known if _matches(name, pattern)), None)
+
+    def warn_of_surprises(self, plan: Plan) -> None:
+        every_name = [*(name for names in self.names.values() for name in names), *dict(self.model.named_parameters())]
+        for pattern in self.skip or ():
+            if not any(_matches(name, pattern) for name in every_name):
+                warn(f"skip names {pattern!r}, but the model has no such module")
+        for step in (step for step in plan.steps if self.skip and not step.format.experts):
+            layer = self.model.get_submodule(name := step.layers[0])
+            if not isinstance(layer, nn.Embedding) and (role := self._role(layer)):
+                return warn(f"a skip list replaces the default one, so {name} ({role}) is quantized unless you add it")
+        return None
+
+    def _embedding_choice(self, module: nn.Embedding) -> str | None:
+        if not self.embeddings:
+            return "an embedding; pass embeddings=True to quantize it"
+        if self.tokens is None:
+            return "it may read its whole table" if has_own_forward(module) else None
+        shares_tokens = module is self.tokens or getattr(self.tokens, "weight", None) is module.weight
+        return None if shares_tokens else "not the token embedding"
+
+    def _role(self, module: nn.Module) -> str | None:
+        """If it is one that the default leaves dense."""
+        name, knows_ends = self.names[module][0], self.head or self.tokens
+        in_task_head = hasattr(self.model, "base_model_prefix") and name.partition(".")[0] in _TASK_HEADS
+        named_head = name in ((*_HEADS, *_TASK_HEADS) if knows_ends else _HEADS[:2])
+        if module is self.head or named_head or in_task_head or id(own_parameters(module).get("weight")) in self.tables:
+            return "the output head"
+        parent, _, leaf = name.rpartition(".")
+        beside_experts = hasattr(self.model.get_submodule(parent), "experts")
+        if "router" in name.split(".")[-2:] or (beside_experts and leaf.endswith("gate")):
+            return "an expert router"
+        if any(re.search(pattern, f"{name}.weight") for pattern in self.precise):
+            return "a layer that the model keeps in float32"
+        return None
 
 
-def obstacle(module: nn.Module, name: str = "") -> str | None:
-    """Why a quantized layer could not stand in for this one."""
-    if isinstance(module, PackedModule):
-        return "already quantized"
-    if not is_conv1d(module) and type(module).forward not in (nn.Linear.forward, nn.Embedding.forward):
-        return f"{type(module).__name__} has a forward of its own"
-    if any(part.startswith("lora_") for part in name.split(".")):
-        return "part of a LoRA adapter"
-    weight = own_parameters(module).get("weight")
-    if not isinstance(weight, Tensor) or isinstance(weight, nn.UninitializedParameter):
-        return "its weight is computed or not yet made"
-    if weight.dtype not in (*FLOAT_DTYPES, torch.float64) or weight.dim() != 2 or not weight.numel():
-        return f"its weight is {weight.dtype} {list(weight.shape)}"
-    if getattr(module, "max_norm", None) is not None:
-        return "max_norm rewrites its weight"
-    return None
+def _matrices(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    own = module.named_parameters(recurse=False)
+    return ((name, p) for name, p in own if not isinstance(p, nn.UninitializedParameter) and p.dim() >= 2)
+
+
+def _warn_of_dense_share(model: nn.Module, obstructed: dict[Tensor, str]) -> None:
+    made = (p for p in model.parameters() if not isinstance(p, nn.UninitializedParameter))
+    share = sum(parameter.nbytes for parameter in obstructed) / max(1, sum(parameter.nbytes for parameter in made))
+    if share > NOTABLE_SHARE:
+        largest = max(obstructed, key=lambda parameter: parameter.nbytes)
+        name = next(name for name, parameter in model.named_parameters() if parameter is largest)
+        warn(f"{share:.0%} of the model's bytes must stay dense, such as {name}: {obstructed[largest]}")
 
 
 def _ask(model: nn.Module, method: str) -> nn.Module | None:
     try:
         return getattr(model, method, lambda: None)()
-    except NotImplementedError:
+    except (NotImplementedError, AttributeError):  # a model with no such end may say so either way
         return None
 
 

@@ -1,14 +1,14 @@
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from qsdk._errors import InvalidTypeError
+from qsdk._errors import InvalidTypeError, unknown
 from qsdk._spec.format import VERSION
 from qsdk._spec.schemes import check_options
 
 
-def check_skip(skip: Iterable[str] | str | None) -> list[str] | None:
+def _check_skip(skip: Iterable[str] | str | None) -> list[str] | None:
     if skip is None:
         return None
     patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
@@ -32,8 +32,16 @@ class QuantizationConfig:
 
     def __post_init__(self) -> None:
         check_options(self.scheme, self.group_size, self.symmetric)
-        self.skip = check_skip(self.skip)
+        self.skip = _check_skip(self.skip)
         self.group_size = None if self.group_size is None else int(self.group_size)
 
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": self.quant_method, "format_version": VERSION, **dataclasses.asdict(self)}
+
+
+def from_record(record: Mapping[str, Any]) -> QuantizationConfig:
+    """The inverse of `to_dict`."""
+    names = [option.name for option in dataclasses.fields(QuantizationConfig)]
+    for key in record.keys() - {*names, "quant_method", "format_version"}:
+        raise unknown("option", key, names)
+    return QuantizationConfig(**{name: record[name] for name in names if name in record})

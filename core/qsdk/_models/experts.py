@@ -1,80 +1,127 @@
-"""Modules that hold all their experts in stacks, and the experts that a checkpoint stores for them."""
+"""The experts that a checkpoint stores, as the stacks of the modules that hold them all."""
 
 import re
 from collections import defaultdict
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 from qsdk._checkpoints.layer import StoredLayer, StoredStack
 from qsdk._checkpoints.source import Checkpoint, Complain
-from qsdk._compat.transformers import is_experts
+from qsdk._checkpoints.stored import Stored
+from qsdk._compat.transformers import ExpertsLayout, experts_layout
 from qsdk._errors import MismatchError
 from qsdk._models.names import Names
-from qsdk._models.plan import Step
-from qsdk._spec.format import FLOAT_DTYPES
+from qsdk._models.obstacles import expert_sizes, experts_obstacle
+from qsdk._models.plan import Dense, Step
+from qsdk._ops import dequantize
 from qsdk._spec.stacks import common_format
+from qsdk.nn._experts import FUSED, HALVES, joined
+
+_Roles = dict[str, dict[int | None, str]]  # for each projection and expert, the checkpoint's layer; None is all of them
+_APART = re.compile(r"(.+)\.(\d+)\.(\w+)")
+_APART_BY_ROLE = re.compile(r"(.+)\.(gate_up_proj|down_proj)s\.(\d+)")
 
 
-def expert_sizes(module: Any) -> dict[str, tuple[int, ...]]:
-    """[E, N, K] of each dense stack."""
-    stacks = {name: getattr(module, name) for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")}
-    return {name: tuple((weight.mT if module.is_transposed else weight).shape) for name, weight in stacks.items()}
+class StoredExperts(NamedTuple):
+    steps: list[Step]
+    dense: dict[str, Dense]  # biases, and stacks that cannot stay packed
+    used: set[str]  # the checkpoint's layers that went into those
+    decoded: set[str]  # of those, the ones that went into dense stacks
 
 
-def experts_obstacle(module: Any) -> str | None:
-    """Why `QuantizedExperts` could not stand in for it."""
-    held = dict(module.named_parameters()) | dict(module.named_buffers())
-    stacks = {"gate_up_proj" if module.has_gate else "up_proj", "down_proj"}
-    if {name.removesuffix("_bias") for name in held} != stacks or getattr(module, "has_post_expert_norm", False):
-        return f"{type(module).__name__} has more than its projections"
-    if any(held[name].dtype not in FLOAT_DTYPES or held[name].dim() != 3 or not held[name].numel() for name in stacks):
-        return "its projections are not stacks of floats"
-    return None
+def plan_experts(model: Any, checkpoint: Checkpoint, names: Names, complain: Complain) -> StoredExperts:
+    modules, result = dict(model.named_modules()), StoredExperts([], {}, set(), set())
+    for owner, roles in _by_module(checkpoint, names).items():
+        module = modules.get(owner)
+        if module is None or not (layout := experts_layout(module)) or experts_obstacle(module):
+            continue
+        sizes = expert_sizes(module)
+        if "gate_proj" in roles and FUSED in sizes:
+            count, n, k = sizes.pop(FUSED)
+            sizes = {**dict.fromkeys(HALVES, (count, n // 2, k)), **sizes}
+        if roles.keys() != sizes.keys() or not all(_is_whole(roles[role], sizes[role][0]) for role in sizes):
+            continue
+        layers = {role: [roles[role][index] for index in sorted(roles[role])] for role in sizes}  # type: ignore[type-var]
+        result.used.update(*layers.values())
+        stacks = {role: _as_stack([checkpoint.layers[name] for name in layers[role]]) for role in sizes}
+        for role, (count, *shape) in sizes.items():
+            for layer in map(checkpoint.layers.__getitem__, layers[role]):
+                if (found := list(layer.format.sizes)) != (needed := [count] * bool(layer.format.experts) + shape):
+                    complain(layer.origin.error(f"makes a stack of shape {found}, but the config needs {needed}"))
+        if all(stacks.values()):
+            dtype = module.down_proj.dtype
+            result.steps.extend(Step((f"{owner}.{role}",), s.format, dtype, s) for role, s in stacks.items() if s)
+        else:
+            result.decoded.update(*layers.values())
+        for name in expert_sizes(module):
+            parts, key = [layers[role] for role in ((name,) if name in layers else HALVES)], f"{owner}.{name}"
+            if not all(stacks.values()):
+                result.dense[key] = Dense(_decoded(checkpoint, parts, layout, names.expected[key]), key, False)
+            result.dense.update(_bias(checkpoint, parts, layout, f"{key}_bias", names, complain))
+    return result
 
 
-def stack_steps(model: Any, checkpoint: Checkpoint, names: Names, complain: Complain) -> tuple[list[Step], set[str]]:
-    """The steps of each module whose experts can stay packed, and the checkpoint's layers that go into them."""
-    found: dict[str, dict[str, Any]] = defaultdict(lambda: defaultdict(dict))  # module, stack, expert -> layer name
+def _by_module(checkpoint: Checkpoint, names: Names) -> dict[str, _Roles]:
+    def owner(parent: str) -> str:
+        return names(f"{parent}.down_proj")[0].rpartition(".")[0]
+
+    found: dict[str, _Roles] = defaultdict(lambda: defaultdict(dict))
     for name, layer in checkpoint.layers.items():
         if isinstance(layer, StoredStack):
             parent, _, role = name.rpartition(".")
-            found[names(f"{parent}.down_proj")[0].rpartition(".")[0]][role][None] = name
-        elif (number := re.search(r"\.(\d+)\.\w+$", name)) and (place := names.stacked(f"{name}.weight")):
-            owner, _, role = place[0].rpartition(".")
-            found[owner][role if place[1] is None else ("gate_proj", "up_proj")[place[1]]][int(number[1])] = name
-
-    modules, steps, used = dict(model.named_modules()), [], set[str]()
-    for owner, roles in found.items():
-        module = modules.get(owner)
-        if module is None or not is_experts(module) or experts_obstacle(module):
-            continue
-        sizes = expert_sizes(module)
-        if "gate_proj" in roles and "gate_up_proj" in sizes:
-            count, n, k = sizes.pop("gate_up_proj")
-            sizes.update(dict.fromkeys(("gate_proj", "up_proj"), (count, n // 2, k)))
-        stacks = {role: _as_stack(roles.get(role, {}), sizes[role][0], checkpoint) for role in sizes}
-        if roles.keys() != sizes.keys() or not all(stacks.values()):
-            continue
-        used.update(name for layers in roles.values() for name in layers.values())
-        for role, stack in stacks.items():
-            assert stack
-            if stack.format.sizes != sizes[role]:
-                problem = f"makes a stack of shape {list(stack.format.sizes)}, but the config needs {list(sizes[role])}"
-                complain(stack.origin.error(problem))
-            steps.append(Step((f"{owner}.{role}",), stack.format, module.down_proj.dtype, stack))
-    for bias in filter(None, (checkpoint.dense.get(f"{name}.bias") for name in sorted(used))):
-        if bias.read().any():  # AutoGPTQ writes a bias of zeros for every layer
-            complain(bias.error("is a bias, which this model's experts do not have"))
-    return steps, used
+            found[owner(parent)][role][None] = name
+        elif (apart := _APART.fullmatch(name)) and (place := names.stacked(f"{name}.weight")):
+            module, _, role = place[0].rpartition(".")
+            found[module][role if place[1] is None else HALVES[place[1]]][int(apart[2])] = name
+        elif apart:  # the model's own files have stacks, and only a quantizer took them apart
+            found[owner(apart[1])][apart[3]][int(apart[2])] = name
+        elif apart := _APART_BY_ROLE.fullmatch(name):
+            found[owner(apart[1])][apart[2]][int(apart[3])] = name
+    return found
 
 
-def _as_stack(names: dict[int | None, str], count: int, checkpoint: Checkpoint) -> StoredStack | None:
-    layers = {index: checkpoint.layers[name] for index, name in names.items()}
-    if isinstance(whole := layers.get(None), StoredStack):
-        return whole
-    experts = [layer for index in range(count) if isinstance(layer := layers.get(index), StoredLayer)]
-    if not len(experts) == len(layers) == count:
-        return None
+def _is_whole(layers: dict[int | None, str], count: int) -> bool:
+    return layers.keys() in ({None}, set(range(count)))
+
+
+def _as_stack(layers: Sequence[Any]) -> StoredStack | None:
+    if isinstance(layers[0], StoredStack):
+        return layers[0]
     try:
-        return StoredStack.of(experts, common_format([expert.format for expert in experts]))
+        return StoredStack.of(layers, common_format([layer.format for layer in layers]))
     except MismatchError:
         return None
+
+
+def _decoded(checkpoint: Checkpoint, parts: list[list[str]], layout: ExpertsLayout, like: Tensor) -> Stored:
+    def read() -> Tensor:
+        stack = torch.empty_like(like, device="cpu")
+        for index, halves in enumerate(zip(*parts, strict=True)):
+            matrix = joined([dequantize(checkpoint.layers[name].load(like.dtype)).T for name in halves], layout)
+            stack[index] = matrix if layout.transposed else matrix.T
+        return stack
+
+    first: StoredLayer | StoredStack = checkpoint.layers[parts[0][0]]
+    return Stored(first.origin.file, first.origin.name, tuple(like.shape), like.dtype, read)
+
+
+def _bias(
+    checkpoint: Checkpoint, parts: list[list[str]], layout: ExpertsLayout, key: str, names: Names, complain: Complain
+) -> dict[str, Dense]:
+    biases = [[checkpoint.dense.get(f"{name}.bias") for name in part] for part in parts]
+    present = [bias for part in biases for bias in part if bias]
+    if key not in names.expected:
+        for bias in (bias for bias in present if bias.read().any()):  # AutoGPTQ writes zeros for every layer
+            complain(bias.error("is a bias, which this model's experts do not have"))
+    elif len(present) == sum(map(len, parts)):
+        shape = names.expected[key].shape
+        whole = [[bias.expect((shape[1] // len(parts),)) for bias in part if bias] for part in biases]
+
+        def read() -> Tensor:
+            return joined([torch.stack([bias.read() for bias in part]) for part in whole], layout)
+
+        return {key: Dense(Stored(present[0].file, key, tuple(shape), present[0].dtype, read), key, False)}
+    return {}

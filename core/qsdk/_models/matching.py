@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -9,11 +10,11 @@ from torch import Tensor, nn
 from qsdk._checkpoints.layer import StoredLayer, StoredStack
 from qsdk._checkpoints.source import Checkpoint, Complain, stop
 from qsdk._checkpoints.stored import Stored
-from qsdk._compat.transformers import is_conv1d
+from qsdk._compat.transformers import is_conv1d, written_layers
 from qsdk._errors import CheckpointError
-from qsdk._models.choosing import obstacle
-from qsdk._models.experts import stack_steps
+from qsdk._models.experts import plan_experts
 from qsdk._models.names import Names
+from qsdk._models.obstacles import obstacle
 from qsdk._models.plan import Dense, Plan, Step
 from qsdk._ops import dequantize
 from qsdk._spec.format import GroupedFormat
@@ -21,42 +22,60 @@ from qsdk._spec.format import GroupedFormat
 _NO_PLACE = "belongs to no layer of the model that the config describes"
 
 
+@dataclass(frozen=True)
+class Leeway:
+    """How far the model may differ from the one that was saved."""
+
+    new_head: bool = False  # it may be of another class, with a new head or none
+    new_sizes: bool = False  # a tensor of another shape is left out, to be made anew
+    can_decode: bool = True  # or else the model's library reads the file itself
+
+
+_NONE = Leeway()
+
+
 def plan_loading(
-    model: nn.Module, checkpoint: Checkpoint, names: Names, complain: Complain = stop, whole: bool = True
+    model: nn.Module, checkpoint: Checkpoint, names: Names, complain: Complain = stop, leeway: Leeway = _NONE
 ) -> Plan:
-    """Without `whole`, the model may be another class than was saved, with a new head or none."""
-    stacks, in_stacks = stack_steps(model, checkpoint, names, complain)
-    owners = {step.layers[0].rpartition(".")[0] for step in stacks}
+    experts, whole = plan_experts(model, checkpoint, names, complain), not leeway.new_head
+    owners = {step.layers[0].rpartition(".")[0] for step in experts.steps}
     given = {f"{owner}.{leaf}" for owner in owners for leaf in ("gate_up_proj", "up_proj", "down_proj")}
-    tensors = {name: tensor for name, tensor in checkpoint.dense.items() if name.removesuffix(".bias") not in in_stacks}
-    packed, dense, decoded = [], {}, {}
+    given |= experts.dense.keys()
+    tensors = {name: t for name, t in checkpoint.dense.items() if name.removesuffix(".bias") not in experts.used}
+    packed, dense, made_anew = [], dict(experts.dense), set()
+    decoded = dict.fromkeys(sorted(experts.decoded), "the experts of one projection differ in their format")
+    written = {layer for module in model.modules() for layer in written_layers(module)}
     for name, layer in checkpoint.layers.items():
-        if name in in_stacks:
+        if name in experts.used:
             continue
         key, converted = names(f"{name}.weight")
         if isinstance(layer, StoredStack) or key not in names.expected or (key in given and not converted):
-            if whole:
+            if whole and not _is_ignored(names, f"{name}.weight", key):
                 complain(layer.origin.error(_NO_PLACE))
             continue
         module = model.get_submodule(owner := key.rpartition(".")[0])
         needed = tuple(names.expected[key].shape)[:: -1 if is_conv1d(module) else 1]
         if not converted and layer.format.shape != needed:
-            problem = f"holds a weight of shape {list(layer.format.shape)}, but the config needs {list(needed)}"
-            complain(layer.origin.error(problem))
-        elif not converted and _can_hold(module, layer):
+            made_anew.add(key)
+            if not leeway.new_sizes:
+                problem = f"holds a weight of shape {list(layer.format.shape)}, but the config needs {list(needed)}"
+                complain(layer.origin.error(problem))
+        elif not converted and _can_hold(module, layer) and module not in written:
             packed.append((owner, layer, _adds_bias(module, tensors, f"{name}.bias", names.expected, f"{owner}.bias")))
-        elif not whole:  # the model's library reads the file itself, so nothing can be decoded for it
+        elif not leeway.can_decode:
             complain(layer.origin.error("cannot stay packed in this model; use qsdk.load_pretrained"))
         else:
-            decoded[name] = "this model does not use them as plain linear layers or embeddings"
+            unusual = "this model does not use them as plain linear layers or embeddings"
+            decoded[name] = "the model's own code writes to them" if module in written else unusual
             dense[f"{name}.weight"] = Dense(_decoded(layer, is_conv1d(module)), key, converted)
         given.add(key)
 
     for name, tensor in tensors.items():
         key, converted = names(name)
-        if whole and not converted and key in names.expected and tensor.shape != (shape := names.expected[key].shape):
-            complain(tensor.error(f"has shape {list(tensor.shape)}, but the config needs {list(shape)}"))
-        elif whole and key not in names.expected and _is_extra_layer(model, key, names):
+        if not converted and key in names.expected and tensor.shape != (shape := names.expected[key].shape):
+            if leeway.can_decode and not leeway.new_sizes:  # a library that reads the file itself also checks it
+                complain(tensor.error(f"has shape {list(tensor.shape)}, but the config needs {list(shape)}"))
+        elif whole and key not in names.expected and _is_extra_layer(model, key) and not _is_ignored(names, name, key):
             complain(tensor.error(_NO_PLACE))
         dense[name] = Dense(tensor, key, converted)
         given.add(key)
@@ -70,7 +89,7 @@ def plan_loading(
             complain(layer.origin.error(f"is tied to {target}, which cannot be quantized"))
         layers, dtype = (owner, *(t.rpartition(".")[0] for t in tied)), names.expected[f"{owner}.weight"].dtype
         steps.append(Step(layers, layer.format, dtype, layer, adds_bias=adds_bias))
-    return Plan((*steps, *stacks), decoded, dense)
+    return Plan((*steps, *experts.steps), decoded, dense, frozenset(made_anew))
 
 
 def _missing(
@@ -99,12 +118,15 @@ def _can_hold(module: nn.Module, layer: StoredLayer) -> bool:
     return (isinstance(module, nn.Linear) or is_conv1d(module)) and not obstacle(module)
 
 
-def _is_extra_layer(model: nn.Module, key: str, names: Names) -> bool:
-    """A numbered block past the last one, which the model's class does not say to ignore."""
+def _is_extra_layer(model: nn.Module, key: str) -> bool:
+    """A numbered block past the last one."""
     match = re.match(r"(.+?)\.(\d+)\.", key)
     blocks = dict(model.named_modules()).get(match[1]) if match else None
-    ignored = any(re.search(pattern, key) for pattern in names.ignored)
-    return isinstance(blocks, nn.ModuleList) and match is not None and int(match[2]) >= len(blocks) and not ignored
+    return isinstance(blocks, nn.ModuleList) and match is not None and int(match[2]) >= len(blocks)
+
+
+def _is_ignored(names: Names, *keys: str) -> bool:
+    return any(re.search(pattern, key) for pattern in names.ignored for key in keys)
 
 
 def _adds_bias(module: nn.Module, tensors: dict[str, Stored], name: str, expected: dict[str, Tensor], key: str) -> bool:

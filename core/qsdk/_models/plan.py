@@ -42,3 +42,4 @@ class Plan:
     steps: tuple[Step, ...]
     skipped: Mapping[str, str] = field(default_factory=dict)  # why each of these layers is not packed
     dense: Mapping[str, Dense] = field(default_factory=dict)  # by the checkpoint's name
+    made_anew: frozenset[str] = frozenset()  # parameters that the checkpoint has only in another shape

@@ -6,16 +6,12 @@ from torch import nn
 
 from qsdk._dispatch.prepare import prepare_weight
 from qsdk._errors import InvalidTypeError, public
+from qsdk._models.packed import packed_layers
 from qsdk._spec.handling import check_activations
 from qsdk._spec.weight import QuantizedWeight
 from qsdk.nn import QuantizedLinear
-from qsdk.nn._packed import PackedModule
 
 Target = TypeVar("Target", bound=nn.Module | QuantizedWeight)
-
-
-def packed_layers(model: nn.Module) -> list[tuple[str, PackedModule]]:
-    return [(n, m) for n, m in model.named_modules(remove_duplicate=False) if isinstance(m, PackedModule)]
 
 
 @public

@@ -75,12 +75,18 @@ def embedding(indices: Tensor, qweight: QuantizedWeight) -> Tensor:
 
 
 @public
-def explain(x: Tensor, qweight: QuantizedWeight) -> Explanation:
-    """Who would serve `linear(x, qweight)`, or `matmul_experts` for a stack, who declined, and why. Runs nothing."""
+def explain(x: Tensor, qweight: QuantizedWeight, experts: Tensor | None = None) -> Explanation:
+    """Who would serve `linear(x, qweight)`, who declined, and why. Runs nothing.
+
+    For a stack it is `matmul_experts(x, qweight, experts)`. Without `experts`, each row of x has one.
+    """
     check_weight(qweight)
-    LINEAR.check(x, qweight.expert(0) if qweight.format.experts else qweight, None)
+    if experts is None:
+        LINEAR.check(x, qweight.expert(0) if qweight.format.experts else qweight, None)
+    else:
+        MATMUL_EXPERTS.check(x, qweight, experts, None)
     dtype = autocast_dtype(qweight.device) or x.dtype
-    rows = max(1, x.numel() // qweight.format.shape[1])
+    rows = max(1, x.numel() // qweight.format.shape[1] if experts is None else experts.numel())
     return choose(usual_operator(qweight.format), qweight.format, dtype, rows, qweight.device, current()).explanation
 
 

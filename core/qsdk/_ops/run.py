@@ -80,4 +80,4 @@ def experts(operator: Operator, x: Tensor, weight: QuantizedWeight, chosen: Tens
 
 
 def _contiguous(bias: Tensor | None) -> Tensor | None:
-    return None if bias is None else bias.contiguous()
+    return None if bias is None else bias.resolve_neg().contiguous()

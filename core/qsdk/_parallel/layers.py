@@ -1,5 +1,7 @@
 """Each wraps this rank's piece of a layer, which is an ordinary module, and does the communication around it."""
 
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -7,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from qsdk._compat.torch import without_contents
+from qsdk._compat.torch import own_parameters, without_contents
 from qsdk._compat.transformers import Initialized
 from qsdk._errors import InvalidValueError
 from qsdk._ops.run import autocast_dtype, without_autocast
@@ -59,6 +61,14 @@ class Parallel(Initialized, nn.Module):
             self._spread(x, layout, width).redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
         )
 
+    def _shared(self, tensor: Tensor) -> Tensor:
+        """One that every rank has and uses for its own part of the work."""
+        return self._whole(tensor, Replicate(), 0)
+
+    def own_part(self, whole: Tensor) -> Tensor:
+        """Of a tensor that is shaped like the whole layer's weight."""
+        raise NotImplementedError
+
     def _spread(self, local: Tensor, layout: Placement, width: int) -> DTensor:
         if isinstance(local, DTensor):
             return local
@@ -69,9 +79,12 @@ class Parallel(Initialized, nn.Module):
         return DTensor.from_local(local, self._mesh, [last], run_check=False, shape=like.shape, stride=like.stride())
 
 
-class ParallelLinear(Parallel):
-    in_features: int
-    out_features: int
+LowRank = tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]  # the whole layer's [N, r] and [r, K], and a dropout
+
+
+class ParallelLinear(Parallel, nn.Linear):
+    """An `nn.Linear` in name, so that adapters find it. Their terms come with each call."""
+
     input_layout: Placement
     output_layout: Placement
     use_local_output: bool
@@ -81,15 +94,39 @@ class ParallelLinear(Parallel):
         return self.piece.qweight
 
     @property
-    def weight(self) -> Tensor:
+    def weight(self) -> Tensor:  # type: ignore[override]
         return self.piece.weight
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}"
+
+    def _added(self, out: Tensor, x: Tensor, terms: Sequence[LowRank]) -> Tensor:
+        for left, right, dropout in terms:
+            left, right = self._own_factors(self._shared(left), self._shared(right))
+            out = (out + dropout(x.to(right.dtype)) @ right.T @ left.T).to(out.dtype)
+        return out
+
+    def _own_factors(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
 
 
 class ColumnLinear(ParallelLinear):
     """This rank has some of the outputs."""
 
-    def forward(self, input: Tensor) -> Tensor:
-        out = self.piece(self._whole(input, self.input_layout, self.in_features))
+    @property
+    def bias(self) -> Tensor | None:  # type: ignore[override]
+        return self.piece.bias
+
+    def own_part(self, whole: Tensor) -> Tensor:
+        span = own_span(self.out_features, self._mesh, "outputs")
+        return whole[span.start : span.stop]
+
+    def _own_factors(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+        return self.own_part(left), right
+
+    def forward(self, input: Tensor, terms: Sequence[LowRank] = ()) -> Tensor:
+        x = self._whole(input, self.input_layout, self.in_features)
+        out = self._added(self.piece(x), x, terms)
         if self.use_local_output and self.output_layout == Shard(-1):
             return out
         out = self._spread(out, Shard(-1), self.out_features).redistribute(placements=[self.output_layout])
@@ -99,10 +136,16 @@ class ColumnLinear(ParallelLinear):
 class RowLinear(ParallelLinear):
     """This rank has some of the columns: a run of them or, with act-order, those in `columns`."""
 
-    bias: Tensor | None
     columns: Tensor | None
 
-    def forward(self, input: Tensor) -> Tensor:
+    def own_part(self, whole: Tensor) -> Tensor:
+        span = own_span(self.in_features, self._mesh, "columns")
+        return whole[:, span.start : span.stop] if self.columns is None else whole.index_select(1, self.columns)
+
+    def _own_factors(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+        return left, self.own_part(right)
+
+    def forward(self, input: Tensor, terms: Sequence[LowRank] = ()) -> Tensor:
         if self.columns is not None:
             x = self._whole(input, self.input_layout, self.in_features).index_select(-1, self.columns)
         elif self.input_layout == Shard(-1) and not isinstance(input, DTensor):
@@ -113,10 +156,8 @@ class RowLinear(ParallelLinear):
         # No partial sum may be held in 16 bits, and the bias comes before the one rounding.
         with without_autocast(x.device):
             x, piece = x.to(dtype).float(), self.piece
-            dense = type(piece) is nn.Linear
-            out: Any = self._summed(
-                nn.functional.linear(x, piece.weight.float()) if dense else piece(x), self.output_layout
-            )
+            partial = nn.functional.linear(x, piece.weight.float()) if type(piece) is nn.Linear else piece(x)
+            out: Any = self._summed(self._added(partial, x, terms), self.output_layout)
         if self.bias is not None:
             out = out + DTensor.from_local(self.bias.to(dtype).float(), self._mesh, [Replicate()], run_check=False)
         return out.to_local().to(dtype) if self.use_local_output else out.to(dtype)
@@ -126,12 +167,27 @@ class ParallelExperts(Parallel):
     """This rank has the experts in `span`, and every token."""
 
     span: range
+    count: int  # on all ranks
+    is_transposed: bool
+
+    def __getattr__(self, name: str) -> Any:
+        """A merge writes to the stacks of a piece that it has made dense."""
+        own = own_parameters(self.piece) if name.endswith("_proj") else {}
+        return own[name] if name in own else super().__getattr__(name)
+
+    def own_part(self, whole: Tensor) -> Tensor:
+        return whole[self.span.start : self.span.stop]
+
+    def adding(self, name: str, left: Tensor, right: Tensor) -> AbstractContextManager[None]:
+        return self.piece.adding(name, self.own_part(self._shared(left)), self.own_part(self._shared(right)))
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        x, weights = (self._whole(tensor, Replicate(), 0) for tensor in (hidden_states, top_k_weights))
+        x, weights = self._shared(hidden_states), self._shared(top_k_weights)
         tokens, slots = ((top_k_index >= self.span.start) & (top_k_index < self.span.stop)).nonzero(as_tuple=True)
         own, inputs = top_k_index[tokens, slots, None] - self.span.start, x[tokens]
-        results = self.piece(inputs, own, torch.ones_like(own, dtype=x.dtype)) if len(tokens) else inputs
+        # A packed piece runs even on no tokens, so that its adapters' gradients join the other ranks'.
+        runs = len(tokens) or hasattr(self.piece, "adding")
+        results = self.piece(inputs, own, torch.ones_like(own, dtype=x.dtype)) if runs else inputs
         weighted = x.new_zeros(*top_k_index.shape, x.shape[-1], dtype=torch.float32)
         weighted[tokens, slots] = results.float() * weights[tokens, slots, None]
         return self._summed(weighted.sum(1), Replicate()).to_local().to(hidden_states.dtype)

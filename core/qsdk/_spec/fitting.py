@@ -15,6 +15,7 @@ from qsdk._spec.scales import ENCODINGS
 
 Factors = dict[str, Tensor]  # by part, each [rows, groups or super-groups], as it is stored
 _Total = Callable[[Tensor], Tensor]  # adds up each group's terms, by their importance
+_FARTHEST_ZERO = 127  # kernels may hold a code less its zero in a signed byte
 
 
 def fit(values: Tensor, grid: Grid, importance: Tensor | None = None, limit: float = 3.4e38) -> Factors:
@@ -37,11 +38,15 @@ def fit(values: Tensor, grid: Grid, importance: Tensor | None = None, limit: flo
     else:
         factors: Iterable[Tensor | float] = grid.peaks
         if format.zeros and not format.table:
-            peak = peak.abs()
-            below, above = -low.clamp(max=0) / _nonzero(peak), high.clamp(min=0) / _nonzero(peak)
-            span, steps = _nonzero(below + above), (0.0,) if format.bits == 8 else (0.0, 0.3, -0.3, 0.6, 1.0)
+            # A group of one sign has its zero beyond the last code, so a positive one needs a negative scale.
+            peak = torch.where(low > 0, -high, peak.abs())
+            ends = low / _nonzero(peak), high / _nonzero(peak)
+            below, above = -torch.minimum(*ends), torch.maximum(*ends)
+            span = (below + above).clamp(min=grid.highest / max(grid.highest, _FARTHEST_ZERO))
+            steps = (0.0,) if format.bits == 8 else (0.0, 0.3, -0.3, 0.6, 1.0)
             zero = parts["zeros"] = (below / span * grid.highest).round_()  # type: ignore[assignment]
-            factors = ((grid.highest + step) / span for step in steps)
+            apart = above < 0  # then a stretch would carry the whole group past the codes
+            factors = ((grid.highest + step * torch.where(apart, span / 2, 1)) / span for step in steps)
         if encoding.powers_of_two:
             parts["scales"] = _least(_powers(groups, peak.abs(), grid, zero, total, limit))
         else:  # the search runs on groups divided by their peak, where squares neither overflow nor vanish
@@ -152,7 +157,7 @@ def _round_scales(scales: Tensor, groups: Tensor, grid: Grid, zero: float, limit
     """Rounds scales for storage, and shrinks any that would decode a value past the limit."""
     dtype = ENCODINGS[grid.format.scale_type].dtype
     rounded = scales.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
-    while rounded.abs().max().item() * max(grid.highest, -grid.lowest) > limit:
+    while rounded.abs().max().item() * max(grid.highest, -grid.lowest, _FARTHEST_ZERO) > limit:
         scales = rounded.float()
         overflows = grid.levels(groups / _nonzero(scales), 1.0, zero).abs().amax(1, keepdim=True) * scales.abs() > limit
         if not overflows.any():

@@ -26,6 +26,8 @@ def join(qweights: Iterable[QuantizedWeight], dim: int = 0) -> QuantizedWeight:
         check_weight(weight)
     if not given:
         raise InvalidValueError("join needs at least one weight")
+    if len(kinds := {weight.format.activations for weight in given}) > 1:
+        raise MismatchError(f"these weights have activations {' and '.join(sorted(kinds))}; prepare them alike first")
     weights, dim = [in_spec_layout(weight) for weight in given], check_dim(given[0], dim)
     if len({(w.device, tuple(side for i, side in enumerate(w.shape, -len(w.shape)) if i != dim)) for w in weights}) > 1:
         described = ", ".join(f"{list(weight.shape)} on {weight.device}" for weight in weights)

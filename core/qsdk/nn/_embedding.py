@@ -64,4 +64,4 @@ class QuantizedEmbedding(PackedModule, nn.Embedding):  # type: ignore[override]
         self.padding_idx = padding_idx
 
     def forward(self, input: Tensor) -> Tensor:
-        return embedding(input, self.qweight)
+        return embedding(input, self._weight_to_run())

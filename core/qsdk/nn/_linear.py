@@ -3,7 +3,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from qsdk._compat.torch import own_parameters
 from qsdk._compat.transformers import is_conv1d
 from qsdk._errors import InvalidTypeError, MismatchError, public
 from qsdk._ops import linear
@@ -12,7 +11,7 @@ from qsdk._spec.handling import check_activations
 from qsdk._spec.quantizer import quantize, zero_weight
 from qsdk._spec.schemes import scheme_format
 from qsdk._spec.weight import QuantizedWeight
-from qsdk.nn._packed import PackedModule
+from qsdk.nn._packed import PackedModule, format_and_parameters
 
 
 class QuantizedLinear(PackedModule, nn.Linear):  # type: ignore[override]
@@ -86,10 +85,10 @@ class QuantizedLinear(PackedModule, nn.Linear):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
             return linear(input, self.qweight, self.bias)
-        shortcut, parameters = self._shortcut, own_parameters(self)
-        if shortcut and not self._arrived and (out := shortcut.run(input, self._format, parameters)) is not None:
+        shortcut, (format, parameters) = self._shortcut, format_and_parameters(vars(self))
+        if shortcut and not self._arrived and (out := shortcut.run(input, format, parameters)) is not None:
             return out
-        weight = self.qweight
+        weight = self._weight_to_run()
         out = linear(input, weight, self.bias)
         if "bias" in parameters:  # a wrapper may have moved the bias elsewhere
             names = [self._parameter_name(name) for name in weight.tensors]

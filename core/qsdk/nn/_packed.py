@@ -5,6 +5,7 @@ integers, because `.half()` leaves those alone. None of their values is cached, 
 """
 
 import dataclasses
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -12,22 +13,39 @@ import torch
 from torch import Tensor, nn
 
 from qsdk._compat.accelerate import HOOK_ARRIVES
-from qsdk._compat.torch import Stateful, own_parameters, with_parameters
+from qsdk._compat.torch import (
+    PARAMETERS,
+    Stateful,
+    is_load_strict,
+    is_wrapped,
+    own_parameters,
+    with_parameters,
+    writes_to,
+)
 from qsdk._compat.transformers import Initialized
-from qsdk._errors import InvalidValueError, MismatchError, ReadOnlyError, concerning, warn
+from qsdk._errors import InvalidValueError, MismatchError, concerning, warn
 from qsdk._ops import dequantize, is_sharded
 from qsdk._spec.format import FLOAT_DTYPES, Format
 from qsdk._spec.state import HEADER, header_tensor, read_header
 from qsdk._spec.weight import QuantizedWeight, check_values, check_weight, in_spec_layout
-from qsdk.nn._view import READ_ONLY, WeightView
+from qsdk.nn._view import WeightView, read_only
 
 Layer = TypeVar("Layer", bound="PackedModule")
+format_and_parameters = operator.itemgetter("_format", PARAMETERS)  # of a layer's attributes, in one step
+
+
+def _parameter_name(format: Format, part: str) -> str:
+    # A vendor's tensors get names of their own, so that nothing can refill them with the spec's.
+    return f"prepared_{part}" if format.layout else part
 
 
 class PackedModule(Initialized, Stateful):
     _format: Format
     _dtype: torch.dtype
     _arrived: Mapping[str, Tensor] | None = None  # tensors of a load that still waits for the rest
+    _dense_class: type[nn.Module] | None = None  # of the layer whose place it took
+    _place = "a quantized layer"  # for messages
+    _header_seen: tuple[int, int] | None = None
 
     @classmethod
     def _holding(cls: type[Layer], qweight: QuantizedWeight) -> Layer:
@@ -38,31 +56,40 @@ class PackedModule(Initialized, Stateful):
         return layer
 
     def _hold(self, weight: QuantizedWeight) -> None:
-        if "_format" in self.__dict__:
-            for name in self._format.parts:
-                del own_parameters(self)[self._parameter_name(name)]
-        self._format, self._dtype = weight.format, weight.dtype
-        tensors = {self._parameter_name(name): tensor for name, tensor in weight.tensors.items()}
+        format, parameters = weight.format, {}
+        tensors = {_parameter_name(format, name): tensor for name, tensor in weight.tensors.items()}
         with torch.inference_mode(False):
-            tensors[HEADER] = header_tensor(self._format.as_saved(), weight.device)
+            tensors[HEADER] = header_tensor(format.as_saved(), weight.device)
             for name, tensor in tensors.items():
                 if tensor.is_inference():  # autograd could not save it for backward
                     tensor = tensor.clone()
-                if not isinstance(tensor, nn.Parameter):  # if it is, another layer is tied to this one
-                    tensor = nn.Parameter(tensor, requires_grad=False)
-                self.register_parameter(name, tensor)
+                # If it is a parameter already, another layer is tied to this one.
+                parameters[name] = tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False)
+        parameters |= self._other_parameters()
+        # In one step, so that a call on another thread has the old weight or the new one.
+        vars(self).update({PARAMETERS: parameters, "_format": format, "_dtype": weight.dtype})
+
+    def _packed_names(self) -> list[str]:
+        """Of the parameters that make up the weight."""
+        return [*map(self._parameter_name, self._format.parts), HEADER] if "_format" in vars(self) else []
+
+    def _other_parameters(self) -> dict[str, Any]:
+        packed = self._packed_names()
+        return {name: parameter for name, parameter in own_parameters(self).items() if name not in packed}
 
     def _parameter_name(self, part: str) -> str:
-        # A vendor's tensors get names of their own, so that nothing can refill them with the spec's.
-        return f"prepared_{part}" if self._format.layout else part
+        return _parameter_name(self._format, part)
 
     @property
     def qweight(self) -> QuantizedWeight:
         """The layer's weight. It shares the layer's memory. Assigning one of the same shape replaces it."""
-        format, tensors = self._format, own_parameters(self)
-        if format.layout or HEADER not in tensors:  # DataParallel's replicas hold plain attributes
-            tensors = {name: getattr(self, self._parameter_name(name)) for name in format.parts}
-        if self._arrived and not torch.compiler.is_compiling():
+        compiling = torch.compiler.is_compiling()
+        format, tensors = (self._format, own_parameters(self)) if compiling else format_and_parameters(vars(self))
+        if HEADER not in tensors:  # DataParallel's replicas hold plain attributes
+            tensors = {name: getattr(self, _parameter_name(format, name)) for name in format.parts}
+        elif format.layout:
+            tensors = {name: tensors.get(_parameter_name(format, name)) for name in format.parts}
+        if self._arrived and not compiling:
             warn(
                 f"a quantized layer was given only {', '.join(self._arrived)} by load_state_dict, "
                 "and keeps its old weight until the rest arrives"
@@ -77,18 +104,33 @@ class PackedModule(Initialized, Stateful):
         self._hold(weight.to(self._dtype))
         self._arrived = None
 
+    def _weight_to_run(self) -> QuantizedWeight:
+        """Tensors can be put in a module behind its back, so a header that is new or was written to is read."""
+        if not torch.compiler.is_compiling():
+            format, parameters = format_and_parameters(vars(self))
+            header = parameters.get(HEADER)
+            if type(header) in (Tensor, nn.Parameter) and self._header_seen != (
+                seen := (id(header), writes_to(header))
+            ):
+                _check_header(header, format.as_saved(), self._place)
+                vars(self)["_header_seen"] = seen
+        return self.qweight
+
+    def _dense_weight(self) -> Tensor:
+        return dequantize(self.qweight)
+
     @property
     def weight(self) -> Tensor:
         """A read-only view of the dense matrix, decoded only when its values are read."""
         if torch.compiler.is_compiling():
-            return dequantize(self.qweight)  # dropped from the graph if only its dtype or shape is used
-        return WeightView(self.qweight)
+            return self._dense_weight()  # dropped from the graph if only its dtype or shape is used
+        return WeightView(self.qweight, self._place)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
             if isinstance(value, WeightView) and value.shows(self.qweight):  # peft hands a layer its own weight
                 return
-            raise ReadOnlyError(READ_ONLY)
+            raise read_only(self._place)
         if is_sharded(value) and self._format.layout:
             raise InvalidValueError(
                 f"this layer is in the {self._format.layout.backend} backend's own layout, which cannot be sharded; "
@@ -152,8 +194,8 @@ class PackedModule(Initialized, Stateful):
         others = {key: value for key, value in state.items() if key.removeprefix(prefix) not in (*names, "weight")}
         ready = {prefix + name: tensor for name, tensor in arrived.items()} if complete else {}
         load({**others, **ready}, absent := list[str]())
-        self._arrived = arrived if arrived and not complete else None
-        held = {*map(self._parameter_name, self._format.parts), HEADER}
+        self._arrived = arrived if arrived and not complete and not is_load_strict() else None
+        held = self._packed_names()
         missing = [key for key in absent if key.removeprefix(prefix) not in held]
         return missing + [prefix + name for name in names if name not in given]
 
@@ -171,3 +213,14 @@ class PackedModule(Initialized, Stateful):
 
     def extra_repr(self) -> str:
         return f"{self._format}, dtype={self._dtype}" + ", activations=int8" * (self._format.activations == "int8")
+
+
+def _check_header(header: Tensor, format: Format, place: str) -> None:
+    if header.is_meta or is_wrapped(header):
+        return
+    try:
+        found: object = read_header(header)
+    except InvalidValueError:
+        found = "no format, as after arithmetic on its integer parameters"
+    if found != format:
+        raise MismatchError(f"{place} is {format}, but its tensors hold {found}; assign layer.qweight to replace them")

@@ -53,6 +53,7 @@ bool normalize(float* values, int64_t count, float& gain) {
   }
   // A float sum that is not yet scaled could overflow where the result does not, so a huge row is scaled down.
   int shift = peak >> 23 > 127 + 96 ? 32 : 0;
+  if (ROUNDED && peak && peak >> 23 < 127 - 64) shift = -64;  // or 127 / peak would overflow
   // int16 holds any bfloat16 within eight binades. They end some four above the typical input's, or at the peak.
   if (FIXED) shift = counted ? max(-126, min(peak >> 23, (4 * total + 15 * counted) / (4 * counted)) - 127 - 14) : 0;
   gain = power_of_two(shift);

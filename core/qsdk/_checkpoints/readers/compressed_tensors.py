@@ -1,5 +1,7 @@
 """compressed-tensors' pack-quantized: codes packed along K, zeros along N, both unsigned."""
 
+import re
+
 import torch
 from torch import Tensor
 
@@ -31,6 +33,10 @@ def read_layer(source: Source, name: str) -> StoredLayer:
         return codes.shape[1] == ceil_div(k * bits, 32) and scales.shape == expected and (symmetric or bool(zeros))
 
     fitting = {(scheme[0], group_width(scheme[1], k)) for scheme in schemes if fits(*scheme)}
+    if not fitting and any(32 % bits and codes.shape[1] == ceil_div(k, 32 // bits) for bits, *_ in schemes):
+        raise codes.error(
+            "has spare bits in each word, as only compressed-tensors 0.17 wrote; save it with a later one"
+        )
     if len(fitting) != 1:
         stated = "; ".join(f"num_bits={b}, group_size={g}, symmetric={s}" for b, g, _, s in schemes)
         raise codes.error(
@@ -62,6 +68,9 @@ def _schemes(settings: Settings) -> list[tuple[int, int, bool, bool]]:
         raise settings.invalid("transform_config", "set", "only weights that were not rotated")
     schemes = []
     for key, values in settings.section("config_groups").raw.items():
+        if isinstance(values, list):  # the key names a preset, and these are the layers that it is for
+            schemes += _preset(settings, key)
+            continue
         group = Settings(values, f"{settings.where}.config_groups.{key}")
         group.word("format", among=("pack-quantized",), default="pack-quantized")
         if group.get("input_activations") or group.get("output_activations"):
@@ -75,3 +84,10 @@ def _schemes(settings: Settings) -> list[tuple[int, int, bool, bool]]:
         bits, symmetric = weights.integer("num_bits", among=range(2, 9)), weights.flag("symmetric", default=True)
         schemes.append((bits, group_size if strategy == "group" else -1, strategy == "tensor", symmetric))
     return schemes
+
+
+def _preset(settings: Settings, name: str) -> list[tuple[int, int, bool, bool]]:
+    if not (match := re.fullmatch(r"W([2-8])A16(_ASYM)?", name.upper())):
+        raise settings.invalid("config_groups", name, "the weight-only presets, such as W4A16")
+    sizes = (128, -1) if match[1] == "8" else (128,)  # older releases gave W8A16 a scale for each row
+    return [(int(match[1]), size, False, not match[2]) for size in sizes]

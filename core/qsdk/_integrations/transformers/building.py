@@ -1,24 +1,28 @@
 """Builds the model that a checkpoint's config describes, on the meta device."""
 
+import copy
 import inspect
 import os
 from pathlib import Path
 from typing import Any
 
+from qsdk._checkpoints.files import WEIGHTS_KEY, open_shards
 from qsdk._checkpoints.source import Checkpoint
 from qsdk._checkpoints.stored import read_json
-from qsdk._compat.transformers import building, decode_infinities
-from qsdk._errors import CheckpointError, QsdkError, describe, require
+from qsdk._compat.diffusers import DIFFUSERS_CLASS
+from qsdk._compat.transformers import building, decode_infinities, extra_files, keep_in_float32
+from qsdk._errors import CheckpointError, InvalidValueError, QsdkError, describe, require
 
 # transformers takes some values of these as the name of code to download and run.
 _CODE_KEYS = ("attn_implementation", "experts_implementation", "auto_map", "custom_generate")
+_LABELS = {"num_labels", "id2label", "label2id", "problem_type"}
 _HARMLESS_DEPTH = 256  # some such keys build nothing, like Qwen's max_window_layers, and may pass a small model's depth
 
 
 def build_model(checkpoint: Checkpoint, dtype: Any, config: Any = None, **options: Any) -> tuple[Any, dict[str, Any]]:
     """The model, and the options of `from_pretrained` that building it did not use up."""
     transformers = require("transformers", "building a model")
-    where = checkpoint.where if checkpoint.method == "gguf" else checkpoint.where.with_name("config.json")
+    where = checkpoint.where if checkpoint.is_gguf else checkpoint.where.with_name("config.json")
     if config is None:
         values = checkpoint.config
     elif isinstance(config, str | os.PathLike):
@@ -26,28 +30,75 @@ def build_model(checkpoint: Checkpoint, dtype: Any, config: Any = None, **option
         values = read_json(where)
     else:
         values = config.to_dict()
+    given = copy.deepcopy(config) if isinstance(config, transformers.PreTrainedConfig) else None
+    classifies = _asks_for_classifier(values or {}, options)
     if values is None:
         raise CheckpointError(f"{where} is missing; put the base model's there, or pass config=")
     values = _without_code({key: value for key, value in values.items() if key != "quantization_config"})
     _check_depth(values, checkpoint, where)
     if str(values.get("model_type")).lower() not in transformers.CONFIG_MAPPING:
-        raise CheckpointError(f"{where}: model_type {values.get('model_type')!r} is unknown to this transformers")
+        raise _unknown_model(checkpoint, values, where)
     try:
         values = decode_infinities(values)
         values.update(model_type=values["model_type"].lower(), dtype=dtype, torch_dtype=None)
-        config = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
-        for name in [name for name in options if hasattr(config, name)]:
-            setattr(config, name, options.pop(name))
+        config = given or transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
+        vars(config).pop("quantization_config", None)
+        vars(config).pop(WEIGHTS_KEY, None)
+        _override(config, options)
         for part in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):
             part.dtype = dtype
-        model_class = _model_class(transformers, config)
+        model_class = _classifier_class(transformers, config) if classifies else _model_class(transformers, config)
         own = {name: options.pop(name) for name in inspect.signature(model_class).parameters.keys() & options.keys()}
         with building(model_class, config, options):
-            return model_class(config, **own), options
+            model = model_class(config, **own)
+        keep_in_float32(model, dtype)
+        for file in filter(Path.exists, map(checkpoint.where.with_name, extra_files(config))):
+            checkpoint.dense.update(open_shards([file])[0])
+        return model, options
     except (QsdkError, ImportError):
         raise
     except Exception as error:
         raise CheckpointError(f"{where} describes no model that transformers can build: {describe(error)}") from None
+
+
+def wants_new_head(checkpoint: Checkpoint, options: dict[str, Any]) -> bool:
+    """Whether the options ask for another class than was saved."""
+    saved = (checkpoint.config or {}).get("architectures")
+    asked = options.get("architectures") or getattr(options.get("config"), "architectures", None) or saved
+    return (asked != saved and saved is not None) or _asks_for_classifier(checkpoint.config or {}, options)
+
+
+def _asks_for_classifier(values: dict[str, Any], options: dict[str, Any]) -> bool:
+    """Labels mean nothing to a language model or a bare one."""
+    saved = str((values.get("architectures") or [""])[0])
+    unlabelled = not saved or saved.endswith(("LM", "Model", "Generation", "PreTraining"))
+    return unlabelled and "architectures" not in options and not _LABELS.isdisjoint(options)
+
+
+def _classifier_class(transformers: Any, config: Any) -> Any:
+    tasks = ("SEQUENCE", "IMAGE", "AUDIO")
+    for classes in (getattr(transformers, f"MODEL_FOR_{task}_CLASSIFICATION_MAPPING") for task in tasks):
+        if found := classes.get(type(config), None):
+            config.architectures = [(found := found[0] if isinstance(found, tuple) else found).__name__]
+            return found
+    raise InvalidValueError(f"transformers has no classifier for {config.model_type}; name a class with architectures=")
+
+
+def _override(config: Any, options: dict[str, Any]) -> None:
+    """Takes the options that name a setting. A dict for a part of the config changes only the keys that it has."""
+    for name in [name for name in options if hasattr(config, name)]:
+        value, current = options.pop(name), getattr(config, name)
+        is_part = name in config.sub_configs and current is not None and isinstance(value, dict)
+        setattr(config, name, type(current)(**{**current.to_dict(), **value}) if is_part else value)
+
+
+def _unknown_model(checkpoint: Checkpoint, values: dict[str, Any], where: Path) -> CheckpointError:
+    if "model_type" not in values and (kind := values.get(DIFFUSERS_CLASS)):
+        return CheckpointError(f"{where} is diffusers'; import qsdk, and load it with {kind}.from_pretrained")
+    problem = f"{where}: model_type {values.get('model_type')!r} is unknown to this transformers"
+    if (checkpoint.config or {}).get("auto_map"):
+        problem += ", and qsdk never runs code from a checkpoint; build the model, then use quantize_model"
+    return CheckpointError(problem)
 
 
 def _without_code(values: dict[str, Any]) -> dict[str, Any]:
@@ -81,8 +132,12 @@ def generation_config(checkpoint: Checkpoint, config: Any) -> Any:
     from transformers import GenerationConfig
 
     file = checkpoint.where.with_name("generation_config.json")
-    if checkpoint.method == "gguf" or not file.is_file():
-        return GenerationConfig.from_model_config(config)
+    if checkpoint.is_gguf or not file.is_file():
+        settings = GenerationConfig.from_model_config(config)
+        # Older models keep these in config.json, and the model's own config drops them.
+        older = {key: value for key, value in (checkpoint.config or {}).items() if not hasattr(config, key)}
+        vars(settings).update({key: older[key] for key in older.keys() & vars(settings).keys() if key[0] != "_"})
+        return settings
     values = _without_code(read_json(file))
     try:
         return GenerationConfig.from_dict(values)

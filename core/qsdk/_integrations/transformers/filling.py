@@ -1,11 +1,7 @@
 """Has transformers put a plan's tensors into the model, on the right devices. Each is read when it is asked for."""
 
 import functools
-import shutil
-import tempfile
 import threading
-import weakref
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,18 +22,8 @@ def fill(model: Any, plan: Plan, **options: Any) -> dict[str, Any]:
     state = {name: entry.tensor for name, entry in plan.dense.items()}
     for step in plan.steps:
         state.update(_parts(step.layers[0], step.source) if step.source else {})
-    # Converted tensors are in no file yet, so offloading them to disk needs a folder.
-    scratch, model.loading_plan = None, plan
-    if options["device_map"] is not None and options.get("offload_folder") is None:
-        scratch = options["offload_folder"] = tempfile.mkdtemp(prefix="qsdk-offload-")
-    try:
-        info = compat.fill(model, config=model.config, state_dict=state, output_loading_info=True, **options)[1]
-        if scratch and any(Path(scratch).iterdir()):
-            _, scratch = weakref.finalize(model, shutil.rmtree, scratch, ignore_errors=True), None
-        return info
-    finally:
-        if scratch:
-            shutil.rmtree(scratch, ignore_errors=True)
+    model.loading_plan = plan
+    return compat.fill(model, config=model.config, state_dict=state, output_loading_info=True, **options)[1]
 
 
 def _parts(layer: str, source: StoredWeight) -> dict[str, Stored]:

@@ -2,28 +2,39 @@
 
 import dataclasses
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from qsdk._checkpoints.files import HUB_OPTIONS, locate
-from qsdk._checkpoints.reading import DENSE, open_checkpoint
+from qsdk._checkpoints.files import FILE_OPTIONS
+from qsdk._checkpoints.reading import DENSE, open_model
 from qsdk._checkpoints.source import Checkpoint
+from qsdk._checkpoints.stored import blaming, read_json
 from qsdk._dispatch.selection import default_device
 from qsdk._errors import CheckpointError, InvalidTypeError, InvalidValueError, public, require, warn
-from qsdk._integrations.transformers.building import build_model, generation_config
+from qsdk._integrations.owners import settle
+from qsdk._integrations.transformers.building import build_model, generation_config, wants_new_head
 from qsdk._integrations.transformers.filling import fill
+from qsdk._integrations.transformers.logs import plain_logs
 from qsdk._integrations.transformers.names import TransformersNames
 from qsdk._integrations.transformers.ties import tie_now, ties_kept
 from qsdk._models.carry_out import carry_out
 from qsdk._models.choosing import plan_quantizing
 from qsdk._models.config import QuantizationConfig
-from qsdk._models.matching import plan_loading
+from qsdk._models.matching import Leeway, plan_loading
 from qsdk._models.plan import Plan
 from qsdk._models.prepare import prepare
 from qsdk._models.report import QuantizationReport
 from qsdk._spec.format import check_float
 from qsdk._spec.handling import check_activations
+
+_REFUSED = {
+    "tp_size": "pass tp_plan='auto', and perhaps device_mesh=",
+    "distributed_config": "pass tp_plan='auto', and perhaps device_mesh=",
+    "state_dict": "load the model, and then call its load_state_dict",
+    "proxies": "set HTTPS_PROXY",
+}
 
 
 @public
@@ -48,17 +59,23 @@ def load_pretrained(
     """
     require("transformers", "load_pretrained")
     check_activations(activations)
-    wants_info = hf_options.pop("output_loading_info", False)
-    if hf_options.pop("trust_remote_code", False):
-        raise InvalidValueError("qsdk never runs code from a checkpoint; build the model, then use quantize_model")
-    where = {name: hf_options.pop(name) for name in (*HUB_OPTIONS, "subfolder", "gguf_file") if name in hf_options}
-    dtype = _dtype(dtype or hf_options.pop("torch_dtype", None))
-    wanted, requested = _options(quantize), hf_options.pop("quantization_config", None)
-    checkpoint = open_checkpoint(locate(path, **where))
-    if checkpoint.method == DENSE and requested is not None:
-        wanted = wanted or _options(requested)
-    for option in {"tp_size", "distributed_config"} & hf_options.keys():
-        raise InvalidValueError(f"{option} is not supported; pass tp_plan='auto', and perhaps device_mesh=")
+    for option in (option for option in _REFUSED if hf_options.pop(option, None) is not None):
+        raise InvalidValueError(f"{option} is not supported; {_REFUSED[option]}")
+    wants_info, trusting = hf_options.pop("output_loading_info", False), hf_options.pop("trust_remote_code", False)
+    hf_options.pop("code_revision", None)
+    where = {name: value for name in FILE_OPTIONS if (value := hf_options.pop(name, None)) is not None}
+    older_dtype = hf_options.pop("torch_dtype", None)
+    dtype, wanted = _dtype(dtype or older_dtype), _options(quantize)
+    checkpoint = open_model(path, adapter_options=hf_options.pop("adapter_kwargs", None), **where)
+    if trusting and (checkpoint.config or {}).get("auto_map"):
+        warn("qsdk never runs code from a checkpoint, so transformers' own class is used")
+    if (requested := hf_options.pop("quantization_config", None)) is not None:
+        if wanted and wanted != _options(requested):
+            raise InvalidValueError("quantize and quantization_config disagree; pass only one")
+        if checkpoint.method == DENSE:
+            wanted = _options(requested)
+        else:  # as in transformers
+            warn(f"quantization_config is not used, because {checkpoint.where} is already quantized")
     sharding, mesh = None, hf_options.pop("device_mesh", None)
     if tp_plan is not None:
         from qsdk._integrations.transformers.sharding import Sharding  # DTensor is slow to import
@@ -70,7 +87,6 @@ def load_pretrained(
     elif mesh is not None:
         raise InvalidValueError("device_mesh needs a tp_plan, such as 'auto'")
     model, info = load_checkpoint(checkpoint, dtype, device_map, wanted, activations, sharding, **hf_options)
-    model.name_or_path = model.config.name_or_path = str(path)
     return (model, info) if wants_info else model
 
 
@@ -94,6 +110,7 @@ def _options(quantize: Any) -> QuantizationConfig | None:
 
 
 @public
+@plain_logs()
 def load_checkpoint(
     checkpoint: Checkpoint,
     dtype: torch.dtype | None = None,
@@ -101,6 +118,7 @@ def load_checkpoint(
     quantize: QuantizationConfig | None = None,
     activations: str = "float",
     sharding: Any = None,
+    adapter_name: str = "default",
     **options: Any,
 ) -> tuple[Any, Any]:
     """The model, and transformers' account of loading it."""
@@ -111,8 +129,10 @@ def load_checkpoint(
     if device_map is None and (device := default_device()).type != "cpu":
         device_map = {"": device}
 
+    leeway = Leeway(wants_new_head(checkpoint, options), bool(options.get("ignore_mismatched_sizes")))
     model, options = build_model(checkpoint, dtype or checkpoint.dtype, **options)
-    plan = plan_loading(model, checkpoint, TransformersNames(model))
+    names = TransformersNames(model, options.get("key_mapping"))
+    plan = plan_loading(model, checkpoint, names, leeway=leeway)
     if plan.skipped:
         name, reason = next(iter(plan.skipped.items()))
         warn(f"{len(plan.skipped)} quantized layers, such as {name}, are decoded to dense weights, because {reason}")
@@ -127,13 +147,28 @@ def load_checkpoint(
     with ties_kept(model):  # a dense weight's step waits until its tensor is read
         carry_out(model, Plan(tuple(step for step in plan.steps if step.source)))
 
-    options.setdefault("generation_config", generation_config(checkpoint, model.config))
+    if options.get("generation_config") is None:
+        options["generation_config"] = generation_config(checkpoint, model.config)
     options.setdefault("use_kernels", False)  # transformers would download kernels, and knows few devices
     info = fill(model, plan, dtype=model.config.dtype, device_map=device_map, **options)
-    if missing := set(info["missing_keys"]).intersection(dict(model.named_parameters())):
+    missing = set(info["missing_keys"]).intersection(dict(model.named_parameters())) - plan.made_anew
+    if missing := {key for key in missing if not leeway.new_head or key.startswith(names.base)}:
         raise CheckpointError(f"{checkpoint.where}: tensor {min(missing)} is missing")
+    model.name_or_path = model.config.name_or_path = checkpoint.name
     if sharding:
         sharding.wrap()
-    elif not quantize and not checkpoint.layers:
-        model.hf_quantizer.remove_quantization_config(model)
+    else:
+        settle(model)
+    if checkpoint.adapter:
+        _load_adapter(model, checkpoint.adapter, adapter_name)
     return prepare(model, activations=activations), info
+
+
+def _load_adapter(model: Any, folder: Path, name: str) -> None:
+    require("peft", f"the adapter in {folder}")
+    if read_json(folder / "adapter_config.json").get("megatron_config"):
+        raise CheckpointError(f"{folder}: the adapter names code to import, and qsdk never runs a checkpoint's code")
+    with blaming(folder):
+        info = model.load_adapter(str(folder), name)
+    if strays := info.missing_keys or info.unexpected_keys:
+        raise CheckpointError(f"the adapter in {folder} does not fit this model: {min(strays)} is in only one of them")

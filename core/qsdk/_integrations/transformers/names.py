@@ -6,8 +6,8 @@ from qsdk._compat.transformers import ignored_keys, renaming_rules
 class TransformersNames:
     """`Names`, by transformers' own rules."""
 
-    def __init__(self, model: Any) -> None:
-        self._rename, self._rules = renaming_rules(model)
+    def __init__(self, model: Any, key_mapping: dict[str, str] | None = None) -> None:
+        self._rename, self._rules = renaming_rules(model, key_mapping)
         self.expected, self.ties, self.ignored = model.state_dict(), model.all_tied_weights_keys, ignored_keys(model)
         self.base = f"{model.base_model_prefix}." if model.base_model is not model else ""
 

@@ -1,7 +1,6 @@
 """The transformers quantizer. Importing this registers it."""
 
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,30 +10,25 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from qsdk._checkpoints.files import open_shards
-from qsdk._checkpoints.reading import read_layers
-from qsdk._checkpoints.settings import Settings
-from qsdk._checkpoints.source import Source
-from qsdk._checkpoints.stored import blaming
+from qsdk._checkpoints.files import IMPORT_NOTICE, WEIGHTS_KEY
+from qsdk._checkpoints.reading import open_saved
 from qsdk._compat import transformers as compat
 from qsdk._errors import InvalidValueError
 from qsdk._integrations.accelerate import open_offloaded_on_cpu
+from qsdk._integrations.owners import is_ours
 from qsdk._integrations.transformers.names import TransformersNames
 from qsdk._integrations.transformers.on_load import OnLoad
 from qsdk._integrations.transformers.ties import tie_now, ties_kept
 from qsdk._models import config as options
 from qsdk._models.carry_out import carry_out
 from qsdk._models.choosing import plan_quantizing
-from qsdk._models.matching import plan_loading
-from qsdk._models.prepare import packed_layers, prepare
+from qsdk._models.matching import Leeway, plan_loading
+from qsdk._models.packed import check_loaded, packed_layers, with_markers
+from qsdk._models.prepare import prepare
 from qsdk._models.report import QuantizationReport
 from qsdk._spec.format import VERSION
 from qsdk._spec.state import HEADER, marker_name
-from qsdk._spec.weight import check_values, empty_weight
-
-# transformers only warns of a quant_method that it does not know, and would go on with random weights.
-# A `weight` of the wrong shape makes it stop.
-MARKER = b"This layer is quantized: install qsdk, and import it before loading."
+from qsdk._spec.weight import empty_weight
 
 
 @register_quantization_config("qsdk")
@@ -53,23 +47,29 @@ class Quantizer(compat.QuantizerHooks, HfQuantizer):
     is_compileable = True
     _on_load: OnLoad | None = None
     _stacks: Sequence[str] = ()
+    given_state: Mapping[str, Tensor] | None = None  # what `save_pretrained` was asked to save
+
+    def update_attn_implementation(self, config: Any) -> Any:
+        """The one call that comes between reading the config and looking for the weights."""
+        if getattr(config, WEIGHTS_KEY, None) == IMPORT_NOTICE:
+            delattr(config, WEIGHTS_KEY)
+        return config
 
     def is_serializable(self) -> bool:
         return True
 
     def before_loading(self, model: Any, files: Sequence[str] | None) -> None:
         plan, record = getattr(model, "loading_plan", None), self.quantization_config.to_dict()
+        if not plan:
+            compat.keep_in_float32(model, model.config.dtype)
         if not plan and not self.pre_quantized:
-            names = {option.name for option in dataclasses.fields(options.QuantizationConfig)}
             tie_now(model)
-            plan = plan_quantizing(model, options.QuantizationConfig(**{n: record[n] for n in names & record.keys()}))
+            plan = plan_quantizing(model, options.from_record(record))
             model.quantization_report = QuantizationReport.of(plan)
         elif not plan and files:
-            tensors, metadata, size = open_shards([Path(file) for file in files])
-            source = Source(Path(files[0]), tensors, Settings(record, "quantization_config"), metadata)
-            checkpoint = read_layers(source, None, size)
+            checkpoint, leeway = open_saved([Path(file) for file in files], record), Leeway(True, True, False)
             with ties_kept(model):
-                carry_out(model, plan_loading(model, checkpoint, TransformersNames(model), whole=False))
+                carry_out(model, plan_loading(model, checkpoint, TransformersNames(model), leeway=leeway))
             compat.ignore_keys(model, (f"{marker_name(n, layer.format)}$" for n, layer in checkpoint.layers.items()))
         if plan and not self.pre_quantized:
             self._on_load = OnLoad(model, plan)
@@ -95,26 +95,41 @@ class Quantizer(compat.QuantizerHooks, HfQuantizer):
         self._on_load = None
         open_offloaded_on_cpu(model)
         adopt(model, self.quantization_config.to_dict())
+        if not self.pre_quantized:
+            model.quantization_report = model.quantization_report.as_carried_out(model)
         if not vars(model).pop("loading_plan", None):
-            for name, layer in packed_layers(model) if self.pre_quantized else ():  # transformers read these itself
-                with blaming(f"layer {name}"):
-                    check_values(layer.qweight)
+            if self.pre_quantized:  # transformers read these itself
+                check_loaded(model)
             prepare(model)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-        if any(hasattr(module, "_piece_name") for module in model.modules()):
+        if any(hasattr(module, "_piece_name") for module in model.modules()) and not hasattr(model, "peft_config"):
             raise InvalidValueError("this rank holds only a piece of the model; load it without tp_plan to save it")
-        state = model.state_dict()
-        for name, layer in packed_layers(model):
-            if f"{name}.{HEADER}" not in model.all_tied_weights_keys:  # a layer tied to another is not saved
-                state[marker_name(name, layer._format)] = torch.tensor(list(MARKER), dtype=torch.uint8, device="cpu")
-        return state, {}
+        state = model.state_dict() if self.given_state is None else dict(self.given_state)
+        return with_markers(model, state, model.all_tied_weights_keys), {}
+
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        from qsdk._integrations.dequantize_model import dequantize_model
+
+        return dequantize_model(model, dtype)
 
 
-def adopt(model: Any, record: dict[str, Any]) -> None:
+def has_record(model: Any) -> bool:
+    return hasattr(model.config, "quantization_config")
+
+
+def adopt(model: Any, record: Mapping[str, Any]) -> None:
     """Makes `save_pretrained` write qsdk's format."""
     model.config.quantization_config = QuantizationConfig(**record)
     model.hf_quantizer = Quantizer(model.config.quantization_config)
-    model.quantization_method = "qsdk"
-    model.is_quantized = False  # transformers' flag for a model that must not be cast, which ours may be
+    model.quantization_method, model.is_quantized = "qsdk", True
     compat.save_under_own_names(model)  # whatever it was loaded from
+
+
+def forget(model: Any) -> None:
+    if isinstance(getattr(model.config, "quantization_config", None), QuantizationConfig):
+        del model.config.quantization_config
+        compat.forget_quantization(model)
+    if is_ours(model):
+        del model.hf_quantizer, model.quantization_method, model.is_quantized
+        compat.forget_quantization(model)

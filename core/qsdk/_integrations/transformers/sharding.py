@@ -16,11 +16,11 @@ from torch.distributed.tensor import Replicate
 
 from qsdk._checkpoints.layer import StoredLayer, StoredStack, Window
 from qsdk._checkpoints.stored import Stored, blaming
-from qsdk._compat.transformers import is_experts
+from qsdk._compat.transformers import experts_layout
 from qsdk._dispatch.selection import default_device
 from qsdk._errors import InvalidTypeError, InvalidValueError, concerning, unknown, warn
 from qsdk._models.carry_out import stand_ins
-from qsdk._models.experts import experts_obstacle
+from qsdk._models.obstacles import experts_obstacle
 from qsdk._models.plan import Plan, Step
 from qsdk._parallel.layers import ParallelExperts, own_span
 from qsdk._parallel.styles import ColwiseParallel, LinearStyle, RowwiseParallel, dense_linear, is_plain_linear, narrowed
@@ -68,7 +68,7 @@ class Sharding:
         self._steps, self._dense = {name: step for step in whole.steps for name in step.layers}, dict(whole.dense)
         self._sources = {entry.key: name for name, entry in whole.dense.items() if not entry.converted}
         plan: dict[str, str] = self._plan if isinstance(self._plan, dict) else model.tp_plan or {}
-        experts = {name: module for name, module in model.named_modules() if is_experts(module)}
+        experts = {name: module for name, module in model.named_modules() if experts_layout(module)}
         if not plan and not experts:
             raise InvalidValueError(f"{type(model).__name__} has no tensor-parallel plan; pass tp_plan a dict")
         for name in set(plan.values()) - STYLES.keys():
@@ -94,7 +94,8 @@ class Sharding:
             raise InvalidValueError(f"tp_plan names {next(iter(unused))!r}, but the model has no such module")
         for name, module in experts.items():
             # Whatever else such a module keeps for each expert would be indexed by this rank's own numbers.
-            if reason := experts_obstacle(module):
+            plain = (layout := experts_layout(module)) and layout.routed and not layout.normed
+            if reason := experts_obstacle(module) or (not plain and f"{type(module).__name__} is of its own kind"):
                 warn(f"every rank holds all of the experts, because {reason}")
             else:
                 self._shrink_experts(model, name, module)
@@ -160,7 +161,8 @@ class Sharding:
         self._wraps.append(wrap)
 
     def _shrink_experts(self, model: Any, name: str, module: Any) -> None:
-        span = own_span(len(module.down_proj), self._mesh, f"experts in {name}")
+        count, transposed = len(module.down_proj), module.is_transposed
+        span = own_span(count, self._mesh, f"experts in {name}")
         own = {key: step for key, step in self._steps.items() if key.rpartition(".")[0] == name}
         packed = any(step.source for step in own.values())
         for key, step in own.items():
@@ -178,7 +180,8 @@ class Sharding:
 
         def wrap() -> None:
             loaded = model.get_submodule(name)  # packing it has put another in its place
-            ParallelExperts.replace(loaded, _twin(loaded), self._mesh).span = span
+            layer = ParallelExperts.replace(loaded, _twin(loaded), self._mesh)
+            layer.span, layer.count, layer.is_transposed = span, count, transposed
 
         self._wraps.append(wrap)
 

@@ -7,8 +7,12 @@ from typing import Any
 from torch import nn
 
 from qsdk._compat.torch import own_parameters
-from qsdk._compat.transformers import declare_ties
+from qsdk._compat.transformers import declare_ties, declared_ties
+from qsdk._spec.format import CodebookFormat, GroupedFormat
+from qsdk._spec.state import HEADER
 from qsdk.nn._packed import PackedModule
+
+_PACKED = {HEADER, *GroupedFormat.part_names, *CodebookFormat.part_names}
 
 
 def models_in(model: nn.Module) -> list[Any]:
@@ -32,6 +36,27 @@ def ties_kept(model: nn.Module) -> Iterator[None]:
         if (renamed := _renamed(owner, ties)) != ties:
             declare_ties(owner, renamed)
         owner.all_tied_weights_keys = _renamed(owner, owner.all_tied_weights_keys)
+
+
+def retie(model: nn.Module) -> None:
+    """After layers were unpacked or replaced: a tie between packed tensors becomes one between weights, or ends."""
+    for owner in models_in(model):
+        if (renamed := _unpacked(owner, ties := declared_ties(owner))) != ties:
+            declare_ties(owner, renamed)
+        owner.all_tied_weights_keys = _unpacked(owner, owner.all_tied_weights_keys)
+
+
+def _unpacked(model: nn.Module, ties: Mapping[str, str]) -> dict[str, str]:
+    modules, renamed = dict(model.named_modules(remove_duplicate=False)), {}
+    for target, source in ties.items():
+        (follower, _, leaf), (leader, _, _) = target.rpartition("."), source.rpartition(".")
+        ends = [own_parameters(modules[name]) for name in (follower, leader) if name in modules]
+        # An adapter's layer has neither name, and gives the base back when it is unloaded.
+        if leaf not in _PACKED or len(ends) < 2 or not any("weight" in end for end in ends):
+            renamed[target] = source
+        elif ends[0].get("weight") is ends[1].get("weight"):
+            renamed[f"{follower}.weight"] = f"{leader}.weight"
+    return renamed
 
 
 def _renamed(model: nn.Module, ties: Mapping[str, str]) -> dict[str, str]:

@@ -13,16 +13,17 @@ from qsdk._checkpoints.readers.gguf.container import read_container
 from qsdk._checkpoints.readers.gguf.model import model_config, module_name, row_order
 from qsdk._checkpoints.settings import Settings
 from qsdk._checkpoints.source import Checkpoint
-from qsdk._checkpoints.stored import Stored, blaming
+from qsdk._checkpoints.stored import Stored, blaming, check_whole
 from qsdk._errors import CheckpointError, NotFoundError
 
 
 def open_gguf(file: Path) -> Checkpoint:
     values, records = read_container(file)
-    settings, size = Settings(values, file), file.stat().st_size
-    for shard in _other_shards(file, settings):
+    settings = Settings(values, file)
+    files = [file, *_other_shards(file, settings)]
+    for shard in files[1:]:
+        check_whole(shard)
         records.update(read_container(shard)[1])
-        size += shard.stat().st_size
     config = model_config(settings, {name: record.tensor for name, record in records.items()})
     records.pop("rope_freqs.weight", None)
 
@@ -42,7 +43,7 @@ def open_gguf(file: Path) -> Checkpoint:
         else:
             raise tensor.error("is quantized, but is no weight")
     method = "gguf" if layers else "dense"
-    return Checkpoint(file, method, config, sizes.most_common(1)[0][0], layers, dense, size, [])
+    return Checkpoint(file, method, config, sizes.most_common(1)[0][0], layers, dense, files, [], is_gguf=True)
 
 
 def _reordered(tensor: Stored, order: torch.Tensor) -> Stored:
@@ -53,7 +54,7 @@ def _other_shards(file: Path, settings: Settings) -> list[Path]:
     count = settings.integer("split.count", among=range(100_000), default=1)
     if count < 2:
         return []
-    if not (match := re.fullmatch(r"(.*)-00001(-of-\d{5}\.gguf)", file.name)):
+    if not (match := re.fullmatch(r"(.*)-00001(-of-\d{5}\.gguf)", file.name, re.IGNORECASE)):
         raise CheckpointError(f"{file} is one of {count} shards; load the one named *-00001-of-{count:05}.gguf")
     shards = [file.with_name(f"{match[1]}-{index:05}{match[2]}") for index in range(2, count + 1)]
     if missing := next((shard for shard in shards if not shard.is_file()), None):

@@ -38,7 +38,7 @@ class _Cursor:
         return self.stream.read(self.need(self.number("Q"))).decode(errors="replace")
 
     def value(self, kind: int) -> Any:
-        """An array comes back as a range of its length: only the tokenizer needs what is in one."""
+        """An array of numbers comes back as a range of its length: only the tokenizer needs what is in one."""
         if kind in _SCALARS:
             return self.number(_SCALARS[kind])
         if kind == _STRING:
@@ -49,8 +49,7 @@ class _Cursor:
         if element in _SCALARS:
             self.stream.seek(self.need(count * struct.calcsize(_SCALARS[element])), 1)
         elif element == _STRING:
-            for _ in range(self.need(8 * count) // 8):
-                self.text()
+            return [self.text() for _ in range(self.need(8 * count) // 8)]
         else:
             raise self.damaged(f"is an array of type {element}")
         return range(count)

@@ -1,13 +1,13 @@
 """From GGUF's keys and tensor names to transformers' config and module names."""
 
-import math
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from qsdk._checkpoints.readers.gguf.rope import rope_parameters
 from qsdk._checkpoints.settings import Settings
 from qsdk._checkpoints.stored import Stored
 from qsdk._errors import CheckpointError
@@ -27,6 +27,9 @@ _IN_LAYER = {
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
 }
+_STOP_TEXTS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"}
+# Keys that only describe, or that belong to a rope rule which is not in use.
+_IDLE = re.compile(r"vocab_size|tensor_data_layout|rope\.scaling\.(finetuned|yarn_(beta|attn)_\w+)")
 
 
 def module_name(stem: str, tensor: Stored) -> str:
@@ -68,42 +71,47 @@ def model_config(settings: Settings, tensors: Mapping[str, Stored]) -> dict[str,
         "head_dim": head_size,
         "max_position_embeddings": settings.integer(f"{family}.context_length"),
         "rms_norm_eps": settings.real(f"{family}.attention.layer_norm_rms_epsilon"),
-        "rope_parameters": _rope(settings, family, head_size, tensors.get("rope_freqs.weight")),
+        "rope_parameters": rope_parameters(settings, family, head_size, tensors.get("rope_freqs.weight")),
         "tie_word_embeddings": "output.weight" not in tensors,
         "attention_bias": "blk.0.attn_output.bias" in tensors,
         "mlp_bias": "blk.0.ffn_down.bias" in tensors,
     }
-    for ours, theirs in (("bos", "bos"), ("eos", "eos"), ("pad", "padding")):
-        token = settings.get(f"tokenizer.ggml.{theirs}_token_id")
-        config[f"{ours}_token_id"] = token if type(token) is int and 0 <= token < config["vocab_size"] else None
+    stops = _stop_tokens(settings, config["vocab_size"])
+    config["eos_token_id"] = stops if len(stops) > 1 else next(iter(stops), None)
+    for ours, theirs in (("bos", "bos"), ("pad", "padding")):
+        config[f"{ours}_token_id"] = _token(settings, theirs, config["vocab_size"])
+    _check_other_keys(settings, family, config)
     return config
 
 
-def _rope(settings: Settings, family: str, head_size: int, divisors: Stored | None) -> dict[str, Any]:
-    prefix = f"{family}.rope"
-    theta = settings.real(f"{prefix}.freq_base", default=10000.0)
-    if theta <= 0:
-        raise settings.invalid(f"{prefix}.freq_base", theta, "a positive number")
-    kind = settings.word(f"{prefix}.scaling.type", among=("none", "linear", "yarn"), default="linear")
-    factor = settings.real(f"{prefix}.scaling.factor", f"{prefix}.scale_linear", default=1.0)
-    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": theta}
-    if divisors:
-        rope.update(_llama3_rope(divisors.expect((head_size // 2,), torch.float32), theta))
-    elif kind != "none" and factor not in (0, 1):
-        rope.update(rope_type=kind, factor=factor)
-        if kind == "yarn":
-            original = settings.integer(f"{prefix}.scaling.original_context_length", f"{family}.context_length")
-            rope["original_max_position_embeddings"] = original
-    return rope
+def _token(settings: Settings, role: str, vocab_size: int) -> int | None:
+    token = settings.get(f"tokenizer.ggml.{role}_token_id")
+    return token if type(token) is int and 0 <= token < vocab_size else None
 
 
-def _llama3_rope(divisors: Stored, theta: float) -> dict[str, Any]:
-    """The file holds only each frequency's divisor. transformers needs the rule, so check that it is Llama 3's."""
-    stored = divisors.read().double()
-    factor, low, high, context = stored.max().item(), 1.0, 4.0, 8192
-    turns = context / (2 * math.pi) * theta ** -(torch.arange(len(stored), device="cpu").double() / len(stored))
-    kept = ((turns - low) / (high - low)).clamp(0, 1)
-    if not (factor >= 1 and torch.allclose(1 / stored, (1 - kept) / factor + kept, rtol=1e-4)):
-        raise divisors.error("rescales the rotary frequencies by a rule that is not Llama 3's")
-    rule = {"factor": factor, "low_freq_factor": low, "high_freq_factor": high}
-    return {"rope_type": "llama3", **rule, "original_max_position_embeddings": context}
+def _stop_tokens(settings: Settings, vocab_size: int) -> list[int]:
+    """A file often gives only one of them a key, so llama.cpp also knows them by their text."""
+    keyed = (_token(settings, role, vocab_size) for role in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"))
+    texts = texts if isinstance(texts := settings.get("tokenizer.ggml.tokens"), list) else []
+    named = (token for token, text in enumerate(texts[:vocab_size]) if text in _STOP_TEXTS)
+    return list(dict.fromkeys(token for token in (*keyed, *named) if token is not None))
+
+
+def _check_other_keys(settings: Settings, family: str, config: Mapping[str, Any]) -> None:
+    """Any key of the architecture may change the result. One that was not read must have a value that does not."""
+    size, context = config["head_dim"], config["max_position_embeddings"]
+    neutral: dict[str, Container[Any]] = {
+        "attention.value_length": (size,),
+        **dict.fromkeys(("expert_used_count", "expert_group_count", "expert_group_used_count"), (0,)),
+        **dict.fromkeys(("pooling_type", "nextn_predict_layers", "rope.scaling.alpha"), (0,)),
+        "attention.causal": (True,),
+        "attention.sliding_window": (0,),
+        "embedding_length_out": (0, config["hidden_size"]),
+    }
+    if type(window := settings.raw.get(f"{family}.attention.sliding_window")) is int and window >= context:
+        neutral["attention.sliding_window"] = (window,)
+    for key in settings.unread():
+        own, value = key.removeprefix(f"{family}."), settings.get(key)
+        if (own != key or ".hadamard." in key) and not _IDLE.fullmatch(own) and value not in neutral.get(own, ()):
+            problem = f"{key[:100]} is {str(value)[:80]!r}, which may change the result, and qsdk cannot honour it"
+            raise CheckpointError(f"{settings.where}: {problem}")

@@ -1,0 +1,1 @@
+"""What qsdk does for diffusers."""

@@ -1,0 +1,7 @@
+"""Amends diffusers' models for packed layers. Importing this does it."""
+
+from diffusers.models.modeling_utils import ModelMixin
+
+from qsdk._integrations import pretrained
+
+pretrained.amend(ModelMixin)

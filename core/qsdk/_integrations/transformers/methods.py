@@ -1,0 +1,72 @@
+"""Amends transformers' models for packed layers. Importing this does it."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers.modeling_utils import PreTrainedModel as Model
+
+from qsdk._checkpoints.files import IMPORT_NOTICE, WEIGHTS_KEY
+from qsdk._compat import transformers as compat
+from qsdk._errors import warn
+from qsdk._integrations import pretrained
+from qsdk._integrations.accelerate import OffloadFolder
+from qsdk._integrations.owners import is_ours, settle
+from qsdk._integrations.patching import around
+from qsdk._integrations.transformers.ties import retie
+from qsdk._models.packed import has_packed
+from qsdk._models.unpacking import is_packed, unpack
+from qsdk._spec.state import HEADER
+
+
+def _add_import_notice(folder: Path) -> None:
+    """Without qsdk, transformers looks for weights by this name, and so stops at once with these words."""
+    if (file := folder / "config.json").is_file():
+        values = {**json.loads(file.read_bytes()), WEIGHTS_KEY: IMPORT_NOTICE}
+        file.write_text(json.dumps(values, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+pretrained.amend(Model, _add_import_notice)
+
+
+@around(Model, "resize_token_embeddings")
+def _resize(
+    original: Any, model: Any, new_num_tokens: Any = None, pad_to_multiple_of: Any = None, *rest: Any, **options: Any
+) -> Any:
+    """New rows are there to be trained, so they and their matrices are dense."""
+    if has_packed(model) and (
+        pad_to_multiple_of or new_num_tokens not in (None, len(model.get_input_embeddings().weight))
+    ):
+        ends = [end for end in (model.get_input_embeddings(), model.get_output_embeddings()) if is_packed(end)]
+        headers = {getattr(end, HEADER) for end in ends}
+        if unpack(
+            (layer for layer in model.modules() if is_packed(layer) and getattr(layer, HEADER, None) in headers), True
+        ):
+            warn(
+                "the resized embedding and head are dense; qsdk.quantize_model(model, embeddings=True) packs them again"
+            )
+            settle(model)
+    return original(model, new_num_tokens, pad_to_multiple_of, *rest, **options)
+
+
+@around(Model, "tie_weights")
+def _tie(original: Any, model: Any, *arguments: Any, **options: Any) -> Any:
+    if is_ours(model):
+        retie(model)  # the user may have put a dense layer at one end
+    return original(model, *arguments, **options)
+
+
+@around(Model, compat.LOAD_WEIGHTS)
+def _load(
+    original: Any, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *rest: Any, **options: Any
+) -> Any:
+    """What goes to disk has a folder of its own, which lasts as long as any layer that reads from it."""
+    if not (is_ours(model) and "disk" in (load_config.device_map or {}).values()):
+        return original(model, state_dict, checkpoint_files, load_config, *rest, **options)
+    folder = OffloadFolder(load_config.disk_offload_folder)
+    own = dataclasses.replace(load_config, disk_offload_folder=folder.path)
+    info, index = original(model, state_dict, checkpoint_files, own, *rest, **options)
+    for entry in index.values():
+        entry["folder"] = folder
+    return info, index
