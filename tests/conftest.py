@@ -1,10 +1,12 @@
 import shutil
+import sys
 
 import pytest
 import torch
 from hypothesis import settings
 
 import qsdk
+from qsdk import _cli
 from qsdk._dispatch import choice, registry, selection
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -35,3 +37,20 @@ def fresh_dispatch(monkeypatch):
 def backend(request):
     with qsdk.use_backend(request.param, strict=True):
         yield request.param
+
+
+@pytest.fixture
+def qsdk_command(monkeypatch, capsys):
+    """Runs the command in this process, and gives its exit status and everything that it printed."""
+    monkeypatch.setattr(_cli.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(_cli.warnings, "formatwarning", _cli.warnings.formatwarning)
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["qsdk", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            _cli.main()
+        code = stop.value.code
+        return (1, code) if isinstance(code, str) else (code, capsys.readouterr().out)
+
+    return run

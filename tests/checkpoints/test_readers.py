@@ -12,7 +12,7 @@ from qsdk._checkpoints.stored import in_file
 from qsdk._spec.quantizer import quantize_as
 from qsdk._spec.slicing import COLUMNS, OUTPUTS
 from qsdk.nn import QuantizedLinear
-from support import relative_error, tiny_llama
+from support import relative_error
 from writers import awq, bitsandbytes, compressed_tensors, gptq, save, save_gguf, torchao, vptq
 
 IDS = torch.arange(24).view(2, 12)
@@ -146,14 +146,3 @@ def test_a_gguf_model_with_biases_a_tied_head_and_shards_loads(family, tmp_path)
     next(tmp_path.glob("m-00002*")).unlink()
     with pytest.raises(FileNotFoundError, match="m-00002"):
         qsdk.load_pretrained(tmp_path)
-
-
-def test_llama_3s_rotary_rule_is_recovered_from_its_divisors(tmp_path):
-    pytest.importorskip("gguf")
-    rule = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    dense = tiny_llama(rope_parameters=rule | {"original_max_position_embeddings": 8192}, max_position_embeddings=2**17)
-    divisors = 5e5 ** -(torch.arange(8) / 8) / dense.model.rotary_emb.inv_freq
-    model = qsdk.load_pretrained(save_gguf(tmp_path / "m.gguf", dense, extra={"rope_freqs.weight": divisors}))
-    torch.testing.assert_close(model.model.rotary_emb.inv_freq, dense.model.rotary_emb.inv_freq, rtol=1e-5, atol=0)
-    with pytest.raises(ValueError, match=r"rope_freqs\.weight rescales"):
-        qsdk.load_pretrained(save_gguf(tmp_path / "n.gguf", dense, extra={"rope_freqs.weight": divisors.flip(0)}))

@@ -1,6 +1,5 @@
 import contextlib
 import json
-import sys
 import time
 import types
 
@@ -9,28 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import qsdk
-from qsdk import _cli
 from support import SMOLLM, downloads, run_qsdk, tiny_llama
 from writers import gptq, save_model
 
 IDS = torch.arange(6).view(1, 6)
-
-
-@pytest.fixture
-def qsdk_command(monkeypatch, capsys):
-    """Runs the command in this process, and gives its exit status and everything that it printed."""
-    monkeypatch.setattr(_cli.signal, "signal", lambda *_: None)
-    monkeypatch.setattr(_cli.warnings, "formatwarning", _cli.warnings.formatwarning)
-
-    def run(*arguments):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["qsdk", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            _cli.main()
-        code = stop.value.code
-        return (1, code) if isinstance(code, str) else (code, capsys.readouterr().out)
-
-    return run
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ NAMES = {
         *(f"{MODEL}#{name}" for name in (
             "_is_hf_initialized", "_tied_weights_keys", "_keys_to_ignore_on_load_unexpected", "get_init_context",
             "_attn_implementation", "_experts_implementation", "fusion_config", "_keep_in_fp32_modules_strict",
-            "_get_dtype_plan", "_load_pretrained_model", "_is_quantized", "extra_files",
+            "_get_dtype_plan", "_load_pretrained_model", "_is_quantized", "extra_files", "_adjust_bias",
         )),
         *(f"transformers.core_model_loading:{name}" for name in (
             "WeightConverter._scoped_match", "WeightRenaming", "rename_source_key",
@@ -107,7 +107,7 @@ def test_transformers_still_keeps_the_conventions_that_have_no_name():
     assert compat.is_conv1d(pytest.importorskip("transformers").pytorch_utils.Conv1D(2, 2))
     assert compat.experts_layout(tiny_moe("mixtral").model.layers[0].mlp.experts)
     model = tiny_llama()
-    assert compat.fill(model, config=model.config, state_dict=model.state_dict()) is model
+    assert not compat.fill(model, "", config=model.config, state_dict=model.state_dict())["missing_keys"]
 
 
 def private_names(file):

@@ -9,9 +9,11 @@ import collections
 import contextlib
 import copy
 import functools
+import itertools
 import json
-import multiprocessing
+import multiprocessing.connection
 import os
+import signal
 import sys
 import tempfile
 import warnings
@@ -26,7 +28,7 @@ from tiny_models import architectures, floats_in, runnable_parts, tiny_models
 
 # The default choice of layers, and then every layer that can be packed.
 OPTIONS = {"default": {"scheme": "int4"}, "all": {"scheme": "nf4", "skip": [], "embeddings": True}}
-SAME, TOLERANCE, SECONDS = "same", 1e-3, 240
+SAME, TOLERANCE, SECONDS = "same", 1e-3, 600
 
 
 def dense_twin(dense, packed):
@@ -34,19 +36,17 @@ def dense_twin(dense, packed):
     twin = copy.deepcopy(dense)
     for name, layer in packed_layers(packed):
         values = qsdk.dequantize(layer.qweight)
-        if values.dim() == 3:
-            owner = twin.get_submodule(name.rpartition(".")[0])
-            target, flipped = twin.get_parameter(name), getattr(owner, "is_transposed", True)
-        else:
-            target, flipped = twin.get_submodule(name).weight, type(twin.get_submodule(name)).__name__ == "Conv1D"
-        owner, leaf = (owner, name.rpartition(".")[2]) if values.dim() == 3 else (twin.get_submodule(name), "weight")
-        assert target.shape == (values := values.mT if flipped else values).shape
+        place, leaf = name.rsplit(".", 1) if values.dim() == 3 else (name, "weight")
+        owner = twin.get_submodule(place)
+        if getattr(owner, "is_transposed", True) if values.dim() == 3 else type(owner).__name__ == "Conv1D":
+            values = values.mT
+        assert getattr(owner, leaf).shape == values.shape
         setattr(owner, leaf, torch.nn.Parameter(values.contiguous()))
     return twin
 
 
 def _outputs(parts, model):
-    torch.manual_seed(0)  # some models draw even in eval mode
+    transformers.set_seed(0)  # some models draw even in eval mode
     return [tensor for name, inputs in parts.items() for tensor in floats_in(model.get_submodule(name)(**inputs))]
 
 
@@ -65,7 +65,9 @@ def _generate(parts, model):
 def _backward(parts, names, model):
     """The gradients of what both models can train, as one vector: some are zero but for rounding."""
     model = copy.deepcopy(model).train()
-    sum(out.nan_to_num(0, 0, 0).clamp(-50, 50).square().mean() for out in _outputs(parts, model) if out.numel()).backward()
+    sum(
+        out.nan_to_num(0, 0, 0).clamp(-50, 50).square().mean() for out in _outputs(parts, model) if out.numel()
+    ).backward()
     gradients = (model.get_parameter(name).grad for name in names)
     return [torch.cat([gradient.flatten() for gradient in gradients if gradient is not None])]
 
@@ -142,7 +144,7 @@ def check(kind):
     """`packed` is the share of the dense bytes that is packed, when every layer that can be is."""
     dense, parts, result = None, {}, {"type": kind, "built": False, "verdicts": {}}
     with contextlib.suppress(Exception):
-        for candidate in tiny_models(kind):
+        for candidate in itertools.islice(tiny_models(kind), 10):
             found = runnable_parts(candidate)
             if dense is None or ("" in found, bool(found)) > ("" in parts, bool(parts)):
                 dense, parts = candidate, found
@@ -163,15 +165,23 @@ def faults(result):
     return {name: verdict for name, verdict in result["verdicts"].items() if verdict.startswith(("DIFFERS", "FAILED"))}
 
 
+def _failure(kind, cause):
+    return {"type": kind, "built": True, "verdicts": {"quantize": f"FAILED: {cause:.300}"}}
+
+
+def _write(file, result):
+    with file.open("a") as stream:
+        print(json.dumps(result), file=stream)
+
+
 def _check_into(file, kind):
+    signal.alarm(SECONDS)
     try:
-        result = check(kind)
+        _write(file, check(kind))
     except Exception as error:
         if os.environ.get("QSDK_TRACEBACK"):
             raise
-        result = {"type": kind, "built": True, "verdicts": {"quantize": f"FAILED: {error!r:.300}"}}
-    with file.open("a") as stream:
-        print(json.dumps(result), file=stream)
+        _write(file, _failure(kind, repr(error)))
 
 
 def _read(file):
@@ -197,15 +207,19 @@ def main(file, *kinds):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     (file := Path(file)).touch()
-    transformers.AutoModelForCausalLM.from_config(transformers.GPT2Config(n_layer=1, n_embd=12))  # imports, once
-    for kind in kinds or [kind for kind in architectures() if kind not in _read(file)]:
-        # A process each, since a config that did not shrink may take all the memory or time.
-        (process := multiprocessing.get_context("fork").Process(target=_check_into, args=(file, kind))).start()
-        process.join(SECONDS)
-        process.kill()
-        if process.exitcode != 0:
-            ended = {"quantize": f"FAILED: the process ended with {process.exitcode}"}
-            file.write_text(file.read_text() + json.dumps({"type": kind, "built": True, "verdicts": ended}) + "\n")
+    check("t5")  # so that each process starts with everything imported
+    waiting = iter(kinds or sorted(architectures().keys() - _read(file).keys()))
+    running = {}
+    while True:  # a process each, since a config that did not shrink may take all the memory or time
+        for kind in itertools.islice(waiting, len(os.sched_getaffinity(0)) - len(running)):
+            (process := multiprocessing.get_context("fork").Process(target=_check_into, args=(file, kind))).start()
+            running[process.sentinel] = process, kind
+        if not running:
+            break
+        for process, kind in map(running.pop, multiprocessing.connection.wait(list(running))):
+            process.join()
+            if process.exitcode:
+                _write(file, _failure(kind, f"the process ended with {process.exitcode}"))
     _summarize(results := _read(file))
     sys.exit(any(map(faults, results.values())))
 

@@ -168,7 +168,7 @@ def save_model(folder, writer, sizes=(), **options):
     return model
 
 
-def save_gguf(file, model, kind="Q8_0", extra=None, **limits):
+def save_gguf(file, model, kind="Q8_0", extra=None, keys=None, **limits):
     """Quantizes `model` with the gguf package, and gives it the dequantized weights."""
     import gguf
 
@@ -183,7 +183,8 @@ def save_gguf(file, model, kind="Q8_0", extra=None, **limits):
     writer.add_key_length(size := model.model.layers[0].self_attn.head_dim)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_token_list([f"t{i}" for i in range(8)])
+    for key, value in {"tokenizer.ggml.tokens": [f"t{i}" for i in range(8)], **(keys or {})}.items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.model_type.upper()], config.num_hidden_layers)
     for key, parameter in model.named_parameters():
         data, raw = parameter.detach().numpy(), kind if parameter.dim() == 2 else None

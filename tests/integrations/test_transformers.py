@@ -198,3 +198,36 @@ def test_an_error_while_transformers_quantizes_is_raised_as_it_is(tmp_path):
     model.save_pretrained(tmp_path)
     with pytest.raises(qsdk.QsdkError, match=r"layers\.1\.mlp\.up_proj: weight\[0, 1\] is nan"):
         Auto.from_pretrained(tmp_path, quantization_config=qsdk.QuantizationConfig())
+
+
+def test_trusting_remote_code_is_harmless_and_still_runs_none(tmp_path):
+    tiny_llama().save_pretrained(tmp_path)
+    assert qsdk.load_pretrained(tmp_path, trust_remote_code=True)
+    values = json.loads((tmp_path / "config.json").read_text()) | {"auto_map": {"AutoModelForCausalLM": "own.Model"}}
+    (tmp_path / "config.json").write_text(json.dumps(values))
+    (tmp_path / "own.py").write_text("raise SystemExit")
+    with pytest.warns(UserWarning, match="never runs code"):
+        assert type(qsdk.load_pretrained(tmp_path, trust_remote_code=True)).__name__ == "LlamaForCausalLM"
+
+
+@pytest.mark.parametrize(
+    ("options", "honoured"),
+    [
+        ({"attn_implementation": "eager"}, lambda model: model.config._attn_implementation == "eager"),
+        ({"torch_dtype": "bfloat16"}, lambda model: model.model.layers[0].mlp.up_proj.qweight.dtype == torch.bfloat16),
+        ({"use_cache": False}, lambda model: not model.config.use_cache),
+        ({"output_loading_info": True}, lambda pair: not pair[1]["missing_keys"]),
+        ({"vocab_size": 64, "ignore_mismatched_sizes": True}, lambda model: model(IDS).logits.shape[-1] == 64),
+        ({"architectures": ["LlamaModel"]}, lambda model: type(model).__name__ == "LlamaModel"),
+        ({"generation_config": transformers.GenerationConfig(top_k=9)}, lambda m: m.generation_config.top_k == 9),
+        ({"state_dict": {}}, None), ({"tp_size": 2}, None), ({"proxies": {}}, None), ({"nonsense": 1}, None),
+        ({"adapter_kwargs": {"nonsense": 1}}, None), ({"subfolder": "nonsense"}, None), ({"variant": "nonsense"}, None),
+    ],
+)  # fmt: skip
+def test_each_option_of_from_pretrained_is_honoured_or_refused(options, honoured, tmp_path):
+    save_model(tmp_path, gptq)
+    if honoured:
+        assert honoured(qsdk.load_pretrained(tmp_path, **options))
+    else:
+        with pytest.raises(qsdk.QsdkError, match=f"{next(iter(options))}|nonsense"):
+            qsdk.load_pretrained(tmp_path, **options)

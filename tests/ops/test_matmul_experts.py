@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import qsdk
-from support import relative_error
+from qsdk.backend import Backend
+from support import register, relative_error
 
 
 def operands(dtype=torch.float32):
@@ -62,3 +63,21 @@ def test_the_result_does_not_depend_on_the_threads():
 def test_a_bad_call_is_named(call, message, backend):
     with pytest.raises(qsdk.QsdkError, match=message):
         call(*operands())
+
+
+def test_explain_counts_the_rows_that_running_does():
+    class FewRows(Backend):
+        def supports(self, call):
+            return call.rows <= 4 or "too many rows"
+
+        def dequantize(self, weight, dtype):
+            raise NotImplementedError
+
+        def matmul_experts(self, x, weight, experts, bias):
+            raise NotImplementedError
+
+    register("few", FewRows())
+    stack, x = qsdk.quantize(torch.randn(4, 64, 64), "int4"), torch.randn(3, 64)
+    with qsdk.use_backend("few"):
+        served = [qsdk.explain(x, stack, torch.zeros(3, count, dtype=torch.long)).kernel for count in (1, 2)]
+    assert served == ["matmul_experts", "composed"]

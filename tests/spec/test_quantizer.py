@@ -141,3 +141,10 @@ def test_bad_input_is_named(weight, options, error, words):
     with pytest.raises(error, match=words) as caught:
         qsdk.quantize(weight, **options)
     assert isinstance(caught.value, qsdk.QsdkError)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_asymmetric_group_far_from_zero_uses_all_its_levels(sign):
+    values = sign * (10.5 + 3.5 * torch.rand(64, 256))
+    decoded = qsdk.dequantize(qsdk.quantize(values, "int4", symmetric=False))
+    assert (decoded - values).square().mean().sqrt() < 0.07

@@ -104,3 +104,10 @@ def test_weights_with_their_own_orders_join_along_k_and_not_along_n():
 def test_a_bad_request_is_named(call, message):
     with pytest.raises(qsdk.QsdkError, match=message):
         call(drawn("nf4", 8, 64))
+
+
+def test_weights_with_other_activations_join_only_their_like():
+    plain, fast = (qsdk.prepare(qsdk.quantize(torch.randn(64, 64)), activations=kind) for kind in ("float", "int8"))
+    assert qsdk.join([fast, fast]).format.activations == "int8"
+    with pytest.raises(qsdk.QsdkError, match="activations float and int8"):
+        qsdk.join([plain, fast])

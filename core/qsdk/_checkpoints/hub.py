@@ -8,7 +8,7 @@ from qsdk._errors import NotFoundError, require
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "tqdm_class")
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_ALWAYS = ("*config.json", "*.index*.json", "adapter_model.*")
+_ALWAYS = ("*config.json", "*.index*.json", "adapter_model.*", "*.jinja", "spk_dict.pt")
 
 
 def download(repository: str, subfolder: str, choices: list[list[str]], options: dict[str, Any]) -> Path:

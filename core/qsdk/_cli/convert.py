@@ -15,7 +15,14 @@ from qsdk._files import staged_folder
 from qsdk._integrations.patching import having
 from qsdk._integrations.transformers.loading import load_checkpoint
 
-_COMPANIONS = (*TOKENIZER_FILES, "additional_chat_templates/*", "*processor_config.json", "LICENSE*", "NOTICE*")
+_COMPANIONS = (
+    *TOKENIZER_FILES,
+    "additional_chat_templates/*",
+    "*processor_config.json",
+    "spk_dict.pt",
+    "LICENSE*",
+    "NOTICE*",
+)
 
 
 def convert(

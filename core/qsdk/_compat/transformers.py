@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from qsdk._compat.torch import with_parameters
 
 LOAD_WEIGHTS = "_load_pretrained_model"
+FIT_BIAS = "_adjust_bias"  # to the weight, after each tensor is tied
 
 
 class Initialized:
@@ -43,9 +44,9 @@ def is_linear_by_another_name(kind: type) -> bool:
 
 def written_layers(module: Any) -> list[nn.Module]:
     """The layers within a module whose weights its own code changes in place, outside of any optimizer."""
-    kind, config = type(module).__name__, getattr(module, "config", None)
-    if kind in ("MambaMixer", "Mamba2Mixer", "FalconMambaMixer") and getattr(config, "rescale_prenorm_residual", False):
-        return [module.out_proj]  # on every load
+    kind = type(module).__name__
+    if kind in ("MambaModel", "Mamba2Model", "FalconMambaModel") and module.config.rescale_prenorm_residual:
+        return [block.mixer.out_proj for block in module.layers]  # on every load
     if kind == "Gemma3nTextAltUp":
         return [module.prediction_coefs, module.correction_coefs]  # clipped, in training
     if kind == "RwkvModel" and module.config.rescale_every > 0:  # between training and inference
@@ -141,16 +142,28 @@ def building(model_class: Any, config: Any, options: dict[str, Any]) -> Iterator
         yield
 
 
-def fill(model: nn.Module, **options: Any) -> Any:
-    """`from_pretrained`, into a model that is already built."""
-    kind = type(model)
+def fill(model: nn.Module, folder: object, **options: Any) -> Any:
+    """`from_pretrained`, into a model that is already built. It gives transformers' account of the loading.
 
-    def built(*args: Any, **leftovers: Any) -> nn.Module:
-        inspect.signature(kind.__init__).bind(*args, **leftovers)  # raises for an option that nobody takes
-        return model
+    Only the code that a model's class adds to that method sees `folder`, from which it may read files of its own.
+    """
+    from transformers import PreTrainedModel
 
-    ready: Any = type(kind.__name__, (kind,), {"__new__": built, "__module__": kind.__module__})
-    return ready.from_pretrained(None, **options)
+    kind, accounts = type(model), []
+
+    class Filling(PreTrainedModel):
+        def __new__(cls, *args: Any, **leftovers: Any) -> Any:
+            inspect.signature(kind.__init__).bind(cls, *args, **leftovers)  # raises for an option that nobody takes
+            return model
+
+        @classmethod
+        def from_pretrained(cls, _: object, **given: Any) -> nn.Module:
+            accounts.append(super().from_pretrained(None, output_loading_info=True, **given)[1])
+            return model
+
+    ready: Any = type(kind.__name__, (kind, Filling), {"__module__": kind.__module__})
+    ready.from_pretrained(str(folder), **options)
+    return accounts[0]
 
 
 def renaming_rules(model: Any, key_mapping: Any) -> tuple[Callable[..., tuple[str, str | None]], list[Any]]:

@@ -1,13 +1,41 @@
-"""LoftQ, for a model that got its adapters while it was dense: each is fitted to its own layer's rounding."""
+"""LoftQ: an adapter starts as the best of its rank for what quantizing took from its layer."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from qsdk._checkpoints.reading import DENSE, open_model
+from qsdk._errors import CheckpointError, public
+from qsdk._integrations.transformers.names import TransformersNames
 from qsdk.nn import QuantizedLinear
+
+
+@public
+@torch.no_grad()
+def fit_to_checkpoint(
+    model: Any, path: str | os.PathLike[str], adapter: str, accepts: Callable[[str], bool] = lambda name: True
+) -> None:
+    """For adapters that came after quantizing. `accepts` is asked once each layer has its new start."""
+    if not path or (checkpoint := open_model(path)).method != DENSE:
+        raise CheckpointError(f"LoftQ needs the dense weights, and {str(path)!r} does not name them")
+    names, pairs = TransformersNames(model), []
+    stored = {names(key)[0].removeprefix(names.base): tensor for key, tensor in checkpoint.dense.items()}
+    for name, layer in model.named_modules():
+        if adapter in getattr(layer, "lora_A", ()) and isinstance(base := layer.get_base_layer(), QuantizedLinear):
+            if (tensor := stored.get(f"{name}.weight".removeprefix(names.base))) is None:
+                raise CheckpointError(f"{checkpoint.where}: tensor {name}.weight, which LoftQ needs, is missing")
+            pairs.append((name, layer, tensor.expect(tuple(base.weight.shape)[:: -1 if layer.fan_in_fan_out else 1])))
+    for name, layer, tensor in pairs:
+        factors = layer.lora_B[adapter].weight, layer.lora_A[adapter].weight
+        before = [factor.clone() for factor in factors]
+        factors[0].zero_()
+        _refit(layer, adapter, tensor.read())
+        for factor, earlier in () if accepts(name) else zip(factors, before, strict=True):
+            factor.copy_(earlier)
 
 
 @contextmanager
@@ -21,13 +49,13 @@ def adapters_refitted(model: nn.Module) -> Iterator[None]:
     for layer, before in zip(layers, dense, strict=True):
         if (packed := layer.get_base_layer()) is not before and isinstance(packed, QuantizedLinear):
             for name in (name for name in names if name in layer.lora_A and not layer.merged):
-                _refit(
-                    layer, name, (before.weight.T if layer.fan_in_fan_out else before.weight).float() - packed.weight
-                )
+                _refit(layer, name, before.weight)
 
 
 @torch.no_grad()
-def _refit(layer: Any, name: str, rounding: torch.Tensor) -> None:
+def _refit(layer: Any, name: str, dense: Tensor) -> None:
+    packed = layer.get_base_layer().weight
+    rounding = (dense.T if layer.fan_in_fan_out else dense).to(packed.device, torch.float32) - packed
     left, right, scaling = layer.lora_B[name].weight, layer.lora_A[name].weight, layer.scaling[name]
     columns, sizes, rows = torch.linalg.svd(rounding / scaling + left.float() @ right.float(), full_matrices=False)
     roots = sizes[: len(right)].sqrt()

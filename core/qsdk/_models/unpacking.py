@@ -96,4 +96,6 @@ def _put_first(layer: nn.Module, parameters: dict[str, Any]) -> None:
     """An optimizer's saved state goes by the order of the parameters."""
     others = {**(own := own_parameters(layer))}
     own.clear()
-    own.update(parameters | others)
+    for name, parameter in parameters.items():
+        own.update({name: parameter} | {bias: others[bias] for bias in others.keys() & {f"{name}_bias"}})
+    own.update(others)

@@ -29,7 +29,7 @@ _address, _size, _is_contiguous = Tensor.data_ptr, operator.attrgetter("nbytes")
 
 def _signature(x: Tensor, tensors: Sequence[Tensor], header: Tensor, bias: Tensor | None) -> tuple[Any, ...]:
     return (
-        x.shape, x.dtype, x.device, x.is_contiguous(), x.is_neg(), current(), id(header), writes_to(header),
+        x.shape, x.dtype, x.device, x.is_contiguous(), x.is_neg(), current(), _address(header), writes_to(header),
         bias is None or (type(bias), bias.dtype, bias.shape, bias.is_neg()),
         *map(_address, tensors), *map(_size, tensors), *map(_is_contiguous, tensors),
     )  # fmt: skip

@@ -30,6 +30,38 @@ def spans(length: int, mesh: DeviceMesh, what: str) -> list[range]:
     return shares
 
 
+def shared(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
+    """For one that every rank has, and uses for its own part of the work. Its gradients are added up."""
+    if not (tensor.requires_grad and torch.is_grad_enabled()):
+        return tensor
+    return DTensor.from_local(tensor, mesh, [Replicate()], run_check=False).to_local(grad_placements=[Partial()])
+
+
+def share_parameters(module: nn.Module, mesh: DeviceMesh) -> None:
+    """For a module that each rank applies to its own heads."""
+
+    def add_up(gradient: Tensor) -> Tensor:
+        return DTensor.from_local(gradient, mesh, [Partial()], run_check=False).full_tensor()
+
+    for parameter in (parameter for parameter in module.parameters() if parameter.requires_grad):
+        parameter.register_hook(add_up)
+
+
+def share_last_outputs(owner: nn.Module, name: str, count: int, mesh: DeviceMesh) -> None:
+    """For a child whose last outputs go straight to each rank's own heads, with or without an adapter around it."""
+    handles: list[Any] = []
+
+    def share(child: nn.Module, inputs: object, out: Tensor) -> Tensor:
+        handles.pop().remove()
+        return torch.cat([out[..., :-count], shared(out[..., -count:], mesh)], -1)
+
+    def before(owner: nn.Module, inputs: object) -> None:
+        if torch.is_grad_enabled() and not handles:
+            handles.append(getattr(owner, name).register_forward_hook(share))
+
+    owner.register_forward_pre_hook(before)
+
+
 class Parallel(Initialized, nn.Module):
     _mesh: DeviceMesh
     _piece_name: str
@@ -55,14 +87,12 @@ class Parallel(Initialized, nn.Module):
 
     def _whole(self, x: Tensor, layout: Placement, width: int) -> Tensor:
         """All of x on every rank. Its gradients are added up on the way back."""
-        if layout == Replicate() and not isinstance(x, DTensor) and not (x.requires_grad and torch.is_grad_enabled()):
-            return x
-        return (
-            self._spread(x, layout, width).redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
-        )
+        if layout == Replicate() and not isinstance(x, DTensor):
+            return shared(x, self._mesh)
+        whole = self._spread(x, layout, width).redistribute(placements=[Replicate()])
+        return whole.to_local(grad_placements=[Partial()])
 
     def _shared(self, tensor: Tensor) -> Tensor:
-        """One that every rank has and uses for its own part of the work."""
         return self._whole(tensor, Replicate(), 0)
 
     def own_part(self, whole: Tensor) -> Tensor:
@@ -172,7 +202,7 @@ class ParallelExperts(Parallel):
 
     def __getattr__(self, name: str) -> Any:
         """A merge writes to the stacks of a piece that it has made dense."""
-        own = own_parameters(self.piece) if name.endswith("_proj") else {}
+        own = own_parameters(self.piece) if name.endswith("_proj") and name not in own_parameters(self) else {}
         return own[name] if name in own else super().__getattr__(name)
 
     def own_part(self, whole: Tensor) -> Tensor:

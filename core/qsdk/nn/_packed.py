@@ -45,7 +45,7 @@ class PackedModule(Initialized, Stateful):
     _arrived: Mapping[str, Tensor] | None = None  # tensors of a load that still waits for the rest
     _dense_class: type[nn.Module] | None = None  # of the layer whose place it took
     _place = "a quantized layer"  # for messages
-    _header_seen: tuple[int, int] | None = None
+    _header_seen: tuple[int, ...] | None = None
 
     @classmethod
     def _holding(cls: type[Layer], qweight: QuantizedWeight) -> Layer:
@@ -109,9 +109,8 @@ class PackedModule(Initialized, Stateful):
         if not torch.compiler.is_compiling():
             format, parameters = format_and_parameters(vars(self))
             header = parameters.get(HEADER)
-            if type(header) in (Tensor, nn.Parameter) and self._header_seen != (
-                seen := (id(header), writes_to(header))
-            ):
+            readable = type(header) in (Tensor, nn.Parameter) and not header.is_meta and not is_wrapped(header)
+            if readable and self._header_seen != (seen := (id(header), header.data_ptr(), writes_to(header))):
                 _check_header(header, format.as_saved(), self._place)
                 vars(self)["_header_seen"] = seen
         return self.qweight
@@ -216,8 +215,6 @@ class PackedModule(Initialized, Stateful):
 
 
 def _check_header(header: Tensor, format: Format, place: str) -> None:
-    if header.is_meta or is_wrapped(header):
-        return
     try:
         found: object = read_header(header)
     except InvalidValueError:

@@ -151,8 +151,39 @@ def test_experts_with_a_norm_of_their_own_stay_whole(tmp_path):
     model = tiny_moe("ergo", num_experts=4, moe_intermediate_size=32, mlp_layer_types=["sparse"] * 2)
     for parameter in model.model.layers[0].mlp.experts.post_expert_norm.parameters():
         parameter.data.normal_()
-    with pytest.warns(UserWarning, match="more than its projections"):
+    with pytest.warns(UserWarning, match="every rank holds all"):
         assert_same_logits(qsdk.load_pretrained(saved(model, tmp_path), tp_plan="auto"), model)
+
+
+def gradients(model):
+    model(IDS, labels=IDS).loss.backward()
+    return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+
+
+LATENT = {"n_routed_experts": 4, "moe_intermediate_size": 64, "n_group": 1, "topk_group": 1, "kv_lora_rank": 32}
+
+
+@pytest.mark.parametrize("source", ["act-order", "qwen3_moe", "deepseek_v2"])
+def test_lora_trains_saves_and_merges_as_in_one_process(source, tmp_path):
+    import peft
+
+    options = {"target_modules": r".*(attn|mlp)\.\w*proj\w*", "init_lora_weights": False}
+    if source == "act-order":
+        writers.save_model(tmp_path / "base", act_order)
+        base = tmp_path / "base"
+    else:
+        model = tiny_moe(source, **(LATENT if source == "deepseek_v2" else {}))
+        base = saved(qsdk.quantize_model(model, quiet=True), tmp_path / "base")
+        options["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
+    torch.manual_seed(torch.distributed.get_rank())
+    model = peft.get_peft_model(qsdk.load_pretrained(base, tp_plan="auto"), peft.LoraConfig(**options))
+    model.save_pretrained(tmp_path / "adapter")
+    whole = peft.PeftModel.from_pretrained(qsdk.load_pretrained(base), tmp_path / "adapter", is_trainable=True)
+    for name, parameter in (*model.named_parameters(), *whole.named_parameters()):
+        parameter.requires_grad_(parameter.requires_grad or "norm" in name)
+    ours, theirs = gradients(model), gradients(whole)
+    assert ours.keys() == theirs.keys() and max(relative_error(ours[name], theirs[name]) for name in ours) < 1e-4
+    assert_same_logits(model.merge_and_unload(), whole)
 
 
 def test_a_plan_of_ones_own_on_part_of_a_mesh(mesh, tmp_path):

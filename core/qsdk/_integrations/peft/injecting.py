@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+from peft.utils import loftq_utils
 from peft.utils.other import ModulesToSaveWrapper
 from torch import nn
 
 from qsdk._compat.peft import CREATE_LAYER
 from qsdk._compat.torch import own_children, own_parameters
-from qsdk._errors import ReadOnlyError, warn
+from qsdk._errors import CheckpointError, InvalidValueError, ReadOnlyError, warn
+from qsdk._integrations.loftq import fit_to_checkpoint
 from qsdk._integrations.patching import around, having
 from qsdk._integrations.peft.merging import forget_merge
 from qsdk._integrations.peft.stacks import placeholders
@@ -23,6 +25,8 @@ from qsdk._spec.state import HEADER
 from qsdk.nn import QuantizedLinear
 from qsdk.nn._corrected import correct
 from qsdk.nn._experts import QuantizedExperts
+
+_NEED_DENSE = ("GLORA", "LN_TUNING", "PACA")  # they check the layer's exact type, train a copy, or write on each call
 
 
 @around(BaseTuner, "inject_adapter")
@@ -41,7 +45,25 @@ def _inject(original: Any, tuner: Any, model: nn.Module, adapter_name: str, *arg
         stack.enter_context(having(tuner, **{CREATE_LAYER: create}))
         for module in list(model.modules()):
             stack.enter_context(_as_dense(module))
-        return original(tuner, model, adapter_name, *arguments, **options)
+        original(tuner, model, adapter_name, *arguments, **options)
+    for name, parameter in (pair for layer in sharded for pair in layer.piece.named_parameters()):  # peft saw none
+        parameter.requires_grad_(name == "bias" and getattr(config, "bias", None) == "all")
+    if getattr(config, "init_lora_weights", None) == "loftq" and not config.inference_mode:
+        try:
+            fit_to_checkpoint(model, getattr(model, "name_or_path", ""), adapter_name)
+        except CheckpointError as error:
+            warn(f"{error}, so the adapters start at zero; see peft.replace_lora_weights_loftq")
+    return None
+
+
+@around(loftq_utils, "replace_lora_weights_loftq")
+def _replace_by_loftq(
+    original: Any, peft_model: Any, model_path: Any = None, adapter_name: str = "default", callback: Any = None
+) -> None:
+    if not has_packed(peft_model):
+        return original(peft_model, model_path, adapter_name, callback)
+    base, accepts = peft_model.get_base_model(), lambda name: not callback or callback(peft_model, name)
+    return fit_to_checkpoint(base, model_path or base.name_or_path, adapter_name, accepts)
 
 
 @contextlib.contextmanager
@@ -52,10 +74,8 @@ def _as_dense(module: Any) -> Iterator[None]:
         yield
         return
     likes = placeholders(module) if isinstance(piece, QuantizedExperts) else {}
-    if (
-        piece is not module and not likes and not isinstance(module, nn.Linear)
-    ):  # dense experts, which `parallel` refuses
-        likes = dict(piece.named_parameters(recurse=False))
+    if piece is not module and not likes and not isinstance(module, nn.Linear):
+        likes = dict(piece.named_parameters(recurse=False))  # dense experts, which `parallel` refuses
     children, parameters = own_children(module), own_parameters(module)
     everything, others = {**children}, {**parameters}
     hidden = {name: children.pop(name) for name in (module.stack_names() if piece is module else [module._piece_name])}
@@ -83,9 +103,10 @@ def _create(
     create: Any, config: Any, adapter: str, target: Any, name: str, parent: nn.Module, *rest: Any, **options: Any
 ) -> None:
     base = target.get_base_layer() if isinstance(target, BaseTunerLayer) else target
+    if config.peft_type in _NEED_DENSE and unpack(filter(is_packed, base.modules()), trainable=False):
+        warn(f"{config.peft_type.value} works only on dense layers, so its layers are now dense")
     packed, start = is_packed(base), getattr(config, "init_lora_weights", True)
-    if packed and start == "loftq":
-        warn("LoftQ needs the dense weights, so these adapters start at zero; call quantize_model after get_peft_model")
+    if packed and start == "loftq":  # peft's own is for bitsandbytes' rounding
         config = copy.copy(config)
         config.init_lora_weights = True
     make = functools.partial(create, config, adapter, target, name, parent, *rest, **options)
@@ -93,8 +114,10 @@ def _create(
         if start not in (True, False, "gaussian"):
             forget_merge(base)
         return make()
+    draws = torch.get_rng_state()
     with contextlib.suppress(ReadOnlyError):
         return make()
+    torch.set_rng_state(draws)  # so that a seed gives the start that it gives on the dense model
 
     # The method changes the weight as it starts.
     (before,) = unpack([base], trainable=False)
@@ -127,6 +150,8 @@ def _taken_out(layer: Any, adapter: str, before: torch.Tensor, after: torch.Tens
 @around(ModulesToSaveWrapper, "update")
 def _copy_to_train(original: Any, wrapper: Any, adapter_name: str, tied_module: Any = None, **options: Any) -> None:
     """peft trains a copy of such a module, so the copy is dense."""
+    if any(hasattr(module, "_piece_name") for module in wrapper.original_module.modules()):
+        raise InvalidValueError("modules_to_save cannot hold a tensor-parallel layer; leave it out of the tp_plan")
     original(wrapper, adapter_name, tied_module, **options)
     copied = wrapper.modules_to_save[adapter_name]
     unpack(filter(is_packed, copied.modules()), trainable=adapter_name == wrapper.active_adapter)

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,13 +18,13 @@ from qsdk._spec.state import HEADER, header_tensor
 _one_at_a_time = threading.Lock()  # transformers loads on several threads, and each conversion needs scratch
 
 
-def fill(model: Any, plan: Plan, **options: Any) -> dict[str, Any]:
+def fill(model: Any, plan: Plan, folder: Path, **options: Any) -> dict[str, Any]:
     """Gives transformers' account of the loading. `options` are those of `from_pretrained`."""
     state = {name: entry.tensor for name, entry in plan.dense.items()}
     for step in plan.steps:
         state.update(_parts(step.layers[0], step.source) if step.source else {})
     model.loading_plan = plan
-    return compat.fill(model, config=model.config, state_dict=state, output_loading_info=True, **options)[1]
+    return compat.fill(model, folder, config=model.config, state_dict=state, **options)
 
 
 def _parts(layer: str, source: StoredWeight) -> dict[str, Stored]:

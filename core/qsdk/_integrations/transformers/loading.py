@@ -10,7 +10,7 @@ import torch
 from qsdk._checkpoints.files import FILE_OPTIONS
 from qsdk._checkpoints.reading import DENSE, open_model
 from qsdk._checkpoints.source import Checkpoint
-from qsdk._checkpoints.stored import blaming, read_json
+from qsdk._checkpoints.stored import check_whole, read_json
 from qsdk._dispatch.selection import default_device
 from qsdk._errors import CheckpointError, InvalidTypeError, InvalidValueError, public, require, warn
 from qsdk._integrations.owners import settle
@@ -150,7 +150,7 @@ def load_checkpoint(
     if options.get("generation_config") is None:
         options["generation_config"] = generation_config(checkpoint, model.config)
     options.setdefault("use_kernels", False)  # transformers would download kernels, and knows few devices
-    info = fill(model, plan, dtype=model.config.dtype, device_map=device_map, **options)
+    info = fill(model, plan, checkpoint.where.parent, dtype=model.config.dtype, device_map=device_map, **options)
     missing = set(info["missing_keys"]).intersection(dict(model.named_parameters())) - plan.made_anew
     if missing := {key for key in missing if not leeway.new_head or key.startswith(names.base)}:
         raise CheckpointError(f"{checkpoint.where}: tensor {min(missing)} is missing")
@@ -168,7 +168,8 @@ def _load_adapter(model: Any, folder: Path, name: str) -> None:
     require("peft", f"the adapter in {folder}")
     if read_json(folder / "adapter_config.json").get("megatron_config"):
         raise CheckpointError(f"{folder}: the adapter names code to import, and qsdk never runs a checkpoint's code")
-    with blaming(folder):
-        info = model.load_adapter(str(folder), name)
-    if strays := info.missing_keys or info.unexpected_keys:
-        raise CheckpointError(f"the adapter in {folder} does not fit this model: {min(strays)} is in only one of them")
+    for file in folder.glob("adapter_model.*"):
+        check_whole(file)
+    info = model.load_adapter(str(folder), name, ignore_mismatched_sizes=True)
+    if strays := info.missing_keys or info.unexpected_keys or {key for key, *_ in info.mismatched_keys}:
+        raise CheckpointError(f"the adapter in {folder} does not fit this model, as {min(strays)} shows")

@@ -57,6 +57,13 @@ def _tie(original: Any, model: Any, *arguments: Any, **options: Any) -> Any:
     return original(model, *arguments, **options)
 
 
+@around(Model, compat.FIT_BIAS)
+def _fit_bias(original: Any, model: Any, layer: Any, source: Any) -> None:
+    """A packed weight keeps its size, and has no view while only some of its tensors are tied."""
+    if not is_packed(layer):
+        original(model, layer, source)
+
+
 @around(Model, compat.LOAD_WEIGHTS)
 def _load(
     original: Any, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *rest: Any, **options: Any

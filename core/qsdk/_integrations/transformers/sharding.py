@@ -2,6 +2,7 @@
 
 import copy
 import fnmatch
+import functools
 import os
 import re
 from collections.abc import Callable
@@ -22,7 +23,7 @@ from qsdk._errors import InvalidTypeError, InvalidValueError, concerning, unknow
 from qsdk._models.carry_out import stand_ins
 from qsdk._models.obstacles import experts_obstacle
 from qsdk._models.plan import Plan, Step
-from qsdk._parallel.layers import ParallelExperts, own_span
+from qsdk._parallel.layers import ParallelExperts, own_span, share_last_outputs, share_parameters
 from qsdk._parallel.styles import ColwiseParallel, LinearStyle, RowwiseParallel, dense_linear, is_plain_linear, narrowed
 from qsdk._spec.quantizer import quantize
 from qsdk._spec.slicing import OUTPUTS, columns_format, cut_stored_columns
@@ -79,6 +80,8 @@ class Sharding:
         for name, module in [*model.named_modules(), *model.named_parameters()]:
             pattern = next((p for p in plan if _matches(name, p)), None)
             unused.pop(pattern, None)  # type: ignore[arg-type]
+            if pattern and isinstance(module, nn.Module):
+                self._wraps.append(functools.partial(self._add_up_gradients, model, name, plan[pattern]))
             if pattern is None or not (style := STYLES[plan[pattern]]):
                 continue
             linear = is_plain_linear(module) or (name in self._steps and self._steps[name].source)
@@ -105,6 +108,13 @@ class Sharding:
         """Once the pieces are loaded."""
         while self._wraps:
             self._wraps.pop()()
+
+    def _add_up_gradients(self, model: Any, name: str, style: str) -> None:
+        if style == "replicated_with_grad_allreduce":
+            share_parameters(model.get_submodule(name), self._mesh)
+        elif style == "mla_kv_a_proj":
+            attention = model.get_submodule(name.rpartition(".")[0])
+            share_last_outputs(attention, name.rpartition(".")[2], attention.qk_rope_head_dim, self._mesh)
 
     def _check_heads(self, config: Any, plan: dict[str, str]) -> None:
         if any(style == "colwise" and re.search("attn|attention", name) for name, style in plan.items()):
