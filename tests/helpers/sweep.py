@@ -33,7 +33,7 @@ SAME, TOLERANCE, SECONDS = "same", 1e-3, 600
 
 def dense_twin(dense, packed):
     """Made without `dequantize_model`, which is among the things compared."""
-    twin = copy.deepcopy(dense)
+    twin, made = copy.deepcopy(dense), {}
     for name, layer in packed_layers(packed):
         values = qsdk.dequantize(layer.qweight)
         place, leaf = name.rsplit(".", 1) if values.dim() == 3 else (name, "weight")
@@ -41,7 +41,7 @@ def dense_twin(dense, packed):
         if getattr(owner, "is_transposed", True) if values.dim() == 3 else type(owner).__name__ == "Conv1D":
             values = values.mT
         assert getattr(owner, leaf).shape == values.shape
-        setattr(owner, leaf, torch.nn.Parameter(values.contiguous()))
+        setattr(owner, leaf, made.setdefault(layer.format, torch.nn.Parameter(values.contiguous())))
     return twin
 
 
@@ -97,11 +97,11 @@ def _difference(got, expected):
     return None
 
 
-def _verdict(ours, theirs, standard=None):
-    """None if the dense model cannot do it either, or if it does not then give `standard`."""
+def _verdict(ours, theirs):
+    """None if the dense model cannot do it either."""
     try:
         expected = theirs()
-        if not expected or any(t.isnan().any() for t in expected) or (standard and _difference(expected, standard)):
+        if not expected or any(t.isnan().any() for t in expected):
             return None
     except Exception:
         return None
@@ -113,6 +113,13 @@ def _verdict(ours, theirs, standard=None):
         own = type(error).__module__.startswith("qsdk")
         return f"{'refused' if own else 'FAILED'}: {type(error).__name__}: {str(error)[:300]}"
     return f"DIFFERS: {difference}" if difference else SAME
+
+
+def _nudged(model):
+    model = copy.deepcopy(model)
+    for parameter in (parameter for parameter in model.parameters() if parameter.is_floating_point()):
+        parameter.data *= 1 + 2e-7 * torch.randn_like(parameter)
+    return model
 
 
 def _compare(dense, parts, options):
@@ -127,6 +134,8 @@ def _compare(dense, parts, options):
         "backward": functools.partial(_backward, parts, trained),
     }.items():
         verdicts[name] = _verdict(functools.partial(run, packed), functools.partial(run, twin))
+        if str(verdicts[name]).startswith("DIFFERS") and (chaos := _difference(run(_nudged(twin)), run(twin))):
+            verdicts[name] = f"unstable: rounding alone gives the dense model {chaos}"
     standard = values(twin)
     verdicts["dequantize"] = _verdict(lambda: values(qsdk.dequantize_model(copy.deepcopy(packed))), lambda: standard)
     if _verdict(lambda: values(dense), lambda: values(_reloaded(kind.from_pretrained, dense))) == SAME:

@@ -14,7 +14,17 @@ transformers = pytest.importorskip("transformers")
 sweep, tiny_models = pytest.importorskip("sweep"), pytest.importorskip("tiny_models")
 IDS = torch.arange(4, 12)[None]
 # Each of these has once gone wrong.
-KNOWN = ["bert", "falcon", "gemma3n_text", "jev", "llama4_text", "rwkv", "t5"]
+KNOWN = [
+    "bert",
+    "diffusion_gemma",
+    "embedding_gemma2_text",
+    "falcon",
+    "gemma3n_text",
+    "jev",
+    "llama4_text",
+    "rwkv",
+    "t5",
+]
 
 
 def tiny(kind):

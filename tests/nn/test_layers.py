@@ -344,3 +344,9 @@ def test_a_repeated_call_sees_gradients_autocast_and_the_backend():
     layer.codes.data = layer.codes.data[:, :1]
     with pytest.raises(ValueError, match="codes has shape"):
         layer(x)
+
+
+def test_a_batch_norm_before_a_transposed_input_gets_the_right_gradient():
+    layer, norm, grad = make_layer(64, 64), torch.nn.BatchNorm2d(64), torch.randn(1, 16, 64)
+    layer(norm(torch.randn(1, 64, 4, 4)).flatten(2).mT).backward(grad)
+    torch.testing.assert_close(norm.bias.grad, (grad @ layer.weight).sum((0, 1)))

@@ -197,6 +197,12 @@ def declare_ties(model: Any, ties: dict[str, str]) -> None:
     model._tied_weights_keys = ties
 
 
+def expanded_ties(model: Any) -> dict[str, str]:
+    """None for a class that computes its ties. It names whole modules, and they cannot be declared anew."""
+    computed = isinstance(getattr(type(model), "_tied_weights_keys", None), property)
+    return {} if computed else model.get_expanded_tied_weights_keys()
+
+
 def ignored_keys(model: Any) -> set[str]:
     """Patterns of tensors that a file may hold to no purpose."""
     return set(model._keys_to_ignore_on_load_unexpected or ())

@@ -41,16 +41,17 @@ def pack(step: Step, dense: Tensor) -> QuantizedWeight:
 def stand_ins(step: Step, layers: Sequence[Any], weight: QuantizedWeight) -> list[Any]:
     """Quantized twins of layers that share one weight. They share it too, and keep all else that they had."""
     twins: dict[nn.Module, Any] = {}
+    first = None
     for dense in dict.fromkeys(layers):
-        twin: Any
+        place = step.layers[layers.index(dense)]
         if step.format.experts:  # an earlier step may have packed another of its stacks
-            twin = dense if isinstance(dense, QuantizedExperts) else QuantizedExperts(dense)
-            twin.hold(step.layers[0].rpartition(".")[2], weight)._place = step.layers[0]
+            twins[dense] = dense if isinstance(dense, QuantizedExperts) else QuantizedExperts(dense)
+            holder = twins[dense].hold(place.rpartition(".")[2], weight)
         else:
-            twin = _twin(dense, weight, step.adds_bias and not twins)
-            twin.format, twin._place = next(iter(twins.values()), twin).format, step.layers[layers.index(dense)]
-            weight = twin.qweight  # now made of parameters, which the next twin takes as they are
-        twins[dense] = twin
+            twins[dense] = holder = _twin(dense, weight, step.adds_bias and not twins)
+        first = first or holder
+        holder.format, holder._place = first.format, place
+        weight = holder.qweight  # now made of parameters, which the next twin takes as they are
     return [twins[dense] for dense in layers]
 
 

@@ -30,11 +30,12 @@ def plan_quantizing(model: nn.Module, config: QuantizationConfig, activations: s
     skipped: dict[str, str] = {}
     obstructed: dict[Tensor, str] = {}  # dense through no choice of the user's or of ours
 
-    def step(layers: list[str], dense: Tensor, transposed: bool) -> Step:
+    def add_step(layers: list[str], dense: Tensor, transposed: bool) -> None:
         *experts, n, k = (dense.mT if transposed else dense).shape
         format = scheme_format((n, k), config.scheme, config.group_size, config.symmetric)
         format = dataclasses.replace(format, experts=sum(experts), activations=activations)
-        return Step(tuple(layers), format, dense.dtype, transposed=transposed)
+        sharers = earlier.layers if (earlier := steps.get((id(dense), transposed))) else ()
+        steps[id(dense), transposed] = Step((*sharers, *layers), format, dense.dtype, transposed=transposed)
 
     # Embeddings go first, because a tied head follows its embedding.
     for module, names in sorted(chooser.names.items(), key=lambda pair: not isinstance(pair[0], nn.Embedding)):
@@ -52,12 +53,11 @@ def plan_quantizing(model: nn.Module, config: QuantizationConfig, activations: s
                 obstructed.update((parameter, blocked) for _, parameter in _matrices(module))
         elif layout:
             for leaf in expert_sizes(module):
-                steps[module, leaf] = step([f"{n}.{leaf}" for n in names], getattr(module, leaf), layout.transposed)
+                add_step([f"{n}.{leaf}" for n in names], getattr(module, leaf), layout.transposed)
         else:
             if isinstance(module, nn.Embedding):
                 chooser.packed_tables.add(id(module.weight))
-            earlier = steps.get(shared := (id(module.weight), is_conv1d(module)))
-            steps[shared] = step([*(earlier.layers if earlier else ()), *names], module.weight, is_conv1d(module))
+            add_step(names, module.weight, is_conv1d(module))
     plan = Plan(tuple(steps.values()), skipped)
     chooser.warn_of_surprises(plan)
     _warn_of_dense_share(model, obstructed)

@@ -34,7 +34,7 @@ class StoredExperts(NamedTuple):
 
 def plan_experts(model: Any, checkpoint: Checkpoint, names: Names, complain: Complain) -> StoredExperts:
     modules, result = dict(model.named_modules()), StoredExperts([], {}, set(), set())
-    for owner, roles in _by_module(checkpoint, names).items():
+    for owner, roles in (stored := _by_module(checkpoint, names)).items():
         module = modules.get(owner)
         if module is None or not (layout := experts_layout(module)) or experts_obstacle(module):
             continue
@@ -53,7 +53,11 @@ def plan_experts(model: Any, checkpoint: Checkpoint, names: Names, complain: Com
                     complain(layer.origin.error(f"makes a stack of shape {found}, but the config needs {needed}"))
         if all(stacks.values()):
             dtype = module.down_proj.dtype
-            result.steps.extend(Step((f"{owner}.{role}",), s.format, dtype, s) for role, s in stacks.items() if s)
+            tied = [t.rpartition(".")[0] for t, source in names.ties.items() if source == f"{owner}.down_proj"]
+            owners = [owner, *(other for other in tied if other not in stored)]
+            for role, stack in stacks.items():
+                assert stack
+                result.steps.append(Step(tuple(f"{each}.{role}" for each in owners), stack.format, dtype, stack))
         else:
             result.decoded.update(*layers.values())
         for name in expert_sizes(module):

@@ -38,7 +38,7 @@ def plan_loading(
     model: nn.Module, checkpoint: Checkpoint, names: Names, complain: Complain = stop, leeway: Leeway = _NONE
 ) -> Plan:
     experts, whole = plan_experts(model, checkpoint, names, complain), not leeway.new_head
-    owners = {step.layers[0].rpartition(".")[0] for step in experts.steps}
+    owners = {name.rpartition(".")[0] for step in experts.steps for name in step.layers}
     given = {f"{owner}.{leaf}" for owner in owners for leaf in ("gate_up_proj", "up_proj", "down_proj")}
     given |= experts.dense.keys()
     tensors = {name: t for name, t in checkpoint.dense.items() if name.removesuffix(".bias") not in experts.used}

@@ -1,6 +1,7 @@
 """The way back: turns quantized layers into the dense ones that they stood for, in place."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -43,15 +44,20 @@ def unpack(layers: Iterable[Any], trainable: bool) -> list[Packed]:
     """Layers that shared a weight still do. Every weight is made before the first is put in place."""
     shared: dict[object, nn.Parameter] = {}
 
+    def once(key: object, values: Callable[[], Tensor]) -> nn.Parameter:
+        if key not in shared:
+            shared[key] = nn.Parameter(values(), trainable)
+        return shared[key]
+
     def dense_weights(layer: Any) -> dict[str, nn.Parameter]:
         if isinstance(layer, QuantizedExperts):
-            return {name: nn.Parameter(layer.dense_values(name), trainable) for name in layer.projections()}
+            headers = {name: id(getattr(stacks[0], HEADER)) for name, stacks in layer.projections().items()}
+            return {name: once(key, functools.partial(layer.dense_values, name)) for name, key in headers.items()}
         transposed = is_conv1d(object.__new__(_dense_class(layer)))
         key = id(layer if isinstance(layer, CorrectedLinear) else getattr(layer, HEADER)), transposed
-        if key not in shared:
-            values = layer._dense_weight()
-            shared[key] = nn.Parameter(values.T.contiguous() if transposed else values, trainable)
-        return {"weight": shared[key]}
+        return {
+            "weight": once(key, lambda: layer._dense_weight().T.contiguous() if transposed else layer._dense_weight())
+        }
 
     ready = [(layer, _dense_class(layer), dense_weights(layer)) for layer in dict.fromkeys(layers)]
     return [_become_dense(*each) for each in ready]

@@ -46,6 +46,7 @@ def _call(operator: Operator, fake: bool, *arguments: Any) -> Tensor:
 
 def _remember(routes: int, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     # The packed tensors and any choice of experts are all that backward needs: neither x nor a dense weight is kept.
+    ctx.by_columns = inputs[0].dim() > 1 and inputs[0].stride(-2) == 1 and not inputs[0].is_contiguous()
     ctx.save_for_backward(*inputs[1], *inputs[3 : 3 + routes])
     ctx.format, ctx.parts = inputs[2], len(inputs[1])
     ctx.selection = selection.current()  # backward may run later, or on autograd's own thread
@@ -58,6 +59,8 @@ def _backward(transpose: str, ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     if wanted[0]:
         with selection.applied(ctx.selection):
             grad_x = getattr(ops, transpose)(grad, tensors, ctx.format, *routes)
+        if ctx.by_columns:  # as a dense layer's. Given other strides, torch's batch norm has a wrong backward.
+            grad_x = grad_x.mT.contiguous().mT
     if any(wanted[3 + len(routes) :]):
         rows = grad.reshape(-1, grad.shape[-1])
         if routes:

@@ -128,18 +128,20 @@ def _model_class(transformers: Any, config: Any) -> Any:
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None) or transformers.MODEL_MAPPING[type(config)]
 
 
-def generation_config(checkpoint: Checkpoint, config: Any) -> Any:
+def generation_config(checkpoint: Checkpoint, model: Any) -> Any:
     from transformers import GenerationConfig
 
+    kind, config = getattr(model, "generation_config_class", GenerationConfig), model.config
     file = checkpoint.where.with_name("generation_config.json")
     if checkpoint.is_gguf or not file.is_file():
-        settings = GenerationConfig.from_model_config(config)
+        settings = copy.deepcopy(getattr(model, "generation_config", None)) or kind.from_model_config(config)
         # Older models keep these in config.json, and the model's own config drops them.
-        older = {key: value for key, value in (checkpoint.config or {}).items() if not hasattr(config, key)}
-        vars(settings).update({key: older[key] for key in older.keys() & vars(settings).keys() if key[0] != "_"})
+        older = checkpoint.config or {}
+        keys = (key for key in older.keys() & vars(settings).keys() if key[0] != "_" and not hasattr(config, key))
+        vars(settings).update({key: older[key] for key in keys})
         return settings
     values = _without_code(read_json(file))
     try:
-        return GenerationConfig.from_dict(values)
+        return kind.from_dict(values)
     except Exception as error:
         raise CheckpointError(f"{file} is not a valid generation config: {describe(error)}") from None

@@ -148,7 +148,7 @@ def load_checkpoint(
         carry_out(model, Plan(tuple(step for step in plan.steps if step.source)))
 
     if options.get("generation_config") is None:
-        options["generation_config"] = generation_config(checkpoint, model.config)
+        options["generation_config"] = generation_config(checkpoint, model)
     options.setdefault("use_kernels", False)  # transformers would download kernels, and knows few devices
     info = fill(model, plan, checkpoint.where.parent, dtype=model.config.dtype, device_map=device_map, **options)
     missing = set(info["missing_keys"]).intersection(dict(model.named_parameters())) - plan.made_anew

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from qsdk._compat.torch import own_parameters
-from qsdk._compat.transformers import declare_ties, declared_ties
+from qsdk._compat.transformers import declare_ties, declared_ties, expanded_ties
 from qsdk._spec.format import CodebookFormat, GroupedFormat
 from qsdk._spec.state import HEADER
 from qsdk.nn._packed import PackedModule
@@ -30,7 +30,7 @@ def tie_now(model: Any) -> None:
 @contextlib.contextmanager
 def ties_kept(model: nn.Module) -> Iterator[None]:
     """Around `carry_out`."""
-    declared = {owner: owner.get_expanded_tied_weights_keys() for owner in models_in(model)}
+    declared = {owner: expanded_ties(owner) for owner in models_in(model)}
     yield
     for owner, ties in declared.items():
         if (renamed := _renamed(owner, ties)) != ties:
@@ -48,12 +48,14 @@ def retie(model: nn.Module) -> None:
 
 def _unpacked(model: nn.Module, ties: Mapping[str, str]) -> dict[str, str]:
     modules, renamed = dict(model.named_modules(remove_duplicate=False)), {}
+    parameters = dict(model.named_parameters(remove_duplicate=False)) if ties else {}
     for target, source in ties.items():
         (follower, _, leaf), (leader, _, _) = target.rpartition("."), source.rpartition(".")
         ends = [own_parameters(modules[name]) for name in (follower, leader) if name in modules]
-        # An adapter's layer has neither name, and gives the base back when it is unloaded.
-        if leaf not in _PACKED or len(ends) < 2 or not any("weight" in end for end in ends):
-            renamed[target] = source
+        if leaf in _PACKED and {follower, leader} <= parameters.keys():  # stacks of experts
+            renamed.update({follower: leader} if parameters[follower] is parameters[leader] else {})
+        elif leaf not in _PACKED or len(ends) < 2 or not any("weight" in end for end in ends):
+            renamed[target] = source  # an adapter's layer has neither name, and gives the base back when unloaded
         elif ends[0].get("weight") is ends[1].get("weight"):
             renamed[f"{follower}.weight"] = f"{leader}.weight"
     return renamed
@@ -61,11 +63,11 @@ def _unpacked(model: nn.Module, ties: Mapping[str, str]) -> dict[str, str]:
 
 def _renamed(model: nn.Module, ties: Mapping[str, str]) -> dict[str, str]:
     """A tie between two weights becomes one for each packed tensor that they share."""
-    renamed = {}
+    everything, renamed = dict(model.named_modules(remove_duplicate=False)), {}
     for target, source in ties.items():
-        (follower, _, leaf), (leader, _, _) = target.rpartition("."), source.rpartition(".")
-        modules = [model.get_submodule(name) for name in (follower, leader)]
-        if leaf != "weight" or not any(isinstance(module, PackedModule) for module in modules):
+        follower, leader = target.removesuffix(".weight"), source.removesuffix(".weight")  # a stack keeps its name
+        modules: list[Any] = [everything.get(name) for name in (follower, leader)]
+        if None in modules or not any(isinstance(module, PackedModule) for module in modules):
             renamed[target] = source
             continue
         ours, theirs = map(own_parameters, modules)
