@@ -11,11 +11,12 @@ from qsdk._dispatch.selection import get_backend, set_backend, use_backend
 from qsdk._errors import QsdkError
 from qsdk._integrations import import_hooks as _import_hooks
 from qsdk._integrations.dequantize_model import dequantize_model
+from qsdk._integrations.explain import explain
 from qsdk._integrations.quantize_model import quantize_model
 from qsdk._integrations.transformers.loading import load_pretrained
 from qsdk._models.config import QuantizationConfig
 from qsdk._models.prepare import prepare
-from qsdk._ops import dequantize, explain, gemv, linear, matmul_4bit, matmul_experts
+from qsdk._ops import dequantize, gemv, linear, matmul_4bit, matmul_experts
 from qsdk._spec.joining import join
 from qsdk._spec.quantizer import quantize
 from qsdk._spec.slicing import split

@@ -22,6 +22,7 @@ KNOWN = [
     "gemma3n_text",
     "jev",
     "llama4_text",
+    "olmo",
     "rwkv",
     "t5",
 ]

@@ -151,3 +151,10 @@ def test_a_whole_model_compiles_without_a_break():
     with torch.no_grad():
         got = torch.compile(model, fullgraph=True, backend="aot_eager")(IDS, use_cache=False).logits
         torch.testing.assert_close(got, model(IDS).logits)
+
+
+def test_a_layer_that_is_also_kept_in_a_plain_container_is_replaced_there():
+    model = torch.nn.Sequential(torch.nn.Sequential(layer := torch.nn.Linear(64, 64)))
+    model.listed, model.named, model[0].paired = [layer], {"a": layer}, (1, layer)
+    qsdk.quantize_model(model)
+    assert model.listed[0] is model.named["a"] is model[0].paired[1] is model[0][0] is not layer

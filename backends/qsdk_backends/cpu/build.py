@@ -13,10 +13,11 @@ from pathlib import Path
 LIBRARY_NAME = "libqsdk_cpu.so"
 FAILURE_NAME = "build-failure.txt"
 SOURCES = Path(__file__).parent / "native"
+PARTS = ("kernels", "steps")  # each is compiled once for each instruction set
 
 # Contraction is off so that dequantize gives the same bits on every processor.
 _FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti"]
-_FLAGS += ["-ffp-contract=off", "-fno-strict-aliasing", "-Wall", "-Wextra", "-Wno-psabi"]
+_FLAGS += ["-ffp-contract=off", "-fno-strict-aliasing", "-fno-math-errno", "-Wall", "-Wextra", "-Wno-psabi"]
 _AVX2: list[str] = ["-mavx2", "-mfma", "-mf16c", "-mtune=skylake"]  # generic tuning splits unaligned loads
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mprefer-vector-width=512"]
 X86_FLAGS = {"avx2": _AVX2, "avx512": _AVX512, "avx512_bf16": [*_AVX512, "-mavx512bf16", "-mavx512vnni"]}
@@ -42,29 +43,25 @@ def find_compiler() -> list[str]:
 
 
 def build(library: Path, flags: Sequence[str] = (), isa_flags: Mapping[str, Sequence[str]] | None = None) -> Path:
-    """Compiles kernels.cpp once for each instruction set, and links them behind one C interface."""
+    """Links every instruction set's code behind one C interface."""
     compiler = [*find_compiler(), *_FLAGS, *flags]
     if isa_flags is None:
         isa_flags = _MACHINES.get(platform.machine().lower(), {})
 
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
 
-        def compile_kernels(isa: str) -> str | None:
-            output = f"{scratch}/{isa}.o"
-            defines = [f"-DQSDK_{isa.upper()}", f"-DQSDK_KERNELS={isa}_kernels"]
-            try:
-                _run([*compiler, *isa_flags.get(isa, ()), *defines, "-c", SOURCES / "kernels.cpp", "-o", output])
-            except BuildError:
-                # An old compiler loses the instruction sets that it does not know, and nothing else.
-                if isa == "portable" or _accepts([*compiler, *isa_flags[isa]]):
-                    raise
-                return None
+        def compile_part(isa: str, part: str) -> str:
+            output = f"{scratch}/{isa}_{part}.o"
+            defines = [f"-DQSDK_{isa.upper()}", f"-DQSDK_{part.upper()}={isa}_{part}"]
+            _run([*compiler, *isa_flags.get(isa, ()), *defines, "-c", SOURCES / f"{part}.cpp", "-o", output])
             return output
 
-        isas = [*reversed(list(isa_flags)), "portable"]
-        objects = {isa: path for isa, path in zip(isas, pool.map(compile_kernels, isas), strict=True) if path}
-        defines = [f"-DQSDK_HAS_{isa.upper()}" for isa in objects]
-        _run([*compiler, *defines, "-shared", SOURCES / "library.cpp", *objects.values(), "-o", library])
+        # An old compiler loses the instruction sets that it does not know, and nothing else.
+        isas = [*(isa for isa in reversed(list(isa_flags)) if _accepts([*compiler, *isa_flags[isa]])), "portable"]
+        objects = [pool.submit(compile_part, isa, part) for part in PARTS for isa in isas]
+        defines = [f"-DQSDK_HAS_{isa.upper()}" for isa in isas]
+        inputs = [SOURCES / "library.cpp", *(future.result() for future in objects)]
+        _run([*compiler, *defines, "-shared", "-pthread", *inputs, "-o", library])
     return library
 
 

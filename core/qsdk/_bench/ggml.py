@@ -14,7 +14,11 @@ from torch import Tensor
 
 from qsdk._bench.contender import Contender, Run, Unavailable
 
-TYPES = {"Q4_0": (2, 32, 18), "Q4_K": (12, 256, 144)}  # ggml's number, and a block's values and bytes
+TYPES = {
+    "Q4_0": (2, 32, 18),
+    "Q4_K": (12, 256, 144),
+    "Q6_K": (14, 256, 210),
+}  # ggml's number, and a block's values and bytes
 _F32 = 0
 _SILENT = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
 _POINTER_RESULTS = (

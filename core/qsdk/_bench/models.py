@@ -1,93 +1,125 @@
-"""Times a whole model in each library. Each has a process of its own, so that its peak memory is its own."""
+"""Times a whole model in each library. Each has a process of its own, and they take turns."""
 
 import contextlib
 import json
-import multiprocessing
-import re
 import statistics
+import subprocess
+import sys
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from qsdk._bench import engines
-from qsdk._bench.contender import wait_until_idle, why_absent
+from qsdk._bench import random_models, worker
 from qsdk._bench.layers import QSDK
-from qsdk._checkpoints.files import locate
-from qsdk._checkpoints.stored import read_json
-from qsdk._errors import BackendError, require
-from qsdk._memory import release_freed_memory
+from qsdk._checkpoints.reading import open_model
+from qsdk._errors import BackendError, InvalidValueError, require
 
+_LLAMA = {"model_type": "llama", "tie_word_embeddings": True}
 SHAPES = {
     "llama-3.2-1b": {
-        "model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16,
-        "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "tie_word_embeddings": True,
-    }
+        **_LLAMA, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32,
+        "num_key_value_heads": 8, "vocab_size": 128256,
+    },
+    "smollm2-135m": {
+        **_LLAMA, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9,
+        "num_key_value_heads": 3, "vocab_size": 49152,
+    },
 }  # fmt: skip
+MODEL_PEERS = ("dense", "bitsandbytes", "llama.cpp")
+
+
+@dataclass(frozen=True)
+class Job:
+    scheme: str | None  # None: the model's own GGUF file, or else Q4_0 for a Llama and nf4 for any other
+    dtype: str | None  # None: as the file loads, or bfloat16
+    backend: str | None
+    prompt_tokens: int
+    depth: int
+    threads: int = 0
+    folder: str = ""  # of config.json
+    file: str | None = None  # GGUF
 
 
 @dataclass
 class ModelTiming:
     library: str
     decode_tokens_per_second: float | None = None
+    deep_decode_tokens_per_second: float | None = None
+    busy_decode_tokens_per_second: float | None = None
     prefill_tokens_per_second: float | None = None
+    first_token_seconds: float | None = None
     peak_megabytes: int | None = None
     note: str = ""
 
 
-def bench_model(shape: str, libraries: Sequence[str], job: engines.Job, rounds: int) -> list[ModelTiming]:
-    """`shape` is a key of SHAPES, or a model whose config gives the shape. The weights are random."""
+def bench_model(model: str, libraries: Sequence[str], job: Job, rounds: int) -> tuple[Job, list[ModelTiming]]:
+    """`model` is a GGUF file, or else gives only the shape: a key of SHAPES, or any model."""
     require("transformers", "a whole-model benchmark")
-    config = SHAPES.get(shape.lower()) or read_json(locate(shape).with_name("config.json"))
     timings = {name: ModelTiming(name) for name in libraries}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        Path(folder, "config.json").write_text(json.dumps({**config, "quantization_config": None}))
-        workers = {}
+        job, workers = _prepared(model, replace(job, folder=folder, threads=torch.get_num_threads()), libraries), {}
         for name in libraries:
-            ours, theirs = multiprocessing.Pipe()
-            arguments = (theirs, name, Path(folder), job, torch.get_num_threads())
-            process = multiprocessing.get_context("spawn").Process(target=_serve, args=arguments, daemon=True)
-            process.start()
-            stack.callback(process.kill)
-            theirs.close()
-            if not (note := _ask(ours, name)):
-                workers[name] = ours
+            started = f"import runpy; runpy.run_path({worker.__file__!r}, run_name='__main__')"
+            process = stack.enter_context(_running(started, name, json.dumps(asdict(job))))
+            if not isinstance(answer := _answer(process, name), str):
+                workers[name], timings[name].first_token_seconds = process, round(answer, 2)
             elif name.startswith(QSDK):
-                raise BackendError(f"{name} could not run this model: {note}")
-            timings[name].note = note
-        turns = [[_ask(worker, name) for name, worker in workers.items()] for _ in range(rounds)]
-    for name, runs in zip(workers, zip(*turns, strict=True), strict=True):
-        decode, prefill, peak = (statistics.median(column) for column in zip(*runs, strict=True))
-        timings[name] = ModelTiming(name, round(decode, 2), round(prefill, 1), round(peak / 1e6) or None)
-    return list(timings.values())
+                raise BackendError(f"{name} could not run this model: {answer}")
+            else:
+                timings[name].note = answer if job.file or name != "llama.cpp" else "only a Llama is written as GGUF"
+
+        def record(field: str | None, *question: object, turns: int = rounds) -> None:
+            answers = [[_answer(process, name, question) for name, process in workers.items()] for _ in range(turns)]
+            for name, own in zip(workers, zip(*answers, strict=True), strict=True) if field else ():
+                setattr(timings[name], str(field), round(statistics.median(own), None if "bytes" in str(field) else 1))
+
+        record("decode_tokens_per_second", "decode", worker.SHORT_PROMPT)
+        record("prefill_tokens_per_second", "prefill", job.prompt_tokens)
+        record("peak_megabytes", "peak", 0, turns=1)
+        with _running("import os; parent = os.getppid()\nwhile os.getppid() == parent: sum(range(99999))"):
+            record("busy_decode_tokens_per_second", "decode", worker.SHORT_PROMPT)
+        if job.depth:
+            record(None, "decode", job.depth, turns=1)
+            record("deep_decode_tokens_per_second", "decode again", job.depth)
+    return job, list(timings.values())
 
 
-def _ask(connection: Connection, name: str) -> Any:
-    try:
-        connection.send("go")
-        return connection.recv()
-    except (EOFError, ConnectionError):
-        raise BackendError(f"the process running {name} died") from None
+def _prepared(model: str, job: Job, libraries: Sequence[str]) -> Job:
+    checkpoint = None if model.lower() in SHAPES else open_model(model)
+    if not (config := checkpoint.config if checkpoint else SHAPES[model.lower()]):
+        raise InvalidValueError(f"{model} has no config.json to give its shape")
+    Path(job.folder, "config.json").write_text(json.dumps(config))
+    if checkpoint and checkpoint.is_gguf and not job.scheme:
+        return replace(job, file=str(checkpoint.where))
+    scheme, is_llama = job.scheme, config.get("model_type") == "llama"
+    if scheme in random_models.MIXES and not is_llama:
+        raise InvalidValueError(f"only a Llama is written as {scheme}; name a GGUF file, and leave out --scheme")
+    job = replace(job, scheme=scheme or ("q4_0" if is_llama else "nf4"))
+    if job.scheme not in random_models.MIXES and not (is_llama and "llama.cpp" in libraries):
+        return job
+    file, mix = Path(job.folder, "model.gguf"), job.scheme if job.scheme in random_models.MIXES else "q4_0"
+    random_models.write_gguf(Path(job.folder), file, str(mix), max(job.depth, job.prompt_tokens) + 1024)
+    return replace(job, file=str(file))
 
 
-def _serve(connection: Connection, name: str, folder: Path, job: engines.Job, threads: int) -> None:
-    """It first answers with why the library cannot run, if so. Then with both speeds, and the peak memory or 0."""
-    torch.set_num_threads(threads)
-    connection.recv()
-    try:
-        measure, status = engines.ENGINES[name](folder, job), Path("/proc/self/status")
-    except Exception as error:
-        return connection.send(why_absent(error))
-    release_freed_memory()
-    with contextlib.suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    connection.send("")
-    while connection.recv():
-        speeds, peak = measure(), re.search(r"VmHWM:\s*(\d+)", status.read_text() if status.exists() else "")
-        wait_until_idle()
-        connection.send((*speeds, 1024 * int(peak[1]) if peak else 0))
-    return None
+@contextlib.contextmanager
+def _running(program: str, *arguments: str) -> Iterator[Any]:
+    command = [sys.executable, "-c", program, *arguments]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def _answer(process: Any, name: str, question: object = None) -> Any:
+    with contextlib.suppress(BrokenPipeError):
+        if question:
+            print(json.dumps(question), file=process.stdin, flush=True)
+        if line := process.stdout.readline():
+            return json.loads(line)
+    raise BackendError(f"the process running {name} died")

@@ -3,15 +3,15 @@ import importlib.util
 import re
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from qsdk._bench.engines import ENGINES, Job
 from qsdk._bench.layers import MEMORY_READ, PEERS, QSDK, QSDK_INT8, Settings, Timing, bench_shape, random_weight
-from qsdk._bench.models import SHAPES, bench_model
+from qsdk._bench.models import MODEL_PEERS, SHAPES, Job, bench_model
 from qsdk._bench.plot import plot as draw
-from qsdk._cli.options import BackendOption, SchemeOption, parse_dtype, select
+from qsdk._bench.random_models import MIXES
+from qsdk._cli.options import BackendOption, parse_dtype, select
 from qsdk._cli.output import JsonFlag, print_json, print_table
 from qsdk._dispatch.interface import implements
 from qsdk._dispatch.registry import registry
@@ -20,15 +20,19 @@ from qsdk._environment import environment, new_graph
 from qsdk._errors import InvalidValueError, MissingPackageError, plain, unknown
 from qsdk._files import check_writable
 from qsdk._progress import track
+from qsdk._spec.format import dtype_name
 from qsdk._spec.quantizer import quantize
-from qsdk._spec.schemes import check_options
+from qsdk._spec.schemes import SCHEMES, check_options
 
 
 def bench(
     shapes: Annotated[list[str] | None, typer.Option("--shape", help="NxK; repeatable. [default: 4096x4096]")] = None,
     rows: Annotated[str, typer.Option(help="Row counts of the input, with commas between.")] = "1,4,8,32,512",
-    scheme: SchemeOption = "nf4",
-    dtype: Annotated[str, typer.Option(help="Of the input: bf16, fp16 or fp32.")] = "bf16",
+    scheme: Annotated[
+        str | None,
+        typer.Option(help=f"One of {', '.join(SCHEMES)}; for a Llama also {', '.join(MIXES)}. [default: nf4, or q4_0]"),
+    ] = None,
+    dtype: Annotated[str | None, typer.Option(help="bf16, fp16 or fp32. [default: bf16, or a GGUF file's]")] = None,
     backend: BackendOption = None,
     peers: Annotated[
         str, typer.Option(help=f"all, none, or some of: {', '.join(PEERS)}; llama.cpp for a model.")
@@ -38,9 +42,10 @@ def bench(
     plot: Annotated[Path | None, typer.Option(help="Draw the result to this .png or .svg file.")] = None,
     model: Annotated[
         str | None,
-        typer.Option(help=f"Time a whole model of this one's shape: a folder, a hub id or {', '.join(SHAPES)}."),
+        typer.Option(help=f"Time a GGUF file, or a model of the shape of a folder, a hub id or {', '.join(SHAPES)}."),
     ] = None,
     prompt_tokens: Annotated[int, typer.Option(min=1, help="The length of a whole model's prefill.")] = 512,
+    depth: Annotated[int, typer.Option(min=0, help="Also time decoding after this many tokens; 0 for not.")] = 2048,
     graphs: Annotated[bool, typer.Option("--graphs", help="On a GPU, time calls captured in a graph.")] = False,
     tune: Annotated[bool, typer.Option("--tune", help="First find and store the backend's best settings.")] = False,
     json: JsonFlag = False,
@@ -48,22 +53,20 @@ def bench(
     """Time a layer, or a whole model, in qsdk and its peers: interleaved, and with weights out of cache."""
     sizes = [_numbers("--shape", shape, "4096x4096", count=2) for shape in shapes or ["4096x4096"]]
     row_counts = _numbers("--rows", rows, "1,8,512")
-    check_options(scheme, None, True)
-    served = select(backend)
-    facts = {"backend": served, "scheme": scheme, "dtype": dtype, "rounds": rounds, "environment": environment()}
-    title = f"{scheme} on {served}, {dtype} input" + ", in graphs" * graphs
     if model and (graphs or tune):
         raise InvalidValueError("--graphs and --tune work on layers; leave out --model, and give --shape")
+    if not (model and scheme in MIXES):
+        check_options(scheme or "nf4", None, True)
+    facts = {"backend": select(backend), "rounds": rounds, "environment": environment()}
     if model:
-        job = Job(scheme, parse_dtype(dtype), backend, prompt_tokens)
-        others = _peers(peers, [name for name in ENGINES if not name.startswith(QSDK)])
-        results = [dataclasses.asdict(t) for t in bench_model(model, [QSDK, QSDK_INT8, *others], job, rounds)]
-        if json:
-            return print_json({**facts, "model": model, "prompt_tokens": prompt_tokens, "timings": results})
-        print(plain(f"{model}'s shape with random weights; {title}"))
-        columns = ("library", "decode, tokens/s", f"prefill of {prompt_tokens}, tokens/s", "peak memory, MB", "")
-        return print_table(columns, (["-" if value is None else value for value in row.values()] for row in results))
+        job = Job(scheme, dtype and dtype_name(parse_dtype(dtype)), backend, prompt_tokens, depth)
+        job, timed = bench_model(model, [QSDK, QSDK_INT8, *_peers(peers, list(MODEL_PEERS))], job, rounds)
+        facts |= {"scheme": job.scheme, "dtype": dtype, "model": model, "prompt_tokens": prompt_tokens, "depth": depth}
+        return _show_model(facts, [dataclasses.asdict(timing) for timing in timed], json)
 
+    scheme, dtype = scheme or "nf4", dtype or "bf16"
+    facts |= {"scheme": scheme, "dtype": dtype}
+    title = f"{scheme} on {facts['backend']}, {dtype} input" + ", in graphs" * graphs
     if plot:
         _check_plot(plot)
     device = default_device()
@@ -82,6 +85,16 @@ def bench(
     for n, k in sizes:
         _print_shape([timing for timing in timings if (timing.n, timing.k) == (n, k)], row_counts)
     return None
+
+
+def _show_model(facts: dict[str, Any], results: list[dict[str, Any]], json: bool) -> None:
+    if json:
+        return print_json({**facts, "timings": results})
+    weights = f"'s shape with random weights in {facts['scheme']}" if facts["scheme"] else ""
+    print(plain(f"{facts['model']}{weights}, on {facts['backend']}; speeds are tokens a second"))
+    speeds = ("decode", f"after {facts['depth']}", "beside a busy process", f"prefill of {facts['prompt_tokens']}")
+    rows = (["-" if value is None else value for value in row.values()] for row in results)
+    return print_table(("library", *speeds, "first token, s", "peak memory, MB", ""), rows)
 
 
 def _tune(sizes: list[list[int]], settings: Settings) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import operator
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
@@ -45,6 +46,21 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 
 def own_children(module: nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+TABLES = ("_parameters", "_modules")
+own_tables = operator.attrgetter(*TABLES)
+forward_hooks = operator.itemgetter("_forward_pre_hooks", "_forward_hooks")  # of a module's attributes
+version_of = operator.attrgetter("_version")
+is_under_function_mode = torch._C._is_torch_function_mode_enabled
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    return [hook for table in forward_hooks(vars(module)) for hook in table.values()]
+
+
+def has_global_hooks() -> bool:
+    return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
 
 
 def take_over(twin: nn.Module, module: nn.Module) -> None:

@@ -16,6 +16,27 @@ LOAD_WEIGHTS = "_load_pretrained_model"
 FIT_BIAS = "_adjust_bias"  # to the weight, after each tensor is tied
 
 
+# The decoders whose code `_integrations/fusing` follows, with the class of each one's output.
+DECODERS = {
+    **dict.fromkeys(("LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model", "Phi3Model"), "BaseModelOutputWithPast"),
+    **dict.fromkeys(("GemmaModel", "Gemma2Model", "Gemma3TextModel"), "BaseModelOutputWithPast"),
+    **dict.fromkeys(("MixtralModel", "Qwen2MoeModel", "Qwen3MoeModel", "GptOssModel"), "MoeModelOutputWithPast"),
+}
+DECODER_FUNCTIONS = (
+    "apply_rotary_pos_emb", "rotate_half", "repeat_kv", "eager_attention_forward",
+    "create_causal_mask", "create_sliding_window_causal_mask",
+)  # fmt: skip
+
+
+def attention_implementation(config: Any) -> str:
+    return config._attn_implementation
+
+
+def is_recording_hook(hook: object) -> bool:
+    """One that stays after a call with `output_hidden_states` or the like, and does nothing in other calls."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
 class Initialized:
     """transformers gives no random values to a module or tensor with this mark."""
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from qsdk._spec.format import Format, GroupedFormat
+from qsdk._spec.steps import Step, Steps
 from qsdk._spec.weight import SLAB_ELEMENTS, QuantizedWeight
 
 API_VERSION = 1
@@ -105,6 +106,17 @@ class Backend:
 
         It is called only with a contiguous input like `x`, while the weight and bias stay at their addresses.
         Keep those addresses, and never the tensors or their values.
+        """
+        raise NotImplementedError
+
+    def supports_step(self, step: Step, dtype: torch.dtype) -> Literal[True] | str:
+        """For `bind_steps`: True, or the reason for leaving a step to the core. Its weights are all ones that it takes."""
+        return True
+
+    def bind_steps(self, steps: Sequence[Step], dtype: torch.dtype, /) -> Steps:
+        """A function that runs these fused steps in turn, on a contiguous x. `qsdk.backend.steps` describes them.
+
+        The core keeps their tensors alive and in place, but may write to them: keep addresses, and never values.
         """
         raise NotImplementedError
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from qsdk._integrations.fusing import forget_plans
 from qsdk._integrations.transformers.ties import retie
 from qsdk._models.packed import has_packed
 
@@ -24,6 +25,7 @@ def is_ours(model: object) -> bool:
 def settle(model: nn.Module, record: Mapping[str, Any] | None = None) -> None:
     """After layers were packed or unpacked. `record` is for config.json, and says with which options."""
     retie(model)
+    forget_plans(model, for_good=not has_packed(model))
     for owner, library, outermost in _owners(model, True):
         if not has_packed(owner):
             library.forget(owner)

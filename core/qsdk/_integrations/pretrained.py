@@ -11,6 +11,7 @@ from torch import nn
 
 from qsdk._errors import InvalidValueError, public
 from qsdk._files import staged_folder
+from qsdk._integrations.fusing import forget_plans
 from qsdk._integrations.owners import is_ours, settle
 from qsdk._integrations.patching import around, having
 from qsdk._models.packed import has_packed, uncounted_weights
@@ -39,6 +40,7 @@ def amend(base: type[nn.Module], finish_saving: Callable[[Path], None] = lambda 
 
 def _cast(original: Any, model: Any, *arguments: Any, **options: Any) -> Any:
     """The libraries forbid casting a quantized model, since that would round another's scales."""
+    forget_plans(model)
     with having(model, **({"is_quantized": False} if is_ours(model) else {})):
         return original(model, *arguments, **options)
 

@@ -9,6 +9,7 @@ from torch import nn
 from qsdk._compat.transformers import is_conv1d
 from qsdk._errors import InvalidTypeError, InvalidValueError, public
 from qsdk._integrations.accelerate import is_offloaded
+from qsdk._integrations.fusing import set_fusing
 from qsdk._integrations.loftq import adapters_refitted
 from qsdk._integrations.owners import settle
 from qsdk._integrations.transformers.ties import ties_kept
@@ -32,6 +33,7 @@ def quantize_model(
     symmetric: bool = True,
     activations: str = "float",
     quiet: bool = False,
+    fuse: bool = True,
 ) -> Model:
     """Replaces the model's linear layers and fused experts with quantized ones, in place, and returns it.
 
@@ -58,6 +60,7 @@ def quantize_model(
     vars(model)["quantization_report"] = report = QuantizationReport.of(plan)
     if plan.steps:
         settle(model, config.to_dict())
+    set_fusing(model, fuse)
     if not quiet:
         print(report, file=sys.stderr)
     return model

@@ -1,5 +1,6 @@
 """Carries a plan out: puts quantized layers in the place of dense ones."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,8 +30,21 @@ def carry_out(model: nn.Module, plan: Plan, progress: str | None = None) -> None
     for step, weight in zip(plan.steps, weights, strict=True):
         names = [name.rpartition(".")[0] for name in step.layers] if step.format.experts else step.layers
         for name, twin in zip(names, stand_ins(step, [*map(model.get_submodule, names)], weight), strict=True):
-            parent, _, leaf = name.rpartition(".")
-            model.get_submodule(parent).register_module(leaf, twin)
+            _put(model, name, twin)
+
+
+def _put(model: nn.Module, name: str, twin: nn.Module) -> None:
+    """A module may keep a plain list of the layers within it too, and call them from that."""
+    *path, leaf = name.split(".")
+    owners, dense = [*itertools.accumulate(path, nn.Module.get_submodule, initial=model)], model.get_submodule(name)
+    owners[-1].register_module(leaf, twin)
+    for attributes, key, held in [(vars(owner), *pair) for owner in owners for pair in vars(owner).items()]:
+        if type(held) is list:
+            held[:] = (twin if item is dense else item for item in held)
+        elif type(held) is tuple and any(item is dense for item in held):
+            attributes[key] = tuple(twin if item is dense else item for item in held)
+        elif type(held) is dict and not key.startswith("_"):
+            held.update({place: twin for place, item in held.items() if item is dense})
 
 
 def pack(step: Step, dense: Tensor) -> QuantizedWeight:

@@ -21,6 +21,7 @@ from qsdk.nn._subclasses import has_own_forward
 
 _HEADS = ("lm_head", "embed_out", "head", "output")
 _TASK_HEADS = ("score", "classifier", "pre_classifier", "classification_head", "qa_outputs")
+_OTHER_TABLE = "not the token embedding"
 NOTABLE_SHARE = 0.1  # of a model's bytes
 
 
@@ -49,8 +50,8 @@ def plan_quantizing(model: nn.Module, config: QuantizationConfig, activations: s
                 obstructed.update({} if chooser.named_by_skip(module, leaf) else {parameter: why})
         elif reason := (blocked := chooser.obstacle(module)) or chooser.choice(module):
             skipped.update(dict.fromkeys(names, reason))
-            if blocked and blocked != ALREADY and not chooser.choice(module):
-                obstructed.update((parameter, blocked) for _, parameter in _matrices(module))
+            if reason == _OTHER_TABLE or (blocked and blocked != ALREADY and not chooser.choice(module)):
+                obstructed.update((parameter, reason) for _, parameter in _matrices(module))
         elif layout:
             for leaf in expert_sizes(module):
                 add_step([f"{n}.{leaf}" for n in names], getattr(module, leaf), layout.transposed)
@@ -114,7 +115,7 @@ class _Chooser:
         if self.tokens is None:
             return "it may read its whole table" if has_own_forward(module) else None
         shares_tokens = module is self.tokens or getattr(self.tokens, "weight", None) is module.weight
-        return None if shares_tokens else "not the token embedding"
+        return None if shares_tokens else _OTHER_TABLE
 
     def _role(self, module: nn.Module) -> str | None:
         """If it is one that the default leaves dense."""

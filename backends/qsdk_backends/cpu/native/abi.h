@@ -7,11 +7,11 @@ namespace qsdk {
 
 static_assert(sizeof(void*) == 8, "the call structure assumes 64-bit pointers");
 
-constexpr int ABI_VERSION = 2;
+constexpr int ABI_VERSION = 3;
 constexpr int TILE = 64;
 
 enum Type : int64_t { FLOAT32, BFLOAT16, FLOAT16, E8M0 };
-enum Operation : int64_t { DEQUANTIZE, PRODUCT, BACKWARD, EXPERTS };
+enum Operation : int64_t { DEQUANTIZE, PRODUCT, BACKWARD, EXPERTS, STEPS };
 enum Status : int { OK, OUT_OF_MEMORY, BAD_PERMUTATION, NULL_TENSOR, BAD_EXPERT, UNSUITED /* try another kernel */ };
 
 struct Call {
@@ -34,6 +34,8 @@ struct Call {
   void* out;
 };
 
+static_assert(sizeof(Call) == 8 * 32);
+
 // Follows a Call whose operation is EXPERTS.
 struct Stack {
   int64_t experts;
@@ -42,14 +44,79 @@ struct Stack {
   const int64_t* chosen;  // for each row of the result
 };
 
+// The fused steps. An absent part is all zeros, and every dense tensor is of the pass's type.
+struct Norm {
+  const void* weight;
+  double epsilon, offset;
+};
+
+struct Projection {
+  Call call;
+  Stack stack;
+};
+
+struct Dense {
+  const void *weight, *bias;
+  int64_t n;
+};
+
+struct Gate {
+  double slope, cubic, limit, offset;
+  int64_t interleaved;
+};
+
+struct Network {
+  Projection inputs[3], output;  // one input that gives every part, or one for each
+  Gate gate;
+};
+
+struct Step {
+  Norm norm, post_norm;
+  Network main;
+
+  // Attention
+  int64_t heads, key_heads, head_size, window;
+  double scale, softcap;
+  const void* sinks;
+  Norm query_norm, key_norm;
+
+  // Experts
+  int64_t top, normalized;
+  Dense router, shared_gate;
+  Network shared;
+};
+constexpr int MAX_HEAD_SIZE = 512;
+
+// For each attention step. Strides are in elements.
+struct Past {
+  void *keys, *values;  // [batch][head][length][size], where the last tokens are yet to be written
+  int64_t length, batch_stride, head_stride;
+  const void *cos, *sin;  // [batch][token][rotated]
+  int64_t rotated, angle_stride;
+};
+
+// Starts with a Call whose operation is STEPS, and is followed by the Pasts.
+struct Pass {
+  Call call;
+  int64_t batch, tokens, count;
+  const Step* steps;
+  const bool* visible;  // [batch][visible_length], or null
+  int64_t visible_length;
+  const Past* pasts() const { return (const Past*)(this + 1); }
+};
+
 enum Part { CODES, SCALES, ZEROS, OFFSETS, SUPER_SCALES, SUPER_OFFSETS, TABLE, PERMUTATION, PARTS };
 enum CodebookPart { INDICES, CENTROIDS, RESIDUALS, OUTLIER_INDICES, OUTLIER_CENTROIDS, COLUMN_SCALES, COLUMN_OFFSETS };
 
-// Runs body(context) on up to `threads` of torch's threads at once.
+// Products that share their input.
+Status run_products(const Call* calls, int count);
+Status run_experts(const Call& call, const Stack& stack);
+
+// Runs body(context) on this thread, and on up to `threads` - 1 of torch's at the same time.
 void run_on_threads(int64_t threads, void (*body)(void*), void* context);
 
-using Kernels = Status(const Call&);
-Kernels portable_kernels, avx2_kernels, avx512_kernels, avx512_bf16_kernels;
-Kernels neon_kernels, neon_dotprod_kernels, neon_i8mm_kernels, neon_bf16_kernels;
+// Each instruction set's two entry points are NAME_kernels and NAME_steps.
+using Kernels = Status(const Call* calls, int count);
+using Steps = Status(const Pass&);
 
 }  // namespace qsdk

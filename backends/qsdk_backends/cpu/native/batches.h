@@ -5,21 +5,6 @@
 namespace qsdk {
 namespace {
 
-// A block of sums that fills the registers, when weights come from a panel.
-constexpr int BLOCK_ROWS = 6, BLOCK_VECTORS = REGISTERS / 8;
-constexpr int BATCH_ROWS = 96 * BLOCK_ROWS;  // rows converted at a time, which bounds the working memory
-
-// Calls body(row, Constant<size>) for blocks of up to MOST rows.
-template <int MOST, class Body>
-INLINE void for_each_block(int rows, const Body& body) {
-  for (int row = 0; row < rows;) {
-    // Too few sums in flight leave the multipliers waiting, so the last two blocks share their rows evenly.
-    const int left = rows - row, size = left <= MOST ? left : min(MOST, (left + 1) / 2);
-    with_constant<1, MOST>(size, [&](auto constant) INLINED { body(row, constant); });
-    row += size;
-  }
-}
-
 // Calls add(x, tile, first_row, rows, totals, scratch) for each share of the work, then writes the totals out.
 template <class Math, class Add>
 Status multiply(const Call& call, Folding folding, int64_t scratch_floats, const Add& add) {

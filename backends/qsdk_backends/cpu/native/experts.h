@@ -11,8 +11,7 @@ namespace {
 class Routed {
  public:
   // `call` describes the first expert, and all of the rows.
-  Routed(const Call& call, const Stack& stack, Status (*run)(const Call&))
-      : call(call), stack(stack), run(run), size(call.type == FLOAT32 ? 4 : 2) {}
+  Routed(const Call& call, const Stack& stack) : call(call), stack(stack), size(call.type == FLOAT32 ? 4 : 2) {}
   ~Routed() { free(order); }
 
   Status multiply() {
@@ -45,7 +44,6 @@ class Routed {
 
   const Call& call;
   const Stack& stack;
-  Status (*run)(const Call&);
   const int64_t size;  // of an element of x
   Route* order = nullptr;
   int64_t *starts = nullptr, busy = 0, next = 0;
@@ -69,13 +67,13 @@ class Routed {
     auto input = [&](int64_t i) { return (const char*)call.x + routes[i].row / stack.sharing * in; };
     if (rows == 1 || (stack.sharing == 1 && routes[rows - 1].row - routes->row == rows - 1)) {  // already side by side
       own.x = input(0), own.out = (char*)call.out + routes->row * out;
-      return run(own);
+      return run_products(&own, 1);
     }
     char* gathered = (char*)malloc(rows * (in + out));
     if (!gathered) return OUT_OF_MEMORY;
     own.x = gathered, own.out = gathered + rows * in;
     for (int64_t i = 0; i < rows; i++) memcpy(gathered + i * in, input(i), in);
-    const Status status = run(own);
+    const Status status = run_products(&own, 1);
     for (int64_t i = 0; i < rows; i++) memcpy((char*)call.out + routes[i].row * out, (char*)own.out + i * out, out);
     free(gathered);
     return status;

@@ -84,9 +84,7 @@ Status product(const Grouped& weight) {
   return with_float_codec(weight, bfloat16, [&](const auto& codec) { return scale_after(weight, codec, {}); });
 }
 
-}  // namespace
-
-Status QSDK_KERNELS(const Call& call) {
+Status one_call(const Call& call) {
   if (call.codebooks) {
     const Codebook weight{call};
     return call.operation == DEQUANTIZE ? dequantize(call, weight) : scale_first(call, weight);
@@ -94,6 +92,14 @@ Status QSDK_KERNELS(const Call& call) {
   const Grouped weight(call);
   if (call.operation == DEQUANTIZE) return dequantize(call, weight);
   return call.operation == PRODUCT ? product(weight) : scale_first(call, weight);
+}
+
+}  // namespace
+
+Status QSDK_KERNELS(const Call* calls, int count) {
+  for (int i = 0; i < count; i++)
+    if (const Status status = one_call(calls[i])) return status;
+  return OK;
 }
 
 }  // namespace qsdk

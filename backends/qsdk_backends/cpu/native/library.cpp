@@ -3,6 +3,7 @@
 
 #include "abi.h"
 #include "experts.h"
+#include "threads.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -14,21 +15,27 @@
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
+#define ADD(runs_here, NAME) \
+  if (runs_here) list[count++] = {#NAME, NAME##_kernels, NAME##_steps}
+
 namespace qsdk {
+
+Kernels portable_kernels, avx2_kernels, avx_vnni_kernels, avx512_kernels, avx512_vnni_kernels, avx512_bf16_kernels;
+Kernels neon_kernels, neon_dotprod_kernels, neon_i8mm_kernels, neon_bf16_kernels;
+Steps portable_steps, avx2_steps, avx_vnni_steps, avx512_steps, avx512_vnni_steps, avx512_bf16_steps;
+Steps neon_steps, neon_dotprod_steps, neon_i8mm_steps, neon_bf16_steps;
+
 namespace {
 
 struct Isa {
   const char* name;
   Kernels* kernels;
+  Steps* steps;
 };
 
 struct Isas {
-  Isa list[6] = {};
+  Isa list[8] = {};
   int count = 0;
-
-  void add(bool runs_here, const char* name, Kernels* kernels) {
-    if (runs_here) list[count++] = {name, kernels};
-  }
 
   Isas() {
 #if defined(__x86_64__)
@@ -63,36 +70,31 @@ struct Isas {
     [[maybe_unused]] const bool dotprod = false, i8mm = false, bf16 = false;
 #endif
 #if defined(QSDK_HAS_AVX512_BF16)
-    add(bf16, "avx512_bf16", avx512_bf16_kernels);
+    ADD(bf16, avx512_bf16);
 #endif
 #if defined(QSDK_HAS_AVX512)
-    add(avx512, "avx512", avx512_kernels);
+    ADD(avx512, avx512);
 #endif
 #if defined(QSDK_HAS_AVX2)
-    add(avx2, "avx2", avx2_kernels);
+    ADD(avx2, avx2);
 #endif
 #if defined(QSDK_HAS_NEON_BF16)
-    add(bf16, "neon_bf16", neon_bf16_kernels);
+    ADD(bf16, neon_bf16);
 #endif
 #if defined(QSDK_HAS_NEON_I8MM)
-    add(i8mm, "neon_i8mm", neon_i8mm_kernels);
+    ADD(i8mm, neon_i8mm);
 #endif
 #if defined(QSDK_HAS_NEON_DOTPROD)
-    add(dotprod, "neon_dotprod", neon_dotprod_kernels);
+    ADD(dotprod, neon_dotprod);
 #endif
 #if defined(QSDK_HAS_NEON)
-    add(true, "neon", neon_kernels);
+    ADD(true, neon);
 #endif
-    add(true, "portable", portable_kernels);
+    ADD(true, portable);
   }
 };
 
 const Isas isas;
-
-using TorchParallelFor = int32_t(int64_t, int64_t, int64_t, void (*)(int64_t, int64_t, void*), void*);
-using GompParallel = void(void (*)(void*), void*, unsigned, unsigned);
-TorchParallelFor* torch_parallel_for;
-GompParallel* gomp_parallel;
 
 bool has_memory(const Call& call) {
   for (int part = 0; part < PARTS; part++)
@@ -100,29 +102,40 @@ bool has_memory(const Call& call) {
   return call.x && call.out;
 }
 
-Status run(const Call& call) {
-  if (auto* permutation = (const uint32_t*)call.tensors[PERMUTATION]) {
-    uint32_t outside = 0;
-    for (int64_t i = 0; i < call.k; i++) outside |= permutation[i] >= uint32_t(call.k);
-    if (outside) return BAD_PERMUTATION;
-  }
-  return isas.list[call.isa].kernels(call);
+Status run_steps(const Pass& pass) {
+  struct Task {
+    const Pass& pass;
+    Status status;
+  } task = {pass, OK};
+  auto lead = [](void* context) {
+    Task& task = *(Task*)context;
+    task.status = isas.list[task.pass.call.isa].steps(task.pass);
+  };
+  pass.call.threads > 1 ? Team::gather(pass.call.threads, lead, &task) : lead(&task);
+  return task.status;
 }
 
 }  // namespace
 
-void run_on_threads(int64_t threads, void (*body)(void*), void* context) {
-  if (threads > 1 && torch_parallel_for) {
-    struct Task {
-      void (*body)(void*);
-      void* context;
-    } task = {body, context};
-    auto run = [](int64_t, int64_t, void* task) { ((Task*)task)->body(((Task*)task)->context); };
-    if (torch_parallel_for(0, threads, 1, run, &task) == 0) return;
-  } else if (threads > 1 && gomp_parallel) {
-    return gomp_parallel(body, context, unsigned(threads), 0);
+Status run_products(const Call* calls, int count) {
+  for (const Call* call = calls; call < calls + count; call++) {
+    if (!has_memory(*call)) return NULL_TENSOR;
+    if (auto* permutation = (const uint32_t*)call->tensors[PERMUTATION]) {
+      uint32_t outside = 0;
+      for (int64_t i = 0; i < call->k; i++) outside |= permutation[i] >= uint32_t(call->k);
+      if (outside) return BAD_PERMUTATION;
+    }
   }
-  body(context);
+  return isas.list[calls->isa].kernels(calls, count);
+}
+
+Status run_experts(const Call& call, const Stack& stack) {
+  return has_memory(call) && stack.chosen ? Routed(call, stack).multiply() : NULL_TENSOR;
+}
+
+void run_on_threads(int64_t threads, Body* body, void* context) {
+  if (threads == 1) return body(context);
+  Team::led ? Team::led->share(body, context) : on_torchs_threads(threads, body, context);
 }
 
 EXPORT int qsdk_abi_version() { return ABI_VERSION; }
@@ -141,11 +154,11 @@ EXPORT void qsdk_use_threads(TorchParallelFor* torch_loop, GompParallel* gomp_lo
 EXPORT int qsdk_run(const char* bytes) {
   Call call;
   memcpy(&call, bytes, sizeof call);
-  if (!has_memory(call)) return NULL_TENSOR;
-  if (call.operation != EXPERTS) return run(call);
+  if (call.operation == STEPS) return has_memory(call) ? run_steps(*(const Pass*)bytes) : NULL_TENSOR;
+  if (call.operation != EXPERTS) return run_products(&call, 1);
   Stack stack;
   memcpy(&stack, bytes + sizeof call, sizeof stack);
-  return stack.chosen ? Routed(call, stack, run).multiply() : NULL_TENSOR;
+  return run_experts(call, stack);
 }
 
 }  // namespace qsdk

@@ -24,29 +24,63 @@ constexpr int64_t WORK_PER_THREAD = 1 << 16;
 
 inline int64_t threads_for(const Call& call, int64_t work) { return max(1, min(call.threads, work / WORK_PER_THREAD)); }
 
-// Calls body(item, scratch) once for each item, with `scratch_floats` of memory for each thread.
-// Threads take runs of items as they come free, long runs first: a slow core holds nobody up, and each still
-// streams through memory. No sum spans two items, so the result does not depend on who took what.
+// The items that one thread has yet to do. It takes them from the front, and others from the back.
+class alignas(64) Share {
+ public:
+  void set(uint64_t first, uint64_t end) { __atomic_store_n(&range, first | end << 32, __ATOMIC_RELAXED); }
+
+  bool take(int64_t& item) {
+    for (uint64_t seen = __atomic_load_n(&range, __ATOMIC_RELAXED); (item = uint32_t(seen)) < int64_t(seen >> 32);)
+      if (replace(seen, seen + 1)) return true;
+    return false;
+  }
+
+  bool take_half_of(Share& other) {
+    for (uint64_t seen = __atomic_load_n(&other.range, __ATOMIC_RELAXED); uint32_t(seen) < seen >> 32;) {
+      const uint64_t end = seen >> 32, middle = (uint32_t(seen) + end) / 2;
+      if (other.replace(seen, uint32_t(seen) | middle << 32)) return set(middle, end), true;
+    }
+    return false;
+  }
+
+ private:
+  uint64_t range;
+
+  bool replace(uint64_t& seen, uint64_t wanted) {
+    return __atomic_compare_exchange_n(&range, &seen, wanted, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+  }
+};
+
+// Calls body(item, scratch) once for each of fewer than 2 ** 32 items, with `scratch_floats` of memory for each thread.
+// Each thread streams through a run of its own, and then helps the others: a slow or absent one holds nobody up.
+// No sum spans two items, so the result does not depend on who took what.
 template <class Body>
 Status for_each_item(int64_t threads, int64_t items, int64_t scratch_floats, const Body& body) {
+  constexpr int MOST_THREADS = 256;
   struct Job {
     const Body& body;
-    int64_t threads, items, scratch_floats;
-    alignas(64) int64_t next;
-  } job = {body, min(threads, items), items, scratch_floats, 0};
+    int64_t threads, scratch_floats;
+    int arrived, workers;
+    Share* shares;
+  };
+  Share shares[MOST_THREADS];
+  Job job = {body, min(min(threads, items), MOST_THREADS), scratch_floats, 0, 0, shares};
+  for (int64_t i = 0; i < job.threads; i++) shares[i].set(items * i / job.threads, items * (i + 1) / job.threads);
 
   auto work = [](void* context) {
     Job& job = *(Job*)context;
+    const int own = __atomic_fetch_add(&job.arrived, 1, __ATOMIC_RELAXED);
+    if (own >= job.threads) return;
     const Scratch scratch(job.scratch_floats);
-    while (scratch) {
-      const int64_t run = max(1, (job.items - __atomic_load_n(&job.next, __ATOMIC_RELAXED)) / (2 * job.threads));
-      const int64_t first = __atomic_fetch_add(&job.next, run, __ATOMIC_RELAXED);
-      if (first >= job.items) break;
-      for (int64_t item = first; item < min(first + run, job.items); item++) job.body(item, scratch.data());
-    }
+    if (!scratch) return;
+    __atomic_store_n(&job.workers, 1, __ATOMIC_RELAXED);
+    for (int64_t item, other = 1;;)
+      if (job.shares[own].take(item)) job.body(item, scratch.data());
+      else if (other == job.threads) break;
+      else other += !job.shares[own].take_half_of(job.shares[(own + other) % job.threads]);
   };
   run_on_threads(job.threads, work, &job);
-  return job.next >= items ? OK : OUT_OF_MEMORY;
+  return job.workers ? OK : OUT_OF_MEMORY;
 }
 
 template <int VALUE>
@@ -60,6 +94,21 @@ INLINE auto with_constant(int64_t value, const Body& body) {
   if constexpr (LOW < HIGH)
     if (value != HIGH) return with_constant<LOW, HIGH - 1>(value, body);
   return body(Constant<HIGH>{});
+}
+
+// A block of sums that fills the registers, when weights come from a panel.
+constexpr int BLOCK_ROWS = 6, BLOCK_VECTORS = REGISTERS / 8;
+constexpr int BATCH_ROWS = 96 * BLOCK_ROWS;  // rows converted at a time, which bounds the working memory
+
+// Calls body(row, Constant<size>) for blocks of up to MOST rows.
+template <int MOST, class Body>
+INLINE void for_each_block(int rows, const Body& body) {
+  for (int row = 0; row < rows;) {
+    // Too few sums in flight leave the multipliers waiting, so the last two blocks share their rows evenly.
+    const int left = rows - row, size = left <= MOST ? left : min(MOST, (left + 1) / 2);
+    with_constant<1, MOST>(size, [&](auto constant) INLINED { body(row, constant); });
+    row += size;
+  }
 }
 
 }  // namespace

@@ -13,6 +13,7 @@ from qsdk._checkpoints.source import Checkpoint
 from qsdk._checkpoints.stored import check_whole, read_json
 from qsdk._dispatch.selection import default_device
 from qsdk._errors import CheckpointError, InvalidTypeError, InvalidValueError, public, require, warn
+from qsdk._integrations.fusing import set_fusing
 from qsdk._integrations.owners import settle
 from qsdk._integrations.transformers.building import build_model, generation_config, wants_new_head
 from qsdk._integrations.transformers.filling import fill
@@ -45,6 +46,7 @@ def load_pretrained(
     quantize: str | QuantizationConfig | None = None,
     *,
     activations: str = "float",
+    fuse: bool = True,
     tp_plan: str | dict[str, str] | None = None,
     **hf_options: Any,
 ) -> Any:
@@ -54,6 +56,7 @@ def load_pretrained(
     device_map: as in transformers; by default the device of the backend that was set.
     quantize: a scheme or a QuantizationConfig, for a dense checkpoint. It is applied layer by layer.
     activations: "int8" lets kernels quantize their inputs too; see `prepare`.
+    fuse: False keeps the model's own code for every call; see `explain`.
     tp_plan: under torchrun, "auto" shares the model out by its own plan, over `device_mesh=` or else all ranks.
     hf_options: anything else that `from_pretrained` takes, such as `max_memory` or `revision`.
     """
@@ -87,6 +90,7 @@ def load_pretrained(
     elif mesh is not None:
         raise InvalidValueError("device_mesh needs a tp_plan, such as 'auto'")
     model, info = load_checkpoint(checkpoint, dtype, device_map, wanted, activations, sharding, **hf_options)
+    set_fusing(model, fuse)
     return (model, info) if wants_info else model
 
 

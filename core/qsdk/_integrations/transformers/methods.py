@@ -15,7 +15,7 @@ from qsdk._integrations.accelerate import OffloadFolder
 from qsdk._integrations.owners import is_ours, settle
 from qsdk._integrations.patching import around
 from qsdk._integrations.transformers.ties import retie
-from qsdk._models.packed import has_packed
+from qsdk._models.packed import has_packed, packed_layers
 from qsdk._models.unpacking import is_packed, unpack
 from qsdk._spec.state import HEADER
 
@@ -27,6 +27,15 @@ def _add_import_notice(folder: Path) -> None:
         file.write_text(json.dumps(values, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
+def _dtype(model: Any, usual: Any = Model.dtype.fget) -> Any:
+    """transformers looks for a dense parameter, and a model whose norms have no weights may have none left."""
+    try:
+        return usual(model)
+    except StopIteration:
+        return next(layer.qweight.dtype for _, layer in packed_layers(model))
+
+
+Model.dtype = property(_dtype)
 pretrained.amend(Model, _add_import_notice)
 
 

@@ -15,6 +15,7 @@ from qsdk._checkpoints.reading import open_saved
 from qsdk._compat import transformers as compat
 from qsdk._errors import InvalidValueError
 from qsdk._integrations.accelerate import open_offloaded_on_cpu
+from qsdk._integrations.fusing import set_fusing
 from qsdk._integrations.owners import is_ours
 from qsdk._integrations.transformers.names import TransformersNames
 from qsdk._integrations.transformers.on_load import OnLoad
@@ -95,6 +96,7 @@ class Quantizer(compat.QuantizerHooks, HfQuantizer):
         self._on_load = None
         open_offloaded_on_cpu(model)
         adopt(model, self.quantization_config.to_dict())
+        set_fusing(model, True)
         if not self.pre_quantized:
             model.quantization_report = model.quantization_report.as_carried_out(model)
         if not vars(model).pop("loading_plan", None):

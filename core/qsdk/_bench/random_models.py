@@ -1,0 +1,122 @@
+"""Models of a given shape with random weights: in memory, or as a GGUF file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qsdk._bench import contenders, ggml
+from qsdk._dispatch.selection import default_device
+from qsdk._errors import InvalidValueError, require
+from qsdk._integrations.fusing import set_fusing
+from qsdk._models.carry_out import carry_out
+from qsdk._models.choosing import plan_quantizing
+from qsdk._models.config import QuantizationConfig
+from qsdk._spec.quantizer import quantize
+from qsdk._spec.slicing import take_rows
+from qsdk._spec.stacks import stack
+
+MIXES = ("q4_0", "q4_k_m")
+
+
+def _random_rows(shape: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """A few rows, and which of them each of N rows is. Speed does not depend on the values."""
+    n, k = shape
+    return (torch.randn(min(n, 256), k) * 0.02).to(dtype), torch.arange(n) % 256
+
+
+def _skeleton(folder: Path, dtype: torch.dtype) -> Any:
+    import accelerate
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    with accelerate.init_empty_weights():
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+    model.tie_weights()
+    return model.eval()
+
+
+def _fill(model: Any) -> Any:
+    """Whatever is still on the meta device."""
+    made: dict[Tensor, nn.Parameter] = {}
+    for module in model.modules():
+        for name, empty in list(module.named_parameters(recurse=False)):
+            if empty.is_meta and empty not in made:
+                values = torch.ones(empty.shape, dtype=empty.dtype)
+                made[empty] = nn.Parameter(values.normal_(0, 0.02) if empty.dim() > 1 else values, False)
+            if empty.is_meta:
+                setattr(module, name, made[empty])
+    return model.to(default_device())
+
+
+def packed(folder: Path, dtype: torch.dtype, scheme: str) -> Any:
+    model = _skeleton(folder, dtype)
+    plan = plan_quantizing(model, QuantizationConfig(scheme, skip=[], embeddings=True))
+    carry_out(model, plan)
+    for step in plan.steps:
+        rows, repeated = _random_rows(step.format.shape, dtype)
+        weight, count = take_rows(quantize(rows, scheme), repeated), step.format.experts
+        for layer in map(model.get_submodule, step.layers):
+            layer.qweight = stack([weight] * count, count) if count else weight
+            layer.format, weight = model.get_submodule(step.layers[0]).format, weight if count else layer.qweight
+    set_fusing(model, True)
+    return _fill(model)
+
+
+def bitsandbytes(folder: Path, dtype: torch.dtype) -> Any:
+    model = _skeleton(folder, dtype)
+    for name, linear in [(name, m) for name, m in model.named_modules() if isinstance(m, nn.Linear)]:
+        rows, repeated = _random_rows(linear.weight.shape, dtype)
+        layer: Any = contenders.bitsandbytes_maker(rows[repeated].to(default_device()))[0]()
+        layer.bias = linear.bias
+        model.set_submodule(name, layer)
+    return _fill(model)
+
+
+def dense(folder: Path, dtype: torch.dtype) -> Any:
+    return _fill(_skeleton(folder, dtype))
+
+
+def _block_type(mix: str, name: str, depth: int) -> str:
+    """Q4_0 is for every matrix here, the head too. Q4_K_M is llama.cpp's own mix."""
+    if mix == "q4_0":
+        return "Q4_0"
+    index = int(name.split(".")[1]) if name.startswith("blk.") else 0
+    favoured = index < depth // 8 or index >= 7 * depth // 8 or (index - depth // 8) % 3 == 2
+    return (
+        "Q6_K" if not name.startswith("blk.") or (favoured and (".attn_v." in name or ".ffn_down." in name)) else "Q4_K"
+    )
+
+
+def write_gguf(folder: Path, file: Path, mix: str, context: int) -> None:
+    gguf, model = require("gguf", "writing a GGUF file"), _skeleton(folder, torch.float32)
+    config, writer = model.config, gguf.GGUFWriter(file, "llama")
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(context)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    for add in (writer.add_key_length, writer.add_value_length, writer.add_rope_dimension_count):
+        add(config.head_dim)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for key, empty in model.named_parameters():
+        name = names.get_name(key, try_suffixes=(".weight", ".bias"))
+        if empty.dim() == 1:
+            writer.add_tensor(name, torch.ones(empty.shape).numpy())
+        else:
+            rows, repeated = _random_rows(empty.shape, torch.float32)
+            kind = gguf.GGMLQuantizationType[_block_type(mix, name, config.num_hidden_layers)]
+            if rows.shape[1] % (size := gguf.GGML_QUANT_SIZES[kind][0]):
+                raise InvalidValueError(f"{kind.name} needs widths that are multiples of {size}, and {key} has none")
+            blocks = gguf.quantize(rows.numpy(), kind) if mix == "q4_0" else ggml.quantize(kind.name, rows).numpy()
+            writer.add_tensor(name, blocks[repeated.numpy()], raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

@@ -1,0 +1,45 @@
+"""Runs the decoder of a transformers model as fused steps, whenever that is provably the same function."""
+
+import threading
+from typing import Any
+
+from torch import nn
+
+from qsdk._compat.transformers import DECODERS, is_library_class
+from qsdk._integrations.patching import around
+
+FUSION = "_fusion"  # an attribute of the decoder
+OWN_FORWARDS: dict[type, Any] = {}
+
+
+class Fusion:
+    """One decoder's. A copy or a pickle of it starts afresh."""
+
+    def __init__(self, kind: type, enabled: bool) -> None:
+        self.kind, self.enabled, self.lock = kind, enabled, threading.RLock()
+        self.plan: Any = None
+        self.last_refusal: str | None = None  # why the last call took the model's own code
+        if kind not in OWN_FORWARDS:
+            from qsdk._integrations.fusing.calling import forward  # it imports transformers
+
+            OWN_FORWARDS[kind] = vars(kind)["forward"]
+            around(kind, "forward")(forward)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fusion, (self.kind, self.enabled)
+
+
+def decoders(model: nn.Module) -> dict[str, Any]:
+    return {name: m for name, m in model.named_modules() if type(m).__name__ in DECODERS and is_library_class(type(m))}
+
+
+def set_fusing(model: nn.Module, enabled: bool) -> None:
+    for decoder in decoders(model).values():
+        vars(decoder)[FUSION] = Fusion(type(decoder), enabled)
+
+
+def forget_plans(model: nn.Module, for_good: bool = False) -> None:
+    """A plan keeps its weights alive until the next call finds that they were replaced."""
+    for decoder in decoders(model).values():
+        if fusion := (vars(decoder).pop if for_good else vars(decoder).get)(FUSION, None):
+            fusion.plan = None

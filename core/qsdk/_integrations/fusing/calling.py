@@ -1,0 +1,116 @@
+"""Stands before a decoder's `forward`, and takes the calls that fused steps give the same result for."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicCache
+
+from qsdk._compat.torch import has_global_hooks, is_any_autocast_on, is_traced, is_under_function_mode
+from qsdk._compat.transformers import DECODERS
+from qsdk._integrations.fusing import FUSION, OWN_FORWARDS, Fusion, caches
+from qsdk._integrations.fusing.planning import Plan
+from qsdk._integrations.fusing.recognizing import Unfusable
+from qsdk._spec.steps import Past
+
+_RECORDED = ("output_attentions", "output_hidden_states", "output_router_logits")
+_NAMED = ("input_ids", "attention_mask", "position_ids", "cache", "inputs_embeds", "use_cache")
+
+
+def forward(own_forward: Callable[..., Any], decoder: Any, *arguments: Any, **options: Any) -> Any:
+    if torch.compiler.is_compiling() or not (fusion := vars(decoder).get(FUSION)) or not fusion.enabled:
+        return own_forward(decoder, *arguments, **options)
+    given = dict(zip(_NAMED, arguments, strict=False))
+    try:
+        if len(given) < len(arguments) or given.keys() & options.keys():
+            raise Unfusable("its arguments make no sense")
+        fusion.last_refusal = None
+        return _fused(decoder, fusion, **given, **options)
+    except Unfusable as refusal:
+        fusion.last_refusal = str(refusal)
+    return own_forward(decoder, *arguments, **options)
+
+
+def plan_for(decoder: Any, fusion: Fusion, last_position: Callable[[], int] = int) -> Plan:
+    if not ((plan := fusion.plan) and plan.holds_for(decoder)):
+        with fusion.lock:
+            if not ((plan := fusion.plan) and plan.holds_for(decoder)):  # another thread may have made it by now
+                fusion.plan = plan = None  # frees what the old one held
+                fusion.plan = plan = Plan(decoder, OWN_FORWARDS[fusion.kind], last_position())
+    return plan
+
+
+def _check_call(decoder: Any, rest: dict[str, Any]) -> None:
+    if torch.is_grad_enabled():
+        raise Unfusable("gradients are on")
+    if is_traced() or is_any_autocast_on() or is_under_function_mode() or has_global_hooks():
+        raise Unfusable("autocast, a tracer or a global hook is on")
+    settings = vars(decoder.config)
+    for name in _RECORDED:
+        if rest.pop(name, None) or settings.get(name) or settings.get(f"_{name}"):
+            raise Unfusable(f"{name} is on")
+    if rest.pop("return_dict", settings.get("return_dict")) is False:
+        raise Unfusable("return_dict is off")
+    for name in (name for name, value in rest.items() if value is not None):
+        raise Unfusable(f"it was given {name}")
+
+
+def _fused(
+    decoder: Any,
+    fusion: Fusion,
+    /,
+    input_ids: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    cache: Any = None,
+    inputs_embeds: Tensor | None = None,
+    use_cache: bool | None = None,
+    **rest: Any,
+) -> Any:
+    if cache is None:
+        cache = rest.pop("past_key_values", None)  # its older name
+    _check_call(decoder, rest)
+    given: Any = input_ids if inputs_embeds is None else inputs_embeds
+    if (input_ids is None) == (inputs_embeds is None) or given.dim() != 2 + (input_ids is None) or not given.numel():
+        raise Unfusable("its input is not a batch of tokens")
+    (batch, tokens), use_cache = given.shape[:2], decoder.config.use_cache if use_cache is None else use_cache
+    if cache is not None and not use_cache:
+        raise Unfusable("it has a cache, but use_cache is off")
+    if (
+        cache is None
+        and not use_cache
+        and position_ids is not None
+        and attention_mask is None
+        and (position_ids.diff() != 1).any()
+    ):
+        raise Unfusable("position_ids packs several sequences into one")
+    seen = cache.get_seq_length() if type(cache) is DynamicCache else 0
+    if attention_mask is not None and getattr(attention_mask, "shape", None) != (batch, seen + tokens):
+        raise Unfusable("its attention_mask is not one flag for each token, or its cache is not a DynamicCache")
+    plan = plan_for(decoder, fusion, lambda: seen + tokens - 1 if position_ids is None else int(position_ids.max()))
+    if plan.refusal:
+        raise Unfusable(plan.refusal)
+    if cache is None and use_cache:
+        cache = DynamicCache(config=decoder.config)
+    layers = None if cache is None else caches.layers_of(cache, plan.shapes, seen)
+
+    x = decoder.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+    if (x.dtype, x.device, x.shape) != (plan.dtype, plan.device, (batch, tokens, plan.width)) or x.is_neg():
+        raise Unfusable("its embeddings are not of the blocks' dtype, device and width")
+    if position_ids is None:
+        position_ids = torch.arange(seen, seen + tokens, device=x.device)[None]
+    pasts, scratch = [], dict[caches.Shape, tuple[Tensor, Tensor]]()
+    for index, (shape, turns) in enumerate(zip(plan.shapes, plan.angles(decoder, x, position_ids), strict=True)):
+        if layers is None:  # nothing is kept, so the blocks take turns with one pair
+            pair = scratch[shape] = scratch.get(shape) or caches.lengthened(None, shape, x)
+        else:
+            pair = caches.lengthened(layers[index], shape, x)
+        pasts.append(Past(*pair, *turns))
+    visible = None if attention_mask is None else attention_mask.to(x.device, torch.bool).contiguous()
+    x = plan.run(x, pasts, None if visible is None or (visible.is_cpu and visible.all()) else visible)
+    for layer, past in zip(layers or (), pasts, strict=False):
+        caches.keep(layer, past.keys, past.values, tokens)
+    output = getattr(sys.modules[type(decoder).__module__], DECODERS[type(decoder).__name__])
+    return output(last_hidden_state=decoder.norm(x), cache=cache)

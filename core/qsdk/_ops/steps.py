@@ -1,0 +1,53 @@
+"""Hands each run of fused steps to the backend that serves it."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qsdk._dispatch.choice import COMPOSED, Explanation, choose
+from qsdk._dispatch.interface import implements
+from qsdk._dispatch.registry import registry
+from qsdk._dispatch.selection import current
+from qsdk._errors import public
+from qsdk._ops import composed_steps, usual_operator
+from qsdk._spec.steps import Attention, Past, Step, Steps
+
+NATIVE = "bind_steps"
+
+
+def explain_step(step: Step, dtype: torch.dtype) -> Explanation:
+    """A backend is asked only if it would serve every one of the step's packed weights."""
+    weights = [p.weight for p in step.projections() if not isinstance(p.weight, Tensor)]
+    choices = (choose(usual_operator(w.format), w.format, dtype, 1, w.device, current()) for w in weights)
+    names = sorted({choice.explanation.backend for choice in choices})
+    if len(names) != 1:
+        return Explanation(" and ".join(names) or "torch", COMPOSED, {})
+    backend = registry().find(names[0]).backend
+    answer = backend.supports_step(step, dtype) if implements(backend, NATIVE) else "it has no fused steps"
+    return Explanation(names[0], NATIVE, {}) if answer is True else Explanation(names[0], COMPOSED, {names[0]: answer})
+
+
+def bind_steps(steps: Sequence[Step], dtype: torch.dtype) -> Steps:
+    """The result keeps the steps, and so their memory, alive."""
+    runs: list[tuple[Steps, slice, list[Step]]] = []
+
+    def server(step: Step) -> str | None:
+        return explanation.backend if (explanation := explain_step(step, dtype)).kernel == NATIVE else None
+
+    for name, group in itertools.groupby(steps, server):
+        own, first = list(group), runs[-1][1].stop if runs else 0
+        run = (
+            registry().find(name).backend.bind_steps(own, dtype) if name else functools.partial(composed_steps.run, own)
+        )
+        runs.append((run, slice(first, first + sum(isinstance(step, Attention) for step in own)), own))
+
+    @public
+    def run_all(x: Tensor, pasts: Sequence[Past], visible: Tensor | None) -> Tensor:
+        for run, used, _ in runs:
+            x = run(x.contiguous(), pasts[used], visible)
+        return x
+
+    return run_all
