@@ -24,7 +24,7 @@ KNOWN = [
     "llama4_text",
     "olmo",
     "rwkv",
-    "t5",
+    "swinv2", "t5",
 ]
 
 

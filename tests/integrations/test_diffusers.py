@@ -31,6 +31,18 @@ def flux():
     return model, {name: torch.rand(shape) for name, shape in inputs.items()}
 
 
+def wan():
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 12, "text_dim": 32, "freq_dim": 32, "ffn_dim": 32}
+    inputs = {"hidden_states": torch.rand(1, 16, 1, 4, 4), "encoder_hidden_states": torch.rand(1, 5, 32)}
+    return diffusers.WanTransformer3DModel(num_layers=1, **sizes), inputs | {"timestep": torch.tensor([7])}
+
+
+def test_a_part_whose_first_parameter_gives_the_dtype_keeps_that_one_dense():
+    dense, inputs = wan()
+    model = qsdk.quantize_model(copy.deepcopy(dense))
+    assert relative_error(model(**inputs)[0], dequantized_twin(dense, model)(**inputs)[0]) < 1e-4
+
+
 @pytest.fixture(params=[unet, flux])
 def case(request):
     """A dense model, and a function that runs one like it."""

@@ -63,8 +63,8 @@ def is_linear_by_another_name(kind: type) -> bool:
     return is_library_class(kind) and kind.__name__ == "FalconLinear"
 
 
-def written_layers(module: Any) -> list[nn.Module]:
-    """The layers within a module whose weights its own code changes in place, outside of any optimizer."""
+def layers_needed_dense(module: Any) -> list[nn.Module]:
+    """The layers within a module whose weights its own code changes in place, or takes a dtype from."""
     kind = type(module).__name__
     if kind in ("MambaModel", "Mamba2Model", "FalconMambaModel") and module.config.rescale_prenorm_residual:
         return [block.mixer.out_proj for block in module.layers]  # on every load
@@ -72,7 +72,10 @@ def written_layers(module: Any) -> list[nn.Module]:
         return [module.prediction_coefs, module.correction_coefs]  # clipped, in training
     if kind == "RwkvModel" and module.config.rescale_every > 0:  # between training and inference
         return [layer for block in module.blocks for layer in (block.attention.output, block.feed_forward.value)]
-    return []
+    # These are asked for `next(parameters()).dtype`, which for a packed layer is that of its codes.
+    asked = ["continuous_position_bias_mlp", "time_embedder", "delta_embedder", *["time_embedding"] * ("Wan" in kind)]
+    parts = [part for name, part in module.named_children() if name in asked] if is_library_class(type(module)) else []
+    return [layer for part in parts for layer in [m for m in part.modules() if isinstance(m, nn.Linear)][:1]]
 
 
 def strict_float32_patterns(module: object) -> Iterable[str]:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from qsdk._compat.torch import own_parameters
-from qsdk._compat.transformers import experts_layout, is_conv1d, strict_float32_patterns, written_layers
+from qsdk._compat.transformers import experts_layout, is_conv1d, strict_float32_patterns, layers_needed_dense
 from qsdk._errors import warn
 from qsdk._models.config import QuantizationConfig
 from qsdk._models.obstacles import ALREADY, WRITTEN, expert_sizes, experts_obstacle, obstacle
@@ -76,7 +76,7 @@ class _Chooser:
         self.tokens, self.head = _ask(model, "get_input_embeddings"), _ask(model, "get_output_embeddings")
         weights = (own_parameters(module).get("weight") for module in self.names if isinstance(module, nn.Embedding))
         self.tables, self.packed_tables = {id(weight) for weight in weights if weight is not None}, set[int]()
-        self.written = {layer for module in self.names for layer in written_layers(module)}
+        self.written = {layer for module in self.names for layer in layers_needed_dense(module)}
         self.precise = {pattern for module in self.names for pattern in strict_float32_patterns(module)}
 
     def obstacle(self, module: nn.Module) -> str | None:

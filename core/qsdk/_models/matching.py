@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from qsdk._checkpoints.layer import StoredLayer, StoredStack
 from qsdk._checkpoints.source import Checkpoint, Complain, stop
 from qsdk._checkpoints.stored import Stored
-from qsdk._compat.transformers import is_conv1d, written_layers
+from qsdk._compat.transformers import is_conv1d, layers_needed_dense
 from qsdk._errors import CheckpointError
 from qsdk._models.experts import plan_experts
 from qsdk._models.names import Names
@@ -44,7 +44,7 @@ def plan_loading(
     tensors = {name: t for name, t in checkpoint.dense.items() if name.removesuffix(".bias") not in experts.used}
     packed, dense, made_anew = [], dict(experts.dense), set()
     decoded = dict.fromkeys(sorted(experts.decoded), "the experts of one projection differ in their format")
-    written = {layer for module in model.modules() for layer in written_layers(module)}
+    written = {layer for module in model.modules() for layer in layers_needed_dense(module)}
     for name, layer in checkpoint.layers.items():
         if name in experts.used:
             continue
@@ -66,7 +66,7 @@ def plan_loading(
             complain(layer.origin.error("cannot stay packed in this model; use qsdk.load_pretrained"))
         else:
             unusual = "this model does not use them as plain linear layers or embeddings"
-            decoded[name] = "the model's own code writes to them" if module in written else unusual
+            decoded[name] = "the model's own code needs them dense" if module in written else unusual
             dense[f"{name}.weight"] = Dense(_decoded(layer, is_conv1d(module)), key, converted)
         given.add(key)
 

@@ -12,7 +12,7 @@ from qsdk._spec.format import FLOAT_DTYPES
 from qsdk.nn._packed import PackedModule
 from qsdk.nn._subclasses import has_own_forward
 
-ALREADY, WRITTEN = "already quantized", "the model's own code writes to its weight"
+ALREADY, WRITTEN = "already quantized", "the model's own code needs its weight dense"
 
 
 def obstacle(layer: nn.Module, name: str = "") -> str | None:
