@@ -3,6 +3,7 @@
 import concurrent.futures
 import copy
 import pickle
+import types
 
 import pytest
 import torch
@@ -225,6 +226,26 @@ def test_a_change_between_calls_is_seen(change, words):
     assert relative_error(logits(models[1]), before) > 1e-3
     assert_same(models, logits, fused=not words)
     assert not words or words in qsdk.explain(models[0]).not_fused["model"]
+
+
+@pytest.mark.parametrize("caller", ["streamer", "processor", "constraint", "hook"])
+def test_a_change_in_the_middle_of_generate_is_seen(caller):
+    def generate(model):
+        norm = model.model.layers[0].input_layernorm.weight
+
+        def change(*arguments):
+            norm.data = -norm.data
+
+        options = {
+            "streamer": {"streamer": types.SimpleNamespace(put=change, end=int)},
+            "processor": {"logits_processor": [lambda ids, scores: change() or scores]},
+            "constraint": {"prefix_allowed_tokens_fn": lambda *_: change() or list(range(96))},
+        }
+        if caller == "hook":
+            model.lm_head.register_forward_hook(change)
+        return model.generate(IDS[:1, :6], max_new_tokens=9, **options.get(caller, {}))
+
+    assert_same(pair(), generate, tolerance=1e-9)
 
 
 def test_it_is_fused_again_once_a_hook_is_gone():

@@ -18,6 +18,7 @@ _FAILURES = {
     2: (ValueError, "the weight's permutation names a column outside the weight"),
     3: (ValueError, "a tensor of this call has no memory behind it; its storage may have been freed"),
     4: (IndexError, "an index in experts is outside the stack"),
+    5: (IndexError, "an index is outside the embedding"),
 }
 
 
@@ -52,6 +53,10 @@ class CpuBackend(Backend):
     def dequantize(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
         out = torch.empty(weight.shape, dtype=dtype, device=weight.device)
         return self._run(calls.DEQUANTIZE, weight, 0, out, None, out)
+
+    def embedding(self, indices: Tensor, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+        out = indices.new_empty(len(indices), weight.format.shape[1], dtype=dtype)
+        return self._run(calls.ROWS, weight, len(indices), indices, None, out)
 
     def matmul(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
         rows = x.shape[0]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qsdk.backend import Format, QuantizedWeight
 
-DEQUANTIZE, PRODUCT, BACKWARD, EXPERTS, STEPS = range(5)
+DEQUANTIZE, PRODUCT, BACKWARD, EXPERTS, STEPS, ROWS = range(6)
 REALS = ("float32", "bfloat16", "float16", "e8m0")  # `Type`, in order
 TYPES = {getattr(torch, name): index for index, name in enumerate(REALS[:3])}
 CALL_BYTES, STACK_BYTES = 8 * 32, 8 * 11

@@ -11,6 +11,7 @@ from qsdk.backend import QuantizedWeight, steps
 from qsdk_backends.cpu import calls
 
 MAX_HEAD_SIZE = 512
+_NO_ATTENTION = bytes(8 * 13)
 _pack_past = struct.Struct("=QQ3qQQ2q").pack
 
 
@@ -32,7 +33,8 @@ def _scorers(step: steps.Step) -> list[steps.Projection]:
 
 
 def _floats(step: steps.Step) -> Iterator[Tensor]:
-    norms = (getattr(step, name, None) for name in ("norm", "post_norm", "query_norm", "key_norm"))
+    names = ("norm", "post_norm", "query_norm", "key_norm")
+    norms = [step] if isinstance(step, steps.Norm) else [getattr(step, name, None) for name in names]
     of_layers = (part for layer in (*step.projections(), *_scorers(step)) for part in (layer.weight, layer.bias))
     parts = (*(norm.weight for norm in norms if norm), *of_layers, getattr(step, "sinks", None))
     return (part for part in parts if isinstance(part, Tensor))
@@ -43,13 +45,15 @@ class Describer:
         self._isa, self._dtype = isa, dtype
 
     def step(self, step: steps.Step) -> bytes:
+        if isinstance(step, steps.Norm):
+            return _norm(step) + _norm(None) + self._network(None) + _NO_ATTENTION + self._routing(None)
         norms = _norm(step.norm) + _norm(step.post_norm)
         if isinstance(step, steps.Attention):
             main = self._network(steps.Network(step.inputs, step.output))
             sizes = (step.heads, step.key_heads, step.head_size, step.window, step.scale, step.softcap)
             own = pack("=4q2dQ", *sizes, calls.address(step.sinks)) + _norm(step.query_norm) + _norm(step.key_norm)
             return norms + main + own + self._routing(None)
-        return norms + self._network(step.network) + bytes(56) + 2 * _norm(None) + self._routing(step.routing)
+        return norms + self._network(step.network) + _NO_ATTENTION + self._routing(step.routing)
 
     def _routing(self, routing: steps.Routing | None) -> bytes:
         if not routing:

@@ -47,12 +47,12 @@ class InTransformers:
             cache.activate_past_recording()  # so that a sliding window can be cropped
         ids, self._cache, self._times = torch.tensor([prompt], device=self._model.device), cache, list[float]()
         options = {"do_sample": False, "eos_token_id": None}
-        stop = [lambda ids, _: ids.new_full((1,), self._is_late(), dtype=torch.bool)]
-        self._model.generate(ids, cache=cache, max_new_tokens=count, streamer=self, stopping_criteria=stop, **options)
+        self._model.generate(ids, cache=cache, max_new_tokens=count, streamer=self, stopping_criteria=[self], **options)
         return self._times[1:]
 
-    def _is_late(self) -> bool:
-        return len(self._times) > 2 and self._times[-1] - self._times[1] > DECODE_SECONDS
+    def __call__(self, ids: torch.Tensor, scores: object) -> torch.Tensor:
+        """Whether to stop."""
+        return ids.new_full((1,), len(self._times) > 2 and self._times[-1] - self._times[1] > DECODE_SECONDS).bool()
 
     def put(self, tokens: object) -> None:
         self._times.append(time.perf_counter())

@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import is_fake as is_fake
 from torch.autograd import forward_ad
 from torch.utils import _pytree, backend_registration
 from torch.utils._mode_utils import no_dispatch
+from torch.utils.hooks import RemovableHandle
 
 aten, pytree = torch.ops.aten, _pytree
 is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
@@ -57,6 +58,10 @@ is_under_function_mode = torch._C._is_torch_function_mode_enabled
 
 def hooks_of(module: nn.Module) -> list[Any]:
     return [hook for table in forward_hooks(vars(module)) for hook in table.values()]
+
+
+def hooks_ever_added() -> int:
+    return RemovableHandle.next_id
 
 
 def has_global_hooks() -> bool:

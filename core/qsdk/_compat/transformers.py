@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from qsdk._compat.torch import with_parameters
 
 LOAD_WEIGHTS = "_load_pretrained_model"
+TOKEN_LOOP = "_sample"  # of `generate`, for greedy decoding too
 FIT_BIAS = "_adjust_bias"  # to the weight, after each tensor is tied
 
 

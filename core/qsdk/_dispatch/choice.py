@@ -42,6 +42,7 @@ class Choice:
     run: Kernel  # takes the arguments of the Backend method
     strided_input: bool
     bind: Callable[..., Callable[[Tensor], Tensor] | None] | None
+    embedding: Kernel | None = None  # the backend's own, beside its `dequantize`
 
 
 def choose(
@@ -62,7 +63,9 @@ def choose(
             (kernel, run), backend = offer, entry.backend
             direct = implements(backend, "bind") and run == getattr(backend, kernel, None)
             explanation = Explanation(entry.name, kernel, declined)
-            return Choice(explanation, public(run), backend.strided_input, public(backend.bind) if direct else None)
+            rows_too = kernel == "dequantize" and implements(backend, "embedding") and not format.layout
+            extras = public(backend.bind) if direct else None, public(backend.embedding) if rows_too else None
+            return Choice(explanation, public(run), backend.strided_input, *extras)
         declined[entry.name] = offer
     why = "; ".join(f"{name} declined: {reason}" for name, reason in declined.items())
     fix = " (strict=True allows no fallback)" if selection.strict else ""

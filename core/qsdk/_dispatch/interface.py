@@ -40,7 +40,7 @@ class BackendInfo:
 class Call:
     """A call, without its data."""
 
-    kernel: str  # the Backend method: dequantize, gemv, matmul, matmul_backward, matmul_experts or prepare
+    kernel: str  # the Backend method: dequantize, embedding, gemv, matmul, and so on
     format: Format
     dtype: torch.dtype  # of the input and the result
     rows: int  # of the result; 0 for dequantize and prepare
@@ -78,6 +78,10 @@ class Backend:
 
     def dequantize(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
         """-> [N, K]"""
+        raise NotImplementedError
+
+    def embedding(self, indices: Tensor, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+        """int64 [M] -> [M, K]: those rows of `dequantize`, for a grouped weight. A bad index raises IndexError."""
         raise NotImplementedError
 
     def gemv(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:

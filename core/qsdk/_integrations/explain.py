@@ -85,7 +85,7 @@ def _add_decoder(result: ModelExplanation, name: str, decoder: Any) -> None:
 
     if (plan := plan_for(decoder, fusion)).refusal:
         result.not_fused[name] = plan.refusal
-    for index, step in enumerate(plan.steps):
+    for index, step in enumerate(plan.steps[:-1]):
         served = explain_step(step, plan.dtype)
         how = "composed from its products" if served.kernel == COMPOSED else "natively"
         place = f"{name}.layers.{index // 2}.{('self_attn', 'mlp')[index % 2]}".lstrip(".")

@@ -1,12 +1,12 @@
 """Notices any change to what was read from some modules. It is asked for each token, so its loops all run in C."""
 
-import itertools
 import operator
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
 
-from qsdk._compat.torch import TABLES, forward_hooks, own_tables, version_of
+from qsdk._compat.torch import TABLES, forward_hooks, hooks_ever_added, own_tables, version_of
 
 _layout = operator.attrgetter("dtype", "nbytes")
 
@@ -52,14 +52,25 @@ class Watch:
     def _state(self) -> list[Any]:
         return [
             *map(type, self._modules), *(kind.forward for kind in self._classes), *map(len, self._sized),
-            *itertools.chain.from_iterable(filter(None, itertools.chain.from_iterable(map(forward_hooks, self._attributes)))),
             *map(Tensor.data_ptr, self._tensors), *map(version_of, self._frozen),
             *map(_layout, self._floats), *map(Tensor.is_contiguous, self._floats),
         ]  # fmt: skip
 
-    def start(self) -> None:
-        self._seen = self._state()
+    def _hooks(self) -> list[int]:
+        return [key for table in filter(None, chain.from_iterable(map(forward_hooks, self._attributes))) for key in table]
+
+    def start(self, idle_hooks: bool) -> None:
+        """With `idle_hooks`, those that the modules have now do nothing, so it is no change if one goes."""
+        self._hook_count, self._idle_hooks = hooks_ever_added(), idle_hooks
+        self._seen, self._hooks_seen = self._state(), self._hooks()
+
+    def has_no_new_hooks(self) -> bool:
+        """On any module at all, since the last look."""
+        return self._idle_hooks and self._hook_count == hooks_ever_added()
 
     def is_unchanged(self) -> bool:
-        tables, keys, values = self._entries
+        count, (tables, keys, values) = hooks_ever_added(), self._entries
+        if not self.has_no_new_hooks() and self._hooks() != self._hooks_seen:
+            return False
+        self._hook_count = count
         return all(map(operator.is_, map(dict.get, tables, keys), values)) and self._state() == self._seen

@@ -14,6 +14,9 @@ from qsdk._spec.steps import Attention, FeedForward, Gate, Network, Norm, Past, 
 def run(steps: Sequence[Step], x: Tensor, pasts: Sequence[Past], visible: Tensor | None) -> Tensor:
     remaining = iter(pasts)
     for step in steps:
+        if isinstance(step, Norm):
+            x = _norm(x, step)
+            continue
         h = _norm(x, step.norm)
         update = _attend(h, step, next(remaining), visible) if isinstance(step, Attention) else _feed_forward(h, step)
         x = x + _norm(update, step.post_norm)

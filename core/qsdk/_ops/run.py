@@ -40,6 +40,9 @@ def embedding(operator: Operator, indices: Tensor, weight: QuantizedWeight, dtyp
     n, flat, shape = weight.format.shape[0], indices.reshape(-1), operator.shape(indices, weight, dtype)
     if not len(flat):
         return indices.new_empty(shape, dtype=dtype)
+    if own := kernel_for(operator.inner, weight, dtype, 0).embedding:  # type: ignore[arg-type]
+        with contextlib.suppress(IndexError):  # the check below names the index
+            return unsafe_view(own(flat.long().contiguous(), weight, dtype), shape)
     outside = (flat < 0) | (flat >= n)
     if not flat.is_cpu:  # reading the answer would stall the device, so its own bounds check is made to fire
         flat = flat.masked_fill(outside, n + TILE)

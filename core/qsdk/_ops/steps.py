@@ -13,14 +13,15 @@ from qsdk._dispatch.registry import registry
 from qsdk._dispatch.selection import current
 from qsdk._errors import public
 from qsdk._ops import composed_steps, usual_operator
-from qsdk._spec.steps import Attention, Past, Step, Steps
+from qsdk._spec.steps import Attention, Norm, Past, Step, Steps
 
 NATIVE = "bind_steps"
 
 
-def explain_step(step: Step, dtype: torch.dtype) -> Explanation:
-    """A backend is asked only if it would serve every one of the step's packed weights."""
-    weights = [p.weight for p in step.projections() if not isinstance(p.weight, Tensor)]
+def explain_step(step: Step, dtype: torch.dtype, before: Step | None = None) -> Explanation:
+    """A backend is asked only if it would serve all of the step's packed weights, or for a norm those `before` it."""
+    owner = before if before and isinstance(step, Norm) else step
+    weights = [p.weight for p in owner.projections() if not isinstance(p.weight, Tensor)]
     choices = (choose(usual_operator(w.format), w.format, dtype, 1, w.device, current()) for w in weights)
     names = sorted({choice.explanation.backend for choice in choices})
     if len(names) != 1:
@@ -34,11 +35,12 @@ def bind_steps(steps: Sequence[Step], dtype: torch.dtype) -> Steps:
     """The result keeps the steps, and so their memory, alive."""
     runs: list[tuple[Steps, slice, list[Step]]] = []
 
-    def server(step: Step) -> str | None:
-        return explanation.backend if (explanation := explain_step(step, dtype)).kernel == NATIVE else None
+    def server(index: int) -> str | None:
+        explanation = explain_step(steps[index], dtype, steps[index - 1])
+        return explanation.backend if explanation.kernel == NATIVE else None
 
-    for name, group in itertools.groupby(steps, server):
-        own, first = list(group), runs[-1][1].stop if runs else 0
+    for name, group in itertools.groupby(range(len(steps)), server):
+        own, first = [steps[index] for index in group], runs[-1][1].stop if runs else 0
         run = (
             registry().find(name).backend.bind_steps(own, dtype) if name else functools.partial(composed_steps.run, own)
         )

@@ -1,4 +1,4 @@
-"""The fused steps of a decoder. Each adds to x, [batch, tokens, width]; `_ops/composed_steps.py` has their meaning."""
+"""The fused steps of a decoder. They work on x, [batch, tokens, width], and `_ops/composed_steps.py` has their meaning."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +17,9 @@ class Norm:
     weight: Tensor
     epsilon: float
     offset: float = 0.0
+
+    def projections(self) -> Iterator["Projection"]:
+        return iter(())
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,7 @@ class Past(NamedTuple):
     sin: Tensor
 
 
-Step = Attention | FeedForward
+Step = Attention | FeedForward | Norm  # the first two add to x, and the last replaces it
 # Takes x, a Past for each attention step, and which keys are no padding: None, or contiguous bool [batch, any length]
 # whose last column is the last token's.
 Steps = Callable[[Tensor, Sequence[Past], Tensor | None], Tensor]

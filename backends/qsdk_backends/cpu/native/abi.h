@@ -11,8 +11,8 @@ constexpr int ABI_VERSION = 3;
 constexpr int TILE = 64;
 
 enum Type : int64_t { FLOAT32, BFLOAT16, FLOAT16, E8M0 };
-enum Operation : int64_t { DEQUANTIZE, PRODUCT, BACKWARD, EXPERTS, STEPS };
-enum Status : int { OK, OUT_OF_MEMORY, BAD_PERMUTATION, NULL_TENSOR, BAD_EXPERT, UNSUITED /* try another kernel */ };
+enum Operation : int64_t { DEQUANTIZE, PRODUCT, BACKWARD, EXPERTS, STEPS, ROWS };
+enum Status : int { OK, OUT_OF_MEMORY, BAD_PERMUTATION, NULL_TENSOR, BAD_EXPERT, BAD_ROW, UNSUITED /* try another kernel */ };
 
 struct Call {
   // Fixed for a format.
@@ -70,6 +70,7 @@ struct Network {
   Gate gate;
 };
 
+// With no heads and no network, it only puts x through `norm`.
 struct Step {
   Norm norm, post_norm;
   Network main;
@@ -112,8 +113,15 @@ enum CodebookPart { INDICES, CENTROIDS, RESIDUALS, OUTLIER_INDICES, OUTLIER_CENT
 Status run_products(const Call* calls, int count);
 Status run_experts(const Call& call, const Stack& stack);
 
-// Runs body(context) on this thread, and on up to `threads` - 1 of torch's at the same time.
-void run_on_threads(int64_t threads, void (*body)(void*), void* context);
+// Runs body(context, 0) on this thread, and at the same time on some of torch's with other ranks, which may pass `threads`.
+using Body = void(void* context, int64_t rank);
+void run_on_threads(int64_t threads, Body* body, void* context);
+// Within a pass: which weights are due after the next product.
+struct Due {
+  const Projection* projections;
+  int count;
+};
+void expect(Due due);
 
 // Each instruction set's two entry points are NAME_kernels and NAME_steps.
 using Kernels = Status(const Call* calls, int count);

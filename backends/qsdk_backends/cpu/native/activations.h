@@ -49,12 +49,7 @@ class Activations {
   // Finishes one row's sums for the 64 results from `first` on, and writes those that exist.
   void write(int64_t row, int64_t first, float* sums) const {
     const int count = min(TILE, (call.operation == BACKWARD ? call.k : call.n) - first);
-    alignas(64) float bias[TILE];
-    if (call.bias) read_values(call.type, call.bias, first, count, bias);
-    for (int i = 0; i < count; i += LANES) {
-      const Floats value = load<Floats>(sums + i) * folding.unit * gain(row);
-      store(sums + i, call.bias ? value + load<Floats>(bias + i) : value);
-    }
+    finish_sums(call, first, folding.unit, gain(row), sums);
     if (call.operation == BACKWARD) write_columns(call, first_row + row, first, count, sums);
     else write_values(call.type, call.out, (first_row + row) * call.n + first, count, sums);
   }
@@ -90,13 +85,8 @@ class Activations {
   }
 
   void fill_row(int64_t row, float* values) const {
-    const int64_t used = round_up(depth, 32), padded = chunks * CHUNK;
-    memset(values + used - 32, 0, 32 * sizeof(float));
-    auto* permutation = call.operation == BACKWARD ? nullptr : (const int32_t*)call.tensors[PERMUTATION];
-    read_values(call.type, call.x, (first_row + row) * depth, depth, permutation ? values + padded : values);
-    if (permutation)
-      for (int64_t j = 0; j < depth; j++) values[j] = values[padded + permutation[j]];
-
+    const int64_t used = round_up(depth, 32);
+    read_stored_columns(call, first_row + row, values, values + chunks * CHUNK);
     const bool hopeless = !normalize<Math::INPUT>(values, used, gain(row));
     uint32_t left = 0;
     for (int64_t chunk = 0; chunk < chunks; chunk++, values += CHUNK) {

@@ -11,6 +11,7 @@ enum class Input {
   PAIRS,    // exact: bfloat16, columns j and j + 4 of each eight in word j
   FIXED,    // exact: int16 in that order, times a power of two for the row; what does not fit is added apart
   ROUNDED,  // asked for by the caller: int8, with a scale for each 32 columns
+  DIGITS,   // fixed point of four bytes, likewise; see one_row.h
 };
 
 INLINE Words broadcast(const float* word) { return Words{} + load<uint32_t>(word); }
@@ -59,7 +60,11 @@ struct FixedMath {
   static constexpr Input INPUT = Input::FIXED;
   static constexpr int COLUMNS = 2;
   static INLINE Sum step(Words weights, const float* x, Sum sum) {
+#if defined(QSDK_AVX_VNNI)
+    return (Ints)_mm256_dpwssd_epi32((__m256i)sum, (__m256i)weights, (__m256i)broadcast(x));
+#else
     return pinned(sum + (Ints)_mm256_madd_epi16((__m256i)weights, (__m256i)broadcast(x)));
+#endif
   }
   static INLINE Floats finish(Sum sum) { return to_floats(sum); }
 };
@@ -82,14 +87,16 @@ struct ByteMath {
   using Sum = Ints;
   static constexpr Input INPUT = Input::ROUNDED;
   static constexpr int COLUMNS = 4;
-#if defined(QSDK_AVX512_BF16) || defined(QSDK_NEON_I8MM)
+#if defined(QSDK_AVX512_VNNI) || defined(QSDK_AVX_VNNI) || defined(QSDK_NEON_I8MM)
   static constexpr int TOP = 255;
 #else
   static constexpr int TOP = 127;  // above that, x86's pairs of products saturate, and sdot sees a sign
 #endif
   static INLINE Sum step(Words weights, const float* x, Sum sum) {
-#if defined(QSDK_AVX512_BF16)
+#if defined(QSDK_AVX512_VNNI)
     return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)broadcast(x));
+#elif defined(QSDK_AVX_VNNI)
+    return (Ints)_mm256_dpbusd_epi32((__m256i)sum, (__m256i)weights, (__m256i)broadcast(x));
 #elif defined(QSDK_NEON_I8MM)
     return vusdotq_s32(sum, vreinterpretq_u8_u32(weights), vreinterpretq_s8_u32(broadcast(x)));
 #elif defined(QSDK_NEON)
@@ -102,7 +109,14 @@ struct ByteMath {
   static INLINE uint32_t first_word(int sum) { return sum; }
 };
 
-#if defined(QSDK_AVX512_BF16) || defined(QSDK_NEON)
+// Weights up to 255, where ByteMath takes only half of that.
+struct SplitByteMath : ByteMath {
+  static INLINE Sum step(Words weights, const float* x, Sum sum) {
+    return ByteMath::step(weights & 0x0f0f0f0f, x, sum) + ByteMath::step(weights >> 4 & 0x0f0f0f0f, x, Sum{}) * 16;
+  }
+};
+
+#if defined(QSDK_AVX512_VNNI) || defined(QSDK_AVX_VNNI) || defined(QSDK_NEON)
 using NibbleMath = ByteMath;
 #else
 // With weights up to 15, the sum of 32 columns fits two int16 exactly, which saves widening at each step.

@@ -223,6 +223,20 @@ struct NibbleCodec {
     return LOOK_UP ? look_up_bytes(table, codes) : codes;
   }
 };
+
+// Bytes for codes of the other widths below 8. Two halves move apart, and then two quarters in each.
+template <int BITS>
+struct SpreadCodec {
+  using Math = ByteMath;
+  static constexpr int STEP = 4, STEP_BITS = 4 * BITS;
+
+  INLINE Words fetch(const uint32_t* codes, uint64_t step) const { return window<STEP_BITS>(codes, step * STEP_BITS); }
+  INLINE Words lanes(Words four, int) const {
+    constexpr uint32_t FIELDS = ((1 << BITS) - 1) * 0x10001;
+    const Words halves = (four & 0xffff) | (four << (16 - 2 * BITS) & 0xffff0000);
+    return (halves & FIELDS) | (halves << (8 - BITS) & FIELDS << 8);
+  }
+};
 #endif
 
 // Lanes that are already decoded, [step][64]. So are 8-bit codes, for ByteMath.

@@ -33,7 +33,7 @@ class Routed {
     // Small experts with a few rows each go whole to a thread, which saves waking the others for every one.
     const bool small = call.n * call.k <= 1 << 22 && call.rows <= 4 * busy;
     shared_out = small && busy >= 4 * call.threads;
-    run_on_threads(shared_out ? call.threads : 1, [](void* self) { ((Routed*)self)->work(); }, this);
+    run_on_threads(shared_out ? call.threads : 1, [](void* self, int64_t) { ((Routed*)self)->work(); }, this);
     return Status(failure);
   }
 

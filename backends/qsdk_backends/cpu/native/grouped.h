@@ -39,6 +39,17 @@ struct Grouped {
     }
   }
 
+  // A weight is its level times `scale`, plus `shift`. That is written only if the weight has zeros or offsets.
+  INLINE void read_terms(int64_t tile, int64_t group, float* scale, float* shift) const {
+    alignas(64) float zero[TILE];
+    read_group(tile, group, scale, zero, shift);
+    if (has_zeros)
+      UNROLLED_FOR (int i = 0; i < TILE; i += LANES) {
+        const Floats offset = has_offsets ? load<Floats>(shift + i) : Floats{};
+        store(shift + i, multiply_add(-load<Floats>(zero + i), load<Floats>(scale + i), offset));
+      }
+  }
+
  private:
   static constexpr int AHEAD = 16;  // groups
 

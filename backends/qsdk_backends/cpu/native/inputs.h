@@ -33,19 +33,42 @@ inline float power_of_two(int exponent) {
   return load<float>(&bits);
 }
 
+// One row of x in the weight's order of columns, with zeros up to a multiple of 32. `spare` has room for as many.
+inline void read_stored_columns(const Call& call, int64_t row, float* values, float* spare) {
+  const int64_t depth = call.operation == BACKWARD ? call.n : call.k;
+  memset(values + round_up(depth, 32) - 32, 0, 32 * sizeof(float));
+  auto* permutation = call.operation == BACKWARD ? nullptr : (const int32_t*)call.tensors[PERMUTATION];
+  read_values(call.type, call.x, row * depth, depth, permutation ? spare : values);
+  if (permutation)
+    for (int64_t j = 0; j < depth; j++) values[j] = spare[permutation[j]];
+}
+
+// Undoes the scalings of one row's sums for the 64 results from `first` on, and adds the bias.
+INLINE void finish_sums(const Call& call, int64_t first, float unit, float gain, float* sums) {
+  const int count = min(TILE, (call.operation == BACKWARD ? call.k : call.n) - first);
+  alignas(64) float bias[TILE];
+  if (call.bias) read_values(call.type, call.bias, first, count, bias);
+  for (int i = 0; i < count; i += LANES) {
+    const Floats value = load<Floats>(sums + i) * unit * gain;
+    store(sums + i, call.bias ? value + load<Floats>(bias + i) : value);
+  }
+}
+
 // Divides the row by a power of two, which loses nothing. False if no power suits it.
 template <Input INPUT>
 bool normalize(float* values, int64_t count, float& gain) {
-  constexpr bool FIXED = INPUT == Input::FIXED, ROUNDED = INPUT == Input::ROUNDED;
+  constexpr bool FIXED = INPUT == Input::FIXED, ROUNDED = INPUT == Input::ROUNDED, DIGITS = INPUT == Input::DIGITS;
   Ints top = {}, exponents = {}, nonzero = {};
   for (int64_t j = 0; j < count; j += LANES) {
     const Ints size = load<Ints>(values + j) & 0x7fffffff;
     top = (Ints)select(size > top, (Words)size, (Words)top);
-    if (FIXED && j < 1 << 20) exponents += size >> 23, nonzero -= size != 0;
+    if ((FIXED || DIGITS) && j < 1 << 20) exponents += size >> 23, nonzero -= size != 0;
   }
   int64_t peak = 0, total = 0, counted = 0;
   for (int lane = 0; lane < LANES; lane++)
     peak = max(peak, top[lane]), total += exponents[lane], counted += nonzero[lane];
+  // Beside a vast input, the others would keep fewer bits than a float32 sum gives them where its weight is zero.
+  if (DIGITS && (peak >= 0x7f800000 || (peak >> 23) * counted > total + 14 * counted)) return false;
   if ((FIXED || ROUNDED) && (ROUNDED ? peak >= 0x7f800000 : peak > 0x7f800000)) {
     gain = __builtin_nanf("");  // integers cannot carry it, so the way out does
     memset(values, 0, count * sizeof(float));
@@ -53,13 +76,13 @@ bool normalize(float* values, int64_t count, float& gain) {
   }
   // A float sum that is not yet scaled could overflow where the result does not, so a huge row is scaled down.
   int shift = peak >> 23 > 127 + 96 ? 32 : 0;
-  if (ROUNDED && peak && peak >> 23 < 127 - 64) shift = -64;  // or 127 / peak would overflow
+  if ((ROUNDED || DIGITS) && peak && peak >> 23 < 127 - 64) shift = -64;  // or 127 / peak would overflow
   // int16 holds any bfloat16 within eight binades. They end some four above the typical input's, or at the peak.
   if (FIXED) shift = counted ? max(-126, min(peak >> 23, (4 * total + 15 * counted) / (4 * counted)) - 127 - 14) : 0;
   gain = power_of_two(shift);
   if (shift)
     for (int64_t j = 0; j < count; j += LANES) store(values + j, load<Floats>(values + j) * power_of_two(-shift));
-  return (peak >> 23) - 127 - shift < 48;
+  return DIGITS || (peak >> 23) - 127 - shift < 48;
 }
 
 inline float sum_of(const float* values, int count) {
@@ -94,27 +117,47 @@ inline void pair_up(const float* values, int count, float* to) {
     store(to + j / 2, load<Quad>(values + j) >> 16 | (load<Quad>(values + j + 4) & 0xffff0000));
 }
 
+INLINE float peak_of_block(const float* values) {
+  int32_t size = 0;
+  ROLLED_FOR (int j = 0; j < ROUNDED_BLOCK; j++) {
+    const int32_t own = load<int32_t>(values + j) & 0x7fffffff;
+    size = own > size ? own : size;
+  }
+  return load<float>(&size);
+}
+
+INLINE int sum_of_16(const int8_t* bytes) {
+#if defined(QSDK_AVX2) || defined(QSDK_AVX512)
+  const __m128i halves = _mm_sad_epu8(load<__m128i>(bytes) ^ _mm_set1_epi8(-128), __m128i{});
+  return halves[0] + halves[1] - 16 * 128;
+#else
+  int sum = 0;
+  for (int j = 0; j < 16; j++) sum += bytes[j];
+  return sum;
+#endif
+}
+
+// A block's bytes. With `nibbles`, of each eight the even ones come first.
+INLINE void copy_in_order(const int8_t* bytes, bool nibbles, float* words) {
+  typedef int8_t Sixteen __attribute__((vector_size(16)));
+  UNROLLED_FOR (int j = 0; j < ROUNDED_BLOCK; j += 16) {
+    const Sixteen b = load<Sixteen>(bytes + j);
+    const Sixteen moved = {b[0], b[2], b[4], b[6], b[1], b[3], b[5], b[7], b[8], b[10], b[12], b[14], b[9], b[11], b[13], b[15]};
+    store(words + j / 4, nibbles ? moved : b);
+  }
+}
+
 template <class Math>
 void round_to_bytes(const float* values, int count, const Folding& folding, float* words, SpanInput* inputs) {
   for (int first = 0; first < count; first += ROUNDED_BLOCK) {
-    int32_t size = 0, whole[ROUNDED_BLOCK];
-    for (int j = 0; j < ROUNDED_BLOCK; j++) size = max(size, load<int32_t>(values + first + j) & 0x7fffffff);
-    const float peak = load<float>(&size), inverse = peak > 0x1p-120f ? 127 / peak : 0;
-    for (int j = 0; j < ROUNDED_BLOCK; j += LANES)  // adding and taking away 1.5 * 2 ** 23 rounds to nearest
-      store(whole + j,
-            __builtin_convertvector(load<Floats>(values + first + j) * inverse + 0x1.8p23f - 0x1.8p23f, Ints));
+    const float peak = peak_of_block(values + first), inverse = peak > 0x1p-120f ? 127 / peak : 0, step = peak / 127;
     int8_t bytes[ROUNDED_BLOCK];
-    if (folding.nibbles) {
-      UNROLLED_FOR (int j = 0; j < ROUNDED_BLOCK; j += 8)
-        UNROLLED_FOR (int i = 0; i < 8; i++) bytes[j + i] = whole[j + i % 4 * 2 + i / 4];
-    } else {
-      for (int j = 0; j < ROUNDED_BLOCK; j++) bytes[j] = whole[j];
-    }
-    memcpy(words + first / 4, bytes, sizeof bytes);
+    UNROLLED_FOR (int j = 0; j < ROUNDED_BLOCK; j += LANES)
+      store_low_bytes(bytes + j, nearest_integers(load<Floats>(values + first + j) * inverse));
+    copy_in_order(bytes, folding.nibbles, words + first / 4);
     for (int j = 0; j < ROUNDED_BLOCK; j += folding.span) {
-      int sum = 0;
-      for (int i = 0; i < folding.span; i++) sum += whole[j + i];
-      *inputs++ = {sum * (peak / 127) / folding.unit, peak / 127, Math::first_word(-folding.byte_centre * sum)};
+      const int sum = sum_of_16(bytes + j) + (folding.span == 32 ? sum_of_16(bytes + 16) : 0);
+      *inputs++ = {sum * step / folding.unit, step, Math::first_word(-folding.byte_centre * sum)};
     }
   }
 }

@@ -1,5 +1,6 @@
 // Picks the kernel for a call. Compiled once for each instruction set, with QSDK_KERNELS naming its entry point.
 #include "codebook.h"
+#include "one_row.h"
 #include "scale_after.h"
 #include "scale_first.h"
 
@@ -10,16 +11,22 @@ namespace {
 [[maybe_unused]] inline float nearest(float value) { return value + 0x1.8p23f - 0x1.8p23f; }
 
 #if defined(QSDK_BYTE_MATH)
-// With inputs rounded to int8, which the caller has asked for.
-Status with_bytes(const Grouped& weight) {
+// Calls body(codec, folding) with the codec that yields the weight's levels as bytes. Only with `may_round` has a table one.
+template <class Body>
+Status with_byte_codec(const Grouped& weight, bool may_round, const Body& body) {
   Folding folding;
   folding.span = ROUNDED_BLOCK;
   folding.byte_centre = weight.centre;
-  if constexpr (ByteMath::TOP == 255)
-    if (weight.call.bits == 8) return scale_after(weight, PlainCodec<ByteMath>{}, folding);
-  if (weight.call.bits != 4) return UNSUITED;
-  folding.nibbles = true;
-  if (!weight.table) return scale_after(weight, NibbleCodec<NibbleMath, false>{}, folding);
+  folding.nibbles = weight.call.bits == 4;
+  if (!weight.table)
+    return with_constant<2, 8>(weight.call.bits, [&](auto bits) {
+      constexpr int BITS = decltype(bits)::value;
+      if constexpr (BITS == 4) return body(NibbleCodec<NibbleMath, false>{}, folding);
+      else if constexpr (BITS < 8) return body(SpreadCodec<BITS>{}, folding);
+      else if constexpr (ByteMath::TOP == 255) return body(PlainCodec<ByteMath>{}, folding);
+      else return body(PlainCodec<SplitByteMath>{}, folding);
+    });
+  if (!may_round) return UNSUITED;
 
   // The table goes onto a grid of bytes that holds 0.
   const Levels levels(weight);
@@ -33,7 +40,23 @@ Status with_bytes(const Grouped& weight) {
   folding.byte_centre = -nearest(low / folding.unit);
   const Words table =
       byte_table([&](int code) { return int(nearest(levels.value[code] / folding.unit)) + folding.byte_centre; });
-  return scale_after(weight, NibbleCodec<ByteMath, true>{table}, folding);
+  return body(NibbleCodec<ByteMath, true>{table}, folding);
+}
+
+// Whether `one_row` takes these two in one job.
+bool alike(const Call& a, const Call& b) {
+  const auto *table = a.tensors[TABLE], *other = b.tensors[TABLE];
+  return !b.codebooks && a.bits == b.bits && a.group_size == b.group_size && a.int8_inputs == b.int8_inputs &&
+         !a.tensors[PERMUTATION] && !b.tensors[PERMUTATION] &&
+         (table && other ? !memcmp(table, other, sizeof(float) << a.bits) : table == other);
+}
+
+Status row_by_bytes(const Call* calls, int count) {
+  const Grouped weight(*calls);
+  if (weight.span < 16) return UNSUITED;
+  return with_byte_codec(weight, calls->int8_inputs, [&](const auto& codec, const Folding& folding) {
+    return calls->int8_inputs ? one_row<1>(calls, count, codec, folding) : one_row<4>(calls, count, codec, folding);
+  });
 }
 #endif
 
@@ -67,8 +90,9 @@ Status product(const Grouped& weight) {
   if (weight.span < 16) return scale_first(call, weight);
   const bool bfloat16 = call.type == BFLOAT16;
 #if defined(QSDK_BYTE_MATH)
+  auto by_bytes = [&](const auto& codec, const Folding& folding) { return scale_after(weight, codec, folding); };
   if (call.int8_inputs)
-    if (const Status status = with_bytes(weight); status != UNSUITED) return status;
+    if (const Status status = with_byte_codec(weight, true, by_bytes); status != UNSUITED) return status;
 #endif
 #if defined(QSDK_AVX2)
   if (bfloat16)
@@ -91,14 +115,23 @@ Status one_call(const Call& call) {
   }
   const Grouped weight(call);
   if (call.operation == DEQUANTIZE) return dequantize(call, weight);
+  if (call.operation == ROWS) return decode_rows(weight);
   return call.operation == PRODUCT ? product(weight) : scale_first(call, weight);
 }
 
 }  // namespace
 
 Status QSDK_KERNELS(const Call* calls, int count) {
-  for (int i = 0; i < count; i++)
-    if (const Status status = one_call(calls[i])) return status;
+  for (int done = 0, taken; done < count; done += taken) {
+    const Call& call = calls[done];
+    Status status = UNSUITED;
+#if defined(QSDK_BYTE_MATH)
+    for (taken = 1; done + taken < count && alike(call, calls[done + taken]);) taken++;
+    if (call.operation == PRODUCT && call.rows == 1 && !call.codebooks) status = row_by_bytes(&call, taken);
+#endif
+    if (status == UNSUITED) status = one_call(call), taken = 1;
+    if (status) return status;
+  }
   return OK;
 }
 

@@ -107,11 +107,11 @@ Status run_steps(const Pass& pass) {
     const Pass& pass;
     Status status;
   } task = {pass, OK};
-  auto lead = [](void* context) {
+  auto lead = [](void* context, int64_t) {
     Task& task = *(Task*)context;
     task.status = isas.list[task.pass.call.isa].steps(task.pass);
   };
-  pass.call.threads > 1 ? Team::gather(pass.call.threads, lead, &task) : lead(&task);
+  pass.call.threads > 1 ? Team::gather(pass.call.threads, lead, &task) : lead(&task, 0);
   return task.status;
 }
 
@@ -134,8 +134,12 @@ Status run_experts(const Call& call, const Stack& stack) {
 }
 
 void run_on_threads(int64_t threads, Body* body, void* context) {
-  if (threads == 1) return body(context);
+  if (threads == 1) return body(context, 0);
   Team::led ? Team::led->share(body, context) : on_torchs_threads(threads, body, context);
+}
+
+void expect(Due due) {
+  if (Team::led) Team::led->upcoming = due;
 }
 
 EXPORT int qsdk_abi_version() { return ABI_VERSION; }

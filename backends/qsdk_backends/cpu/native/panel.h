@@ -87,6 +87,33 @@ inline void write_columns(const Call& call, int64_t row, int64_t first, int coun
   }
 }
 
+// An embedding: x holds int64 indices.
+inline Status decode_rows(const Grouped& weight) {
+  const Call& call = weight.call;
+  auto index = [&](int64_t row) { return load<int64_t>((const int64_t*)call.x + row); };
+  for (int64_t row = 0; row < call.rows; row++)
+    if (uint64_t(index(row)) >= uint64_t(call.n)) return BAD_ROW;
+  return for_each_item(threads_for(call, 8 * call.rows * call.k), call.rows, CHUNK, [&](int64_t row, float* values) {
+    const int64_t tile = index(row) / TILE, lane = index(row) % TILE, bits = call.bits;
+    const uint32_t* codes = weight.codes(tile) + lane;
+    Group group;
+    group.zero[lane] = 0, group.offset[lane] = -0.f;
+    for (int64_t first = 0, next = 0; first < call.k; first += CHUNK) {
+      const int count = min(CHUNK, call.k - first);
+      for (int64_t column = first; column < first + count; column++) {
+        if (column == next * call.group_size) weight.read_group(tile, next++, group.scale, group.zero, group.offset);
+        const uint64_t word = column * bits / 32, shift = column * bits % 32;
+        uint32_t code = load<uint32_t>(codes + word * TILE) >> shift;
+        if (shift + bits > 32) code |= load<uint32_t>(codes + (word + 1) * TILE) << (32 - shift);
+        code &= (1 << bits) - 1;
+        const float level = weight.table ? load<float>(weight.table + code) : int(code) - weight.centre;
+        values[column - first] = (level - group.zero[lane]) * group.scale[lane] + group.offset[lane];
+      }
+      write_columns(call, row, first, count, values);
+    }
+  });
+}
+
 template <class Weight>
 Status dequantize(const Call& call, const Weight& weight) {
   const int64_t threads = threads_for(call, 4 * call.n * call.k);

@@ -148,15 +148,9 @@ INLINE void add_rows(const Codec& codec, const uint32_t* codes, const Chunk<type
 inline void read_factors(const Grouped& weight, int64_t tile, int64_t first, int columns, int span, ChunkFactors& to) {
   const Call& call = weight.call;
   int64_t group = uint32_t(first) / uint32_t(call.group_size);
-  alignas(64) float zero[TILE];
   for (int s = 0; s * span < columns; s++) {
     group += first + s * span < call.k && first + s * span == (group + 1) * call.group_size;
-    weight.read_group(tile, group, to.scale[s], zero, to.shift[s]);
-    if (weight.has_zeros)
-      UNROLLED_FOR (int i = 0; i < TILE; i += LANES) {
-        const Floats offset = weight.has_offsets ? load<Floats>(to.shift[s] + i) : Floats{};
-        store(to.shift[s] + i, multiply_add(-load<Floats>(zero + i), load<Floats>(to.scale[s] + i), offset));
-      }
+    weight.read_terms(tile, group, to.scale[s], to.shift[s]);
   }
 }
 

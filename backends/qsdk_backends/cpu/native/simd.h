@@ -6,8 +6,14 @@
 #include "abi.h"
 
 // Each instruction set includes the ones before it.
-#if defined(QSDK_AVX512_BF16)  // and VNNI
+#if defined(QSDK_AVX512_BF16)
+#define QSDK_AVX512_VNNI
+#endif
+#if defined(QSDK_AVX512_VNNI)
 #define QSDK_AVX512
+#endif
+#if defined(QSDK_AVX_VNNI)
+#define QSDK_AVX2
 #endif
 #if defined(QSDK_NEON_BF16)
 #define QSDK_NEON_I8MM
@@ -74,6 +80,11 @@ INLINE void store(void* to, V value) {
 // A prefetch past the end of a buffer does no harm, but a pointer there would.
 INLINE void prefetch(const void* base, int64_t bytes) { __builtin_prefetch((const void*)((uintptr_t)base + bytes)); }
 
+// Only as far as the second cache, which can wait for more lines at once.
+INLINE void prefetch_far(const void* base, int64_t bytes) {
+  __builtin_prefetch((const void*)((uintptr_t)base + bytes), 0, 2);
+}
+
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
 INLINE Words select(Ints mask, Words yes, Words no) { return ((Words)mask & yes) | (~(Words)mask & no); }
@@ -87,6 +98,30 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
   return vfmaq_f32(sum, a, b);
 #else
   return a * b + sum;
+#endif
+}
+
+// Ties go to even.
+INLINE Ints nearest_integers(Floats value) {
+#if defined(QSDK_AVX512)
+  return (Ints)_mm512_cvtps_epi32(value);
+#elif defined(QSDK_AVX2)
+  return (Ints)_mm256_cvtps_epi32(value);
+#elif defined(QSDK_NEON)
+  return vcvtnq_s32_f32(value);
+#else
+  for (int lane = 0; lane < LANES; lane++) value[lane] = __builtin_rintf(value[lane]);
+  return __builtin_convertvector(value, Ints);
+#endif
+}
+
+INLINE void store_low_bytes(int8_t* to, Ints value) {
+#if defined(QSDK_AVX2)
+  const __m256i lows = _mm256_shuffle_epi8((__m256i)value, _mm256_set1_epi32(0x0c080400));
+  store(to, _mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(lows), _mm256_extracti128_si256(lows, 1))));
+#else
+  typedef int8_t Bytes __attribute__((vector_size(LANES)));
+  store(to, __builtin_convertvector(value, Bytes));
 #endif
 }
 

@@ -49,7 +49,8 @@ class Runner {
       for (int64_t first = 0, size = ceil_div(pass.call.rows, batches); first < pass.call.rows; first += size) {
         x = (char*)pass.call.out + first * width * bytes, rows = min(size, pass.call.rows - first);
         arena.reset();
-        TRY(step->heads ? attend(*step, *past++) : feed_forward(*step));
+        next = step + 1 < pass.steps + pass.count ? Due{step[1].main.inputs, 3} : Due{};
+        TRY(step->heads ? attend(*step, *past++) : step->main.output.call.n ? feed_forward(*step) : normalized(step->norm, x));
       }
     }
     return OK;
@@ -62,6 +63,7 @@ class Runner {
   Arena arena;
   char* x = nullptr;  // the rows that the step adds to
   int64_t rows = 0;
+  Due next = {};  // the inputs of the step after this one
 
   // Calls body(index, a, b), with room for `length` floats in each of a and b.
   template <class Body>
@@ -90,7 +92,7 @@ class Runner {
   }
 
   // The projections that `from` feeds, one or several, as `parts` results of the given widths.
-  Status project(const Projection* projections, int parts, const int64_t* widths, const char* from, Rows* to,
+  Status project(const Projection* projections, int parts, const int64_t* widths, const char* from, Rows* to, Due then,
                  const int64_t* chosen = nullptr, int64_t top = 1, int64_t sharing = 1) {
     Call calls[3];
     int count = 0;
@@ -101,6 +103,7 @@ class Runner {
     }
     for (int part = 1; count == 1 && part < parts; part++) to[part] = {to[part - 1].data + widths[part - 1] * bytes, to[0].stride};
     if (arena.failed) return OUT_OF_MEMORY;
+    expect(rows == 1 ? then : Due{});
     if (!chosen) return run_products(calls, count);
     for (int i = 0; i < count; i++) {
       Stack stack = projections[i].stack;
@@ -116,7 +119,7 @@ class Runner {
     auto* queries = (float*)arena.take(rows * widths[0] * sizeof(float));
     Rows heads[3], update;
     TRY(normalized(step.norm, inputs));
-    TRY(project(step.main.inputs, 3, widths, inputs, heads));
+    TRY(project(step.main.inputs, 3, widths, inputs, heads, {&step.main.output, 1}));
     TRY(for_each(rows, widths[0] + 2 * widths[1], [&](int64_t row, float* spare, float* cos) {
       const int64_t sequence = row / pass.tokens, token = row % pass.tokens;
       const int64_t angles = sequence * past.angle_stride + token * past.rotated;
@@ -140,7 +143,7 @@ class Runner {
       }
     }));
     TRY(Attention(pass, step, past, queries, inputs).run());
-    TRY(project(&step.main.output, 1, &width, inputs, &update));
+    TRY(project(&step.main.output, 1, &width, inputs, &update, next));
     return add(step.post_norm, update.data);
   }
 
@@ -149,7 +152,7 @@ class Runner {
     const int64_t inner = network.output.call.k, widths[] = {inner, inner}, pieces = ceil_div(inner, PIECE);
     Rows halves[2];
     char* activated = arena.take(rows * top * inner * bytes);
-    TRY(project(network.inputs, 2, widths, from, halves, chosen, top, top));
+    TRY(project(network.inputs, 2, widths, from, halves, {&network.output, 1}, chosen, top, top));
     TRY(for_each(rows * top * pieces, 3 * PIECE, [&](int64_t item, float* gates, float* ups) {
       const int64_t row = item / pieces, first = item % pieces * PIECE, count = min(PIECE, inner - first);
       if (network.gate.interleaved) {
@@ -163,7 +166,7 @@ class Runner {
       apply_gate(network.gate, gates, ups, count);
       write_values(type, activated, row * inner + first, count, gates);
     }));
-    return project(&network.output, 1, &width, activated, &to, chosen, top);
+    return project(&network.output, 1, &width, activated, &to, next, chosen, top);
   }
 
   // A small dense product, rounded to the pass's type as a packed one's result is. `spare` has room for a row.

@@ -3,14 +3,13 @@
 #include <pthread.h>
 #include <time.h>
 
-#include "abi.h"
+#include "warming.h"
 
 namespace qsdk {
 namespace {
 
-using Body = void(void*);
 using TorchParallelFor = int32_t(int64_t, int64_t, int64_t, void (*)(int64_t, int64_t, void*), void*);
-using GompParallel = void(Body*, void*, unsigned, unsigned);
+using GompParallel = void(void (*)(void*), void*, unsigned, unsigned);
 TorchParallelFor* torch_parallel_for;
 GompParallel* gomp_parallel;
 
@@ -40,23 +39,24 @@ thread_local Account account;
 
 void on_torchs_threads(int64_t threads, Body* body, void* context) {
   const int64_t start = nanoseconds();
-  if (!(torch_parallel_for || gomp_parallel) || !account.pays(start)) return body(context);
+  if (!(torch_parallel_for || gomp_parallel) || !account.pays(start)) return body(context, 0);
   struct Task {
     Body* body;
     void* context;
     pthread_t caller;
-    int64_t worked;
+    int64_t worked, helpers;
     static void run(void* self) {
       Task& task = *(Task*)self;
-      if (!pthread_equal(pthread_self(), task.caller)) return task.body(task.context);
+      if (!pthread_equal(pthread_self(), task.caller))
+        return task.body(task.context, __atomic_add_fetch(&task.helpers, 1, __ATOMIC_RELAXED));
       const int64_t start = nanoseconds();
-      task.body(task.context);
+      task.body(task.context, 0);
       task.worked += nanoseconds() - start;
     }
-  } task = {body, context, pthread_self(), 0};
+  } task = {body, context, pthread_self(), 0, 0};
   if (!torch_parallel_for) gomp_parallel(Task::run, &task, unsigned(threads), 0);
   else if (torch_parallel_for(0, threads, 1, [](int64_t, int64_t, void* task) { Task::run(task); }, &task))
-    return body(context);
+    return body(context, 0);
   const int64_t end = nanoseconds();
   account.settle(threads, task.worked, end - start - task.worked, end);
 }
@@ -68,17 +68,19 @@ class Team {
   static inline thread_local Team* led = nullptr;
 
   static void gather(int64_t threads, Body* lead, void* context) {
-    Team team(lead, context);
-    on_torchs_threads(threads, [](void* team) { ((Team*)team)->join(); }, &team);
-    team.join();  // in case the loop gave this thread no turn
+    Team team(threads, lead, context);
+    on_torchs_threads(threads, [](void* team, int64_t rank) { ((Team*)team)->join(rank); }, &team);
   }
 
+  Due upcoming = {};  // what comes after the next job
+
   void share(Body* job, void* job_context) {
-    body = job, context = job_context;
+    body = job, context = job_context, after = upcoming;
     change(JOB + OPEN);
-    job(job_context);
+    job(job_context, 0);
+    leaders_warming.aim(upcoming, 0, threads);
     __atomic_fetch_sub(&state, OPEN, __ATOMIC_SEQ_CST);
-    wait([](uint64_t now) { return now % OPEN == 0; });
+    wait([](uint64_t now) { return now % OPEN == 0; }, leaders_warming);
   }
 
  private:
@@ -89,29 +91,34 @@ class Team {
   alignas(64) uint64_t state = 0;
   Body* body;
   void* context;
+  Due after = {};
   alignas(64) int sleepers = 0;
-  const pthread_t leader = pthread_self();
+  const int64_t threads;
   pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
   pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 
-  Team(Body* lead, void* context) : body(lead), context(context) {}
+  alignas(64) Warming leaders_warming;
 
-  void join() {
+  Team(int64_t threads, Body* lead, void* context) : body(lead), context(context), threads(threads) {}
+
+  void join(int64_t rank) {
     if (__atomic_load_n(&state, __ATOMIC_SEQ_CST) & ENDED) return;
-    if (!pthread_equal(pthread_self(), leader)) return help();
+    if (rank) return help(rank);
     led = this;
-    body(context);
+    body(context, 0);
     led = nullptr;
     change(ENDED);
   }
 
-  void help() {
+  void help(int64_t rank) {
+    Warming warming;
     for (uint64_t last = 0;;) {
-      uint64_t seen = wait([&](uint64_t now) { return now & ENDED || (now & OPEN && now / JOB != last); });
+      uint64_t seen = wait([&](uint64_t now) { return now & ENDED || (now & OPEN && now / JOB != last); }, warming);
       if (seen & ENDED) return;
       if (!__atomic_compare_exchange_n(&state, &seen, seen + 1, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) continue;
       last = seen / JOB;
-      body(context);
+      warming.aim(after, rank, threads);
+      body(context, rank);
       change(-1);
     }
   }
@@ -125,10 +132,11 @@ class Team {
   }
 
   template <class Done>
-  uint64_t wait(Done done) {
+  uint64_t wait(Done done, Warming& warming) {
     uint64_t now;
     auto look = [&] { return done(now = __atomic_load_n(&state, __ATOMIC_SEQ_CST)); };
     for (int64_t turns = 1, start = 0; !look(); turns++) {
+      if (warming.advance()) continue;
 #if defined(__x86_64__)
       __builtin_ia32_pause();
 #endif

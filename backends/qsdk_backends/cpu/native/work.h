@@ -9,7 +9,7 @@ namespace {
 
 class Scratch {
  public:
-  explicit Scratch(int64_t floats) : memory(malloc(floats * sizeof(float) + 64)) {}
+  explicit Scratch(int64_t floats) : memory(floats ? malloc(floats * sizeof(float) + 64) : nullptr) {}
   Scratch(const Scratch&) = delete;
   ~Scratch() { free(memory); }
   explicit operator bool() const { return memory; }
@@ -56,26 +56,27 @@ class alignas(64) Share {
 // No sum spans two items, so the result does not depend on who took what.
 template <class Body>
 Status for_each_item(int64_t threads, int64_t items, int64_t scratch_floats, const Body& body) {
-  constexpr int MOST_THREADS = 256;
+  constexpr int MOST_THREADS = 256, SMALL_SCRATCH = 8192;
   struct Job {
     const Body& body;
     int64_t threads, scratch_floats;
-    int arrived, workers;
+    int workers;
     Share* shares;
   };
   Share shares[MOST_THREADS];
-  Job job = {body, min(min(threads, items), MOST_THREADS), scratch_floats, 0, 0, shares};
+  Job job = {body, min(min(threads, items), MOST_THREADS), scratch_floats, 0, shares};
   for (int64_t i = 0; i < job.threads; i++) shares[i].set(items * i / job.threads, items * (i + 1) / job.threads);
 
-  auto work = [](void* context) {
+  auto work = [](void* context, int64_t own) {
     Job& job = *(Job*)context;
-    const int own = __atomic_fetch_add(&job.arrived, 1, __ATOMIC_RELAXED);
     if (own >= job.threads) return;
-    const Scratch scratch(job.scratch_floats);
+    alignas(64) float small[SMALL_SCRATCH];
+    const Scratch large(job.scratch_floats > SMALL_SCRATCH ? job.scratch_floats : 0);
+    float* scratch = job.scratch_floats > SMALL_SCRATCH ? large.data() : small;
     if (!scratch) return;
-    __atomic_store_n(&job.workers, 1, __ATOMIC_RELAXED);
+    if (!own) job.workers = 1;
     for (int64_t item, other = 1;;)
-      if (job.shares[own].take(item)) job.body(item, scratch.data());
+      if (job.shares[own].take(item)) job.body(item, scratch);
       else if (other == job.threads) break;
       else other += !job.shares[own].take_half_of(job.shares[(own + other) % job.threads]);
   };

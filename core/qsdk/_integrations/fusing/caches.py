@@ -1,77 +1,118 @@
 """Lengthens transformers' dynamic cache without copying it. Its keys and values become views with room behind them."""
 
+import operator
+import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from qsdk._integrations.fusing.recognizing import Unfusable
-from qsdk._spec.steps import Attention
 
-# An attribute of the newest view. Whoever takes it may write there, so two copies of a cache never write to one place.
-_ROOM = "room_behind"
 LEAST_ROOM = 128  # tokens
-
-Shape = tuple[int, int, int]  # key heads, head size and window
-
-
-def shapes_of(steps: Sequence[Attention]) -> list[Shape]:
-    return [(step.key_heads, step.head_size, step.window) for step in steps]
+_keys, _values = operator.attrgetter("keys"), operator.attrgetter("values")
 
 
-def layers_of(cache: Any, shapes: Sequence[Shape], seen: int) -> list[Any]:
-    if type(cache) is not DynamicCache or cache.offloading or "update" in vars(cache):
-        raise Unfusable(
-            f"the cache is a {type(cache).__name__}{' that offloads' * getattr(cache, 'offloading', False)}"
-        )
-    layers = cache.layers
-    if not layers and cache.layer_class_to_replicate is DynamicLayer:
-        layers += [DynamicLayer() for _ in shapes]
-    if len(layers) < len(shapes):
-        raise Unfusable("the cache has fewer layers than the model")
-    for layer, (_, _, window) in zip(layers, shapes, strict=False):
-        slides = type(layer) is DynamicSlidingWindowLayer and layer.sliding_window == window
-        if not (slides or type(layer) is DynamicLayer) or layer.get_seq_length() != seen:
-            raise Unfusable(
-                f"the cache has a {type(layer).__name__} that does not go with the model or its other layers"
-            )
-    return layers
+class Shape(NamedTuple):
+    heads: int
+    size: int
+    window: int
 
 
-def lengthened(layer: Any, shape: Shape, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Its keys and values, with a place for each token of x that holds nothing yet. With no layer, only those places."""
-    (batch, tokens, _), (heads, size, window) = x.shape, shape
-    keys, values = (layer.keys, layer.values) if layer is not None and layer.is_initialized else (x[:0], x[:0])
-    if length := keys.numel() and keys.shape[2]:
-        if not keys.shape == values.shape == (batch, heads, length, size) or not keys.dtype == values.dtype == x.dtype:
-            raise Unfusable(f"the cache holds {keys.dtype} {list(keys.shape)}, which does not go with the input")
-        room, partner = vars(keys).pop(_ROOM, (0, 0))
+Pairs = list[tuple[Tensor, Tensor]]  # keys and values, for each block
+
+
+class _Room:
+    """One tensor for all the layers of one shape. What a view of it has once shown is never written again."""
+
+    def __init__(self, layers: Sequence[Any], shape: Shape, x: Tensor) -> None:
+        (batch, tokens, _), self._layers, self._start = x.shape, layers, 0
+        old = [t for get in (_keys, _values) for t in map(get, layers) if t is not None and t.numel()]
+        self._end = old[0].shape[2] if old else 0
+        wanted = batch, shape.heads, self._end, shape.size
+        for tensor in (t for t in old if t.shape != wanted or t.dtype != x.dtype or len(old) < 2 * len(layers)):
+            raise Unfusable(f"the cache holds {tensor.dtype} {list(tensor.shape)}, which does not go with the input")
+        room = max(LEAST_ROOM, min(self._end + tokens, shape.window or 2**31) // 4)
+        self._all = x.new_empty(2 * len(layers), batch, shape.heads, self._end + tokens + room, shape.size)
+        for place, tensor in zip(self._all.narrow(3, 0, self._end), old, strict=False):
+            place.copy_(tensor)
+        self._shown: Sequence[Tensor] = ()
+
+    def takes(self, layers: Sequence[Any], x: Tensor) -> bool:
+        """Whether the layers still hold just what they were given, and the tokens of x fit behind that."""
+        whole, held = self._all, (*map(_keys, layers), *map(_values, layers))
+        same = layers == self._layers and len(held) == len(self._shown) and all(map(operator.is_, held, self._shown))
         # torch lets only inference mode write to what was made in it.
-        usable = partner == values.data_ptr() and keys.is_inference() == torch.is_inference_mode_enabled()
-        if room >= tokens and usable and keys.device == x.device:
-            wanted, strides = (batch, heads, length + tokens, size), keys.stride()
-            return _marked(keys.as_strided(wanted, strides), values.as_strided(wanted, strides), room - tokens)
-    room = 0 if layer is None else max(LEAST_ROOM, min(length + tokens, window or 2**31) // 4)
-    new = [x.new_empty(batch, heads, length + tokens + room, size)[:, :, : length + tokens] for _ in "kv"]
-    if length:
-        new[0][:, :, :length], new[1][:, :, :length] = keys, values
-    return _marked(new[0], new[1], room)
+        usable = whole.dtype == x.dtype and whole.is_inference() == torch.is_inference_mode_enabled()
+        return same and usable and whole.shape[1] == x.shape[0] and self._end + x.shape[1] <= whole.shape[3]
+
+    def lengthen(self, tokens: int) -> Pairs:
+        self._end += tokens
+        self._shown = self._all.narrow(3, self._start, self._end - self._start).unbind()
+        return list(zip(self._shown, self._shown[len(self._layers) :], strict=False))
+
+    def keep(self, tokens: int) -> None:
+        """Leaves the layers as their own `update` would."""
+        first = self._layers[0]
+        if first.is_sliding and not first.record_past and self._end - self._start >= first.sliding_window > 1:
+            self._start = self._end - first.sliding_window + 1
+            self.lengthen(0)
+        for layer, keys, values in zip(self._layers, self._shown, self._shown[len(self._layers) :], strict=False):
+            if not layer.is_initialized:
+                layer.lazy_initialization(keys, values)
+            layer.keys, layer.values = keys, values
+            if layer.is_sliding:
+                layer.cumulative_length += tokens
 
 
-def _marked(keys: Tensor, values: Tensor, room: int) -> tuple[Tensor, Tensor]:
-    vars(keys)[_ROOM] = room, values.data_ptr()
+# A copy of a cache has no rooms, so two never write to one place.
+_rooms: weakref.WeakKeyDictionary[Any, dict[Shape, _Room]] = weakref.WeakKeyDictionary()
+
+
+class Lengthening:
+    """Places for the tokens of x in each block's keys and values. The cache is unchanged until `keep`."""
+
+    def __init__(self, cache: Any, blocks: dict[Shape, list[int]], x: Tensor) -> None:
+        self._tokens, self._rooms, count = x.shape[1], list[_Room](), sum(map(len, blocks.values()))
+        self.pairs: Pairs = [None] * count  # type: ignore[list-item]
+        for shape, indices in blocks.items():
+            if cache is None:  # nothing is kept, so the blocks take turns with one pair
+                pairs = [fresh_pair(shape, x)] * len(indices)
+            else:
+                self._rooms.append(_room_in(cache, indices, shape, x, count))
+                pairs = self._rooms[-1].lengthen(self._tokens)
+            for index, pair in zip(indices, pairs, strict=True):
+                self.pairs[index] = pair
+
+    def keep(self) -> None:
+        for room in self._rooms:
+            room.keep(self._tokens)
+
+
+def fresh_pair(shape: Shape, x: Tensor) -> tuple[Tensor, Tensor]:
+    keys, values = x.new_empty(2, x.shape[0], shape.heads, x.shape[1], shape.size)
     return keys, values
 
 
-def keep(layer: Any, keys: Tensor, values: Tensor, tokens: int) -> None:
-    """Leaves the layer as its own `update` would."""
-    if not layer.is_initialized:
-        layer.lazy_initialization(keys, values)
-    if layer.is_sliding:
-        layer.cumulative_length += tokens
-        if not layer.record_past and keys.shape[2] >= layer.sliding_window:
-            kept = slice(1 - layer.sliding_window, None)
-            keys, values = _marked(keys[:, :, kept], values[:, :, kept], vars(keys).pop(_ROOM)[0])
-    layer.keys, layer.values = keys, values
+def check_kind(cache: Any) -> None:
+    if type(cache) is not DynamicCache or cache.offloading or "update" in vars(cache):
+        raise Unfusable(f"the cache is a {type(cache).__name__}{' that offloads' * getattr(cache, 'offloading', 0)}")
+
+
+def _room_in(cache: Any, indices: list[int], shape: Shape, x: Tensor, count: int) -> _Room:
+    if not cache.layers and cache.layer_class_to_replicate is DynamicLayer:
+        cache.layers += [DynamicLayer() for _ in range(count)]
+    if len(cache.layers) < count:
+        raise Unfusable("the cache has fewer layers than the model")
+    layers, rooms = [cache.layers[index] for index in indices], _rooms.setdefault(cache, {})
+    if not (shape in rooms and rooms[shape].takes(layers, x)):
+        rooms.pop(shape, None)
+        for layer in layers:
+            slides = type(layer) is DynamicSlidingWindowLayer and layer.sliding_window == shape.window
+            alike = type(layer) is type(layers[0]) and layer.get_seq_length() == cache.get_seq_length()
+            if not (alike and (slides or type(layer) is DynamicLayer)):
+                raise Unfusable(f"a {type(layer).__name__} in the cache does not go with the model or the others")
+        rooms[shape] = _Room(layers, shape, x)
+    return rooms[shape]

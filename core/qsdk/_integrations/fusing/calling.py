@@ -11,6 +11,7 @@ from transformers.cache_utils import DynamicCache
 from qsdk._compat.torch import has_global_hooks, is_any_autocast_on, is_traced, is_under_function_mode
 from qsdk._compat.transformers import DECODERS
 from qsdk._integrations.fusing import FUSION, OWN_FORWARDS, Fusion, caches
+from qsdk._integrations.fusing.generating import trusted
 from qsdk._integrations.fusing.planning import Plan
 from qsdk._integrations.fusing.recognizing import Unfusable
 from qsdk._spec.steps import Past
@@ -34,11 +35,16 @@ def forward(own_forward: Callable[..., Any], decoder: Any, *arguments: Any, **op
 
 
 def plan_for(decoder: Any, fusion: Fusion, last_position: Callable[[], int] = int) -> Plan:
-    if not ((plan := fusion.plan) and plan.holds_for(decoder)):
+    plan, checked = fusion.plan, trusted.get()
+    if checked and plan in checked and plan.has_no_new_hooks():  # another thread may add one
+        return plan
+    if not (plan and plan.holds_for(decoder)):
         with fusion.lock:
             if not ((plan := fusion.plan) and plan.holds_for(decoder)):  # another thread may have made it by now
                 fusion.plan = plan = None  # frees what the old one held
                 fusion.plan = plan = Plan(decoder, OWN_FORWARDS[fusion.kind], last_position())
+    if checked is not None:
+        checked.add(plan)
     return plan
 
 
@@ -86,31 +92,26 @@ def _fused(
         and (position_ids.diff() != 1).any()
     ):
         raise Unfusable("position_ids packs several sequences into one")
-    seen = cache.get_seq_length() if type(cache) is DynamicCache else 0
+    if cache is not None:
+        caches.check_kind(cache)
+    seen = 0 if cache is None else cache.get_seq_length()
     if attention_mask is not None and getattr(attention_mask, "shape", None) != (batch, seen + tokens):
-        raise Unfusable("its attention_mask is not one flag for each token, or its cache is not a DynamicCache")
+        raise Unfusable("its attention_mask is not one flag for each token")
     plan = plan_for(decoder, fusion, lambda: seen + tokens - 1 if position_ids is None else int(position_ids.max()))
     if plan.refusal:
         raise Unfusable(plan.refusal)
     if cache is None and use_cache:
         cache = DynamicCache(config=decoder.config)
-    layers = None if cache is None else caches.layers_of(cache, plan.shapes, seen)
 
     x = decoder.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
     if (x.dtype, x.device, x.shape) != (plan.dtype, plan.device, (batch, tokens, plan.width)) or x.is_neg():
         raise Unfusable("its embeddings are not of the blocks' dtype, device and width")
     if position_ids is None:
         position_ids = torch.arange(seen, seen + tokens, device=x.device)[None]
-    pasts, scratch = [], dict[caches.Shape, tuple[Tensor, Tensor]]()
-    for index, (shape, turns) in enumerate(zip(plan.shapes, plan.angles(decoder, x, position_ids), strict=True)):
-        if layers is None:  # nothing is kept, so the blocks take turns with one pair
-            pair = scratch[shape] = scratch.get(shape) or caches.lengthened(None, shape, x)
-        else:
-            pair = caches.lengthened(layers[index], shape, x)
-        pasts.append(Past(*pair, *turns))
+    places = caches.Lengthening(cache, plan.blocks, x)
+    pasts = [Past(*pair, *turns) for pair, turns in zip(places.pairs, plan.angles(decoder, x, position_ids), strict=True)]
     visible = None if attention_mask is None else attention_mask.to(x.device, torch.bool).contiguous()
     x = plan.run(x, pasts, None if visible is None or (visible.is_cpu and visible.all()) else visible)
-    for layer, past in zip(layers or (), pasts, strict=False):
-        caches.keep(layer, past.keys, past.values, tokens)
+    places.keep()
     output = getattr(sys.modules[type(decoder).__module__], DECODERS[type(decoder).__name__])
-    return output(last_hidden_state=decoder.norm(x), cache=cache)
+    return output(last_hidden_state=x, cache=cache)

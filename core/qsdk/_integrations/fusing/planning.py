@@ -37,14 +37,16 @@ class Plan:
             (self.dtype, self.device), *others = kinds
             if others or self.dtype not in FLOAT_DTYPES or any(t.device != self.device for t in recognizer.tensors):
                 raise Unfusable("its blocks are not all of one dtype that qsdk runs, on one device")
-            self.shapes = caches.shapes_of([step for step in self.steps if isinstance(step, Attention)])
-            self.width, self._by_layer_type = len(self.steps[0].norm.weight), hasattr(decoder.rotary_emb, "layer_types")
+            self.shapes = [caches.Shape(s.key_heads, s.head_size, s.window) for s in self.steps if isinstance(s, Attention)]
+            self.blocks = {shape: [i for i, own in enumerate(self.shapes) if own == shape] for shape in self.shapes}
+            self.width, self._by_layer_type = len(decoder.norm.weight), hasattr(decoder.rotary_emb, "layer_types")
             with torch.no_grad():
                 self._compare(decoder, own_forward, last_position)
             self.run = bind_steps(self.steps, self.dtype)
         except Exception as error:  # the model's own code will say what is wrong, if anything is
             self.steps, self.refusal = [], str(error) if isinstance(error, Unfusable) else describe(error)
-        self._watch.start()
+        self._watch.start(self.refusal is None)
+        self.has_no_new_hooks = self._watch.has_no_new_hooks
 
     def holds_for(self, decoder: Any) -> bool:
         same = decoder.config is self._config and vars(self._config) == self._settings and current() == self._selection
@@ -64,7 +66,7 @@ class Plan:
                 raise Unfusable("position_ids does not go with the input")
             if type(decoder).__name__ == "GptOssModel":  # it gives each angle once
                 cos, sin = torch.cat((cos, cos), -1), torch.cat((sin, sin), -1)
-            if cos.shape[-1] % 2 or cos.shape[-1] > self.shapes[0][1] or sin.dtype != x.dtype:
+            if cos.shape[-1] % 2 or cos.shape[-1] > self.shapes[0].size or sin.dtype != x.dtype:
                 raise Unfusable("its rotary angles do not go with its heads")
             return cos.contiguous(), sin.contiguous()
 
@@ -87,16 +89,18 @@ class Plan:
         with contextlib.ExitStack() as stack:
             for block in decoder.layers:
                 stack.enter_context(block.register_forward_hook(note))
-            own_forward(
+            final = own_forward(
                 decoder, inputs_embeds=x, position_ids=positions, attention_mask=positions >= 0, use_cache=False
             )
         angles = self.angles(decoder, x, positions)
         for index, (expected, shape, turns) in enumerate(zip(results, self.shapes, angles, strict=True)):
             steps = self.steps[2 * index : 2 * index + 2]
-            past = Past(*caches.lengthened(None, shape, x), *turns)
+            past = Past(*caches.fresh_pair(shape, x), *turns)
             if not _agree(x, bind_steps(steps, self.dtype)(x, [past], None), expected, steps):
                 raise Unfusable(f"layers.{index} gave another result than its fused steps")
             x = expected
+        if not _agree(0 * x, bind_steps(self.steps[-1:], self.dtype)(x, [], None), final[0], []):
+            raise Unfusable("its last norm gave another result than its fused step")
 
 
 def _agree(x: Tensor, got: Tensor, expected: Tensor, steps: Sequence[Step]) -> bool:

@@ -32,7 +32,7 @@ class Recognizer:
         self.tensors: list[Tensor] = []
 
     def steps(self) -> list[Step]:
-        """Two for each block."""
+        """Two for each block, and the last norm."""
         config, source = self._decoder.config, vars(sys.modules[self._home])
         if attention_implementation(config) not in ("sdpa", "eager"):
             raise Unfusable(f"attn_implementation is {attention_implementation(config)}")
@@ -46,7 +46,7 @@ class Recognizer:
             steps += self._block(self._child(layers, str(index)), index)
         if all(isinstance(projection.weight, Tensor) for step in steps for projection in step.projections()):
             raise Unfusable("none of its layers is packed")
-        return steps
+        return [*steps, self._norm(self._decoder, "norm")]
 
     def _child(self, parent: nn.Module, *names: str) -> Any:
         """The first of these that it has, or None. It is known to do nothing but its own class's `forward`."""
