@@ -90,6 +90,13 @@ class CpuBackend(Backend):
     def bind_steps(self, listed: Sequence[spec.Step], dtype: torch.dtype) -> spec.Steps:
         return steps.bind(self._call, self._isa_index, listed, dtype)
 
+    def move_bits(self, blocks: Tensor, moves: Tensor, flips: Tensor, out: Tensor) -> None:
+        """For the core's GGUF reader: bytes [N, blocks, size] become tiles of codes. See native/moves.h."""
+        n, count, size = blocks.shape
+        sizes = (self._isa_index, n, count, len(flips), size, calls.MOVES, len(moves))
+        call = calls.pack_moves(*sizes, flips.data_ptr(), moves.data_ptr())
+        self._call(call + calls.pack_buffers(calls.threads(), blocks.data_ptr(), out.data_ptr()))
+
     @property
     def _isa_index(self) -> int:
         return self._library.isas.index(self.isa)

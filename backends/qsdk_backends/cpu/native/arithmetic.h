@@ -93,7 +93,10 @@ struct ByteMath {
   static constexpr int TOP = 127;  // above that, x86's pairs of products saturate, and sdot sees a sign
 #endif
   static INLINE Sum step(Words weights, const float* x, Sum sum) {
-#if defined(QSDK_AVX512_VNNI)
+#if defined(QSDK_AVX512_VNNI) && !defined(QSDK_EMULATED_AVX512)
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(broadcast(x)));  // GCC copies the intrinsic's sum each time
+    return sum;
+#elif defined(QSDK_AVX512_VNNI)
     return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)broadcast(x));
 #elif defined(QSDK_AVX_VNNI)
     return (Ints)_mm256_dpbusd_epi32((__m256i)sum, (__m256i)weights, (__m256i)broadcast(x));

@@ -13,11 +13,13 @@ struct Grouped {
   bool has_zeros, has_offsets;
   int span;  // columns that surely share a group and fit a chunk; 0 if groups split the codecs' steps
 
-  explicit Grouped(const Call& call) : call(call), table((const float*)call.tensors[TABLE]) {
+  // Bytes take any centre at no cost, so `for_bytes` makes it the zero point, if that is a small one that all groups have.
+  explicit Grouped(const Call& call, bool for_bytes = false) : call(call), table((const float*)call.tensors[TABLE]) {
     words = ceil_div(call.k, 32) * call.bits;
     groups = ceil_div(call.k, call.group_size);
     super_groups = call.super_size ? ceil_div(call.k, call.super_size) : 0;
     centre = table ? 0 : 1 << (call.bits - 1);
+    if (for_bytes && !call.tensors[ZEROS] && call.zero_point < centre) centre = call.zero_point;
     has_zeros = call.tensors[ZEROS] || call.zero_point != centre;
     has_offsets = call.tensors[OFFSETS];
     span = groups == 1 ? 128 : min(128, call.group_size & -call.group_size);
@@ -39,24 +41,12 @@ struct Grouped {
     }
   }
 
-  // A weight is its level times `scale`, plus `shift`. That is written only if the weight has zeros or offsets.
-  INLINE void read_terms(int64_t tile, int64_t group, float* scale, float* shift) const {
-    alignas(64) float zero[TILE];
-    read_group(tile, group, scale, zero, shift);
-    if (has_zeros)
-      UNROLLED_FOR (int i = 0; i < TILE; i += LANES) {
-        const Floats offset = has_offsets ? load<Floats>(shift + i) : Floats{};
-        store(shift + i, multiply_add(-load<Floats>(zero + i), load<Floats>(scale + i), offset));
-      }
-  }
+  static constexpr int AHEAD = 8;  // groups
 
- private:
-  static constexpr int AHEAD = 16;  // groups
-
-  static INLINE void read_reals(Type type, const void* base, int64_t index, float* to) {
+  static INLINE void read_reals(Type type, const void* base, int64_t index, float* to, int ahead = AHEAD) {
     with_constant(type, [&](Type known) INLINED {
       UNROLLED_FOR (int line = 0; line < TILE * size_of(known); line += 64)
-        prefetch(base, (index + AHEAD * TILE) * size_of(known) + line);
+        prefetch(base, (index + ahead * TILE) * size_of(known) + line);
       UNROLLED_FOR (int i = 0; i < TILE; i += LANES) store(to + i, load_as(known, base, index + i));
     });
   }
@@ -69,6 +59,48 @@ struct Grouped {
     read_reals(call.scale_type, call.tensors[super_part], (tile * super_groups + super_group) * TILE, to);
     UNROLLED_FOR (int i = 0; i < TILE; i += LANES)
       store(to + i, load<Floats>(to + i) * to_floats(widen((const int8_t*)call.tensors[part] + index + i)));
+  }
+};
+
+// Walks through a tile's groups. A weight is its level, less the centre, times the scale, plus the shift.
+class Terms {
+ public:
+  INLINE Terms(const Grouped& weight, int64_t tile)
+      : weight(weight), call(weight.call), index(tile * weight.groups * TILE), wide_index(tile * weight.super_groups * TILE) {}
+
+  // Whether a group starts at this column. Its shifts are written only if the weight has zeros or offsets.
+  INLINE bool advance(int64_t column, float* scale, float* shift) {
+    if (column != next || column >= call.k) return false;
+    if (weight.super_groups && column == next_wide) {
+      Grouped::read_reals(call.scale_type, call.tensors[SUPER_SCALES], wide_index, wide[0], 2);
+      if (weight.has_offsets) Grouped::read_reals(call.scale_type, call.tensors[SUPER_OFFSETS], wide_index, wide[1], 2);
+      next_wide += call.super_size, wide_index += TILE;
+    }
+    read(call.tensors[SCALES], wide[0], scale);
+    if (weight.has_offsets) read(call.tensors[OFFSETS], wide[1], shift);
+    if (weight.has_zeros) {
+      auto* zeros = (const uint8_t*)call.tensors[ZEROS];
+      if (zeros) prefetch(zeros, index + Grouped::AHEAD * TILE);
+      UNROLLED_FOR (int i = 0; i < TILE; i += LANES) {
+        const Floats below = to_floats(weight.centre - (zeros ? widen(zeros + index + i) : Ints{} + int(call.zero_point)));
+        store(shift + i, multiply_add(below, load<Floats>(scale + i), weight.has_offsets ? load<Floats>(shift + i) : Floats{}));
+      }
+    }
+    next += call.group_size, index += TILE;
+    return true;
+  }
+
+ private:
+  const Grouped weight;
+  const Call& call;
+  int64_t index, wide_index, next = 0, next_wide = 0;
+  alignas(64) float wide[2][TILE];
+
+  INLINE void read(const void* part, const float* factors, float* to) const {
+    if (!weight.super_groups) return Grouped::read_reals(call.scale_type, part, index, to);
+    prefetch(part, index + Grouped::AHEAD * TILE);
+    UNROLLED_FOR (int i = 0; i < TILE; i += LANES)
+      store(to + i, load<Floats>(factors + i) * to_floats(widen((const int8_t*)part + index + i)));
   }
 };
 

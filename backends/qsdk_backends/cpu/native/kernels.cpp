@@ -1,5 +1,6 @@
 // Picks the kernel for a call. Compiled once for each instruction set, with QSDK_KERNELS naming its entry point.
 #include "codebook.h"
+#include "moves.h"
 #include "one_row.h"
 #include "scale_after.h"
 #include "scale_first.h"
@@ -47,12 +48,13 @@ Status with_byte_codec(const Grouped& weight, bool may_round, const Body& body) 
 bool alike(const Call& a, const Call& b) {
   const auto *table = a.tensors[TABLE], *other = b.tensors[TABLE];
   return !b.codebooks && a.bits == b.bits && a.group_size == b.group_size && a.int8_inputs == b.int8_inputs &&
+         Grouped(a, true).centre == Grouped(b, true).centre &&
          !a.tensors[PERMUTATION] && !b.tensors[PERMUTATION] &&
          (table && other ? !memcmp(table, other, sizeof(float) << a.bits) : table == other);
 }
 
 Status row_by_bytes(const Call* calls, int count) {
-  const Grouped weight(*calls);
+  const Grouped weight(*calls, true);
   if (weight.span < 16) return UNSUITED;
   return with_byte_codec(weight, calls->int8_inputs, [&](const auto& codec, const Folding& folding) {
     return calls->int8_inputs ? one_row<1>(calls, count, codec, folding) : one_row<4>(calls, count, codec, folding);
@@ -90,9 +92,10 @@ Status product(const Grouped& weight) {
   if (weight.span < 16) return scale_first(call, weight);
   const bool bfloat16 = call.type == BFLOAT16;
 #if defined(QSDK_BYTE_MATH)
-  auto by_bytes = [&](const auto& codec, const Folding& folding) { return scale_after(weight, codec, folding); };
+  const Grouped bytes(call, true);
+  auto by_bytes = [&](const auto& codec, const Folding& folding) { return scale_after(bytes, codec, folding); };
   if (call.int8_inputs)
-    if (const Status status = with_byte_codec(weight, true, by_bytes); status != UNSUITED) return status;
+    if (const Status status = with_byte_codec(bytes, true, by_bytes); status != UNSUITED) return status;
 #endif
 #if defined(QSDK_AVX2)
   if (bfloat16)
@@ -122,6 +125,7 @@ Status one_call(const Call& call) {
 }  // namespace
 
 Status QSDK_KERNELS(const Call* calls, int count) {
+  if (calls->operation == MOVES) return move_bits(*calls);
   for (int done = 0, taken; done < count; done += taken) {
     const Call& call = calls[done];
     Status status = UNSUITED;

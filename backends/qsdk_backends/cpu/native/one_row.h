@@ -49,12 +49,13 @@ INLINE void add_tile(const Codec codec, const Grouped& weight, int64_t tile, con
   constexpr int VECTORS = DIGITS == 1 ? 4 : BLOCK_VECTORS, STEPS = SPAN / Codec::STEP, PER_STEP = Codec::STEP / 4;
   constexpr int WORDS = Codec::STEP_BITS / Codec::STEP * TILE, AHEAD = 1536;  // in a block; bytes
   const uint32_t* codes = weight.codes(tile);
-  const int64_t depth = weight.call.k, size = weight.call.group_size;
+  const int64_t depth = weight.call.k;
+  Terms terms(weight, tile);
   const bool shifts = weight.has_zeros || weight.has_offsets;
   alignas(64) float scale[TILE], shift[TILE];
-  for (int64_t column = 0, group = 0; column < depth; column += 32, block++, codes += WORDS)
+  for (int64_t column = 0; column < depth; column += 32, block++, codes += WORDS)
     UNROLLED_FOR (int s = 0; s < 32 / SPAN; s++) {
-      if (column + s * SPAN == group * size && group < weight.groups) weight.read_terms(tile, group++, scale, shift);
+      terms.advance(column + s * SPAN, scale, shift);
       ROLLED_FOR (int i = 0; i < TILE; i += VECTORS * LANES) {
         constexpr int SHARE = 4 * WORDS * SPAN / 32 * VECTORS * LANES / TILE;
         const int64_t ahead = AHEAD + s * 4 * WORDS * SPAN / 32 + i / (VECTORS * LANES) * SHARE;
@@ -102,8 +103,8 @@ Status one_row(const Call* calls, int count, const Codec& codec, Folding folding
     const Call* call = calls;
     for (; tile * TILE >= call->n; call++) tile -= ceil_div(call->n, TILE);
     alignas(64) float totals[TILE] = {};
-    if (folding.span == 16) add_tile<DIGITS, 16>(codec, Grouped(*call), tile, inputs, totals);
-    else add_tile<DIGITS, 32>(codec, Grouped(*call), tile, inputs, totals);
+    if (folding.span == 16) add_tile<DIGITS, 16>(codec, Grouped(*call, true), tile, inputs, totals);
+    else add_tile<DIGITS, 32>(codec, Grouped(*call, true), tile, inputs, totals);
     finish_sums(*call, tile * TILE, folding.unit, gain, totals);
     write_values(call->type, call->out, tile * TILE, min(TILE, call->n - tile * TILE), totals);
   });

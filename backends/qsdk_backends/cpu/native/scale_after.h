@@ -10,7 +10,8 @@ namespace {
 template <class Codec>
 struct Shape {
   using Math = typename Codec::Math;
-  static constexpr bool PLAIN = Codec::STEP == Math::COLUMNS, INTEGER = Math::INPUT >= Input::FIXED;
+  static constexpr bool PLAIN = Codec::STEP == Math::COLUMNS && Codec::STEP_BITS == 32;
+  static constexpr bool INTEGER = Math::INPUT >= Input::FIXED;
   static constexpr int ROWS = PLAIN ? BLOCK_ROWS : 4;
   static constexpr int VECTORS = PLAIN || INTEGER || REGISTERS == 32 ? BLOCK_VECTORS : 1;
   // A float sum takes four cycles a step, so a small block keeps several going for each output.
@@ -145,13 +146,12 @@ INLINE void add_rows(const Codec& codec, const uint32_t* codes, const Chunk<type
     for (int row = 0; row < rows; row++) add_extras(codec, codes, chunk, first_row + row, totals + row * TILE);
 }
 
-inline void read_factors(const Grouped& weight, int64_t tile, int64_t first, int columns, int span, ChunkFactors& to) {
-  const Call& call = weight.call;
-  int64_t group = uint32_t(first) / uint32_t(call.group_size);
-  for (int s = 0; s * span < columns; s++) {
-    group += first + s * span < call.k && first + s * span == (group + 1) * call.group_size;
-    weight.read_terms(tile, group, to.scale[s], to.shift[s]);
-  }
+INLINE void read_factors(Terms& terms, int64_t first, int columns, int span, ChunkFactors& to) {
+  for (int s = 0; s * span < columns; s++)
+    if (!terms.advance(first + s * span, to.scale[s], to.shift[s])) {  // the group goes on, perhaps from the last chunk
+      const int before = s ? s - 1 : CHUNK / span - 1;
+      memcpy(to.scale[s], to.scale[before], sizeof to.scale[s]), memcpy(to.shift[s], to.shift[before], sizeof to.shift[s]);
+    }
 }
 
 // Above this many rows it pays to decode into a panel.
@@ -171,11 +171,12 @@ Status scale_after(const Grouped& weight, const Codec& codec, Folding folding) {
   return multiply<Math>(call, folding, scratch_floats,
                         [&](const auto& x, int64_t tile, int64_t first_row, int rows, float* totals, float* scratch) {
                           ChunkFactors& factors = *(ChunkFactors*)scratch;
+                          Terms terms(weight, tile);
                           for (int64_t index = 0; index < x.chunks; index++) {
                             const Chunk<Math> chunk = {x, factors, index,
                                                        int(round_up(min(CHUNK, call.k - index * CHUNK), 32))};
                             const uint32_t* codes = weight.codes(tile) + index * (CHUNK / 32 * call.bits * TILE);
-                            read_factors(weight, tile, index * CHUNK, chunk.columns, folding.span, factors);
+                            read_factors(terms, index * CHUNK, chunk.columns, folding.span, factors);
                             if constexpr (MAY_STORE)
                               if (rows > STREAMED_ROWS) {
                                 auto* panel = (uint32_t*)scratch + FACTOR_FLOATS;

@@ -1,0 +1,37 @@
+"""From a block type's codes to the spec's tiles: in the cpu backend's library if there is one, and else in torch."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from qsdk._dispatch.registry import registry
+from qsdk._spec.packing import pack_bits, tile, unpack_bytes
+
+Codes = Callable[[Tensor], Tensor]
+
+
+def write_codes(blocks: Tensor, codes: Codes, bits: int, out: Tensor) -> None:
+    """`blocks` is bytes [N, blocks in a row, size]."""
+    native = next((e.backend for e in registry().entries if e.name == "cpu" and not e.problem()), None)
+    if move_bits := getattr(native, "move_bits", None):
+        move_bits(blocks.contiguous(), *_moves(codes, blocks.shape[2], bits), out)
+    else:
+        out.copy_(tile(pack_bits(codes(blocks).flatten(1), bits)))
+
+
+@functools.cache
+def _moves(codes: Codes, size: int, bits: int) -> tuple[Tensor, Tensor]:
+    """Where each bit of a block goes, found by setting one at a time, and the words that a block of zeros gives."""
+    single = torch.zeros(8 * size + 1, size, dtype=torch.uint8, device="cpu")
+    sources = torch.arange(8 * size, device="cpu")
+    single[sources, sources // 8] = (1 << sources % 8).to(torch.uint8)
+    words = pack_bits(codes(single), bits)
+    masks: dict[tuple[int, int, int], int] = defaultdict(int)
+    for source, target in unpack_bytes(words[:-1] ^ words[-1], 1).nonzero().tolist():
+        word = (size - 1 - source // 8) // 4  # counted from the end
+        place = source - 8 * max(0, size - 4 * (word + 1))
+        masks[target // 32, word, target % 32 - place] |= 1 << target % 32
+    return torch.tensor([(*move, mask) for move, mask in sorted(masks.items())], device="cpu").int(), words[-1].clone()
