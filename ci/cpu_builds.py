@@ -49,9 +49,10 @@ def sanitized(library: Path) -> Runs:
 
 def arm(library: Path) -> Runs:
     for isa, flags in build.ARM_FLAGS.items():  # Apple's machines use clang
-        defines = [f"-DQSDK_{isa.upper()}", f"-DQSDK_KERNELS={isa}_kernels", "-DQSDK_NO_UNROLL"]
-        source = ["-c", str(build.SOURCES / "kernels.cpp"), "-o", os.devnull]
-        subprocess.check_call(["clang++", "--target=aarch64-linux-gnu", "-std=c++17", *flags, *defines, *source])
+        defines = [f"-DQSDK_{isa.upper()}", "-DQSDK_KERNELS=kernels", "-DQSDK_STEPS=steps", "-DQSDK_NO_UNROLL"]
+        for part in build.PARTS:
+            source = ["-c", str(build.SOURCES / f"{part}.cpp"), "-o", os.devnull]
+            subprocess.check_call(["clang++", "--target=aarch64-linux-gnu", "-std=c++17", *flags, *defines, *source])
 
     os.environ["CXX"] = compiler = "aarch64-linux-gnu-g++"
     build.build(library, ["-O2", "-DQSDK_NO_UNROLL"], build.ARM_FLAGS)

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import qsdk
-from support import SMOLLM, downloads, run_qsdk, tiny_llama
+from support import SMOLLM, downloads, run_python, run_qsdk, tiny_llama
 from writers import gptq, save_model
 
 IDS = torch.arange(6).view(1, 6)
@@ -45,7 +45,20 @@ def test_bench_checks_and_times_each_library(qsdk_command):
 @pytest.mark.slow
 def test_bench_times_a_whole_model(tmp_path):
     tiny_llama(tied=True).save_pretrained(tmp_path)
-    done = run_qsdk("bench", "--model", tmp_path, "--peers", "none", "--rounds", "1", "--prompt-tokens", "8", "--json")
+    done = run_qsdk(
+        "bench",
+        "--model",
+        tmp_path,
+        "--peers",
+        "none",
+        "--rounds",
+        "1",
+        "--prompt-tokens",
+        "8",
+        "--depth",
+        "20",
+        "--json",
+    )
     timings = json.loads(done.stdout)["timings"]
     assert [timing["library"] for timing in timings] == ["qsdk", "qsdk int8 activations"]
     assert all(timing["decode_tokens_per_second"] > 0 < timing["prefill_tokens_per_second"] for timing in timings)
@@ -146,3 +159,17 @@ def test_gpt2_keeps_its_predictions():
     ).input_ids
     dense, packed = (qsdk.load_pretrained("gpt2", quantize=scheme)(ids).logits[0, -1] for scheme in (None, "nf4"))
     assert dense.argmax() == packed.argmax() and not torch.equal(dense, packed)
+
+
+@pytest.mark.slow
+def test_the_help_imports_no_torch():
+    done = run_python("-X", "importtime", "-m", "qsdk", "--help")
+    assert "new-backend" in done.stdout and "typer" in done.stderr and " torch" not in done.stderr
+
+
+@pytest.mark.parametrize(("options", "scheme"), [((), "int8"), (("--embeddings",), "nf4"), (("--head", "dense"), None)])
+def test_the_commands_pack_the_head(qsdk_command, options, scheme, tmp_path):
+    tiny_llama(tied=True).save_pretrained(tmp_path / "dense")
+    assert qsdk_command("convert", tmp_path / "dense", tmp_path / "out", *options)[0] == 0
+    weights = qsdk.read_checkpoint(tmp_path / "out")
+    assert (scheme and weights["model.embed_tokens"].format.scheme) == scheme and len(weights) == 14 + bool(scheme)

@@ -1,5 +1,7 @@
 """The suite accuses every wrong backend, and no right one."""
 
+import dataclasses
+import fnmatch
 import hashlib
 
 import pytest
@@ -7,6 +9,7 @@ import pytest
 from qsdk._conformance.cases import all_cases
 from qsdk._conformance.checks import run_case
 from qsdk._conformance.target import Target
+from qsdk_backends.cpu.backend import CpuBackend
 from support import register
 from wrong_backends import RIGHT, WRONG
 
@@ -59,3 +62,24 @@ def test_the_required_set_is_fixed_for_api_version_1():
 def test_seeds_change_only_the_random_cases():
     one, two = ({case.id for case in all_cases(seed=seed, random_count=10)} for seed in (1, 2))
     assert len(CASES) > 1000 and one & two == {case.id for case in CASES} and len(one - two) == 10
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(
+    ("slip", "variant"),
+    [
+        (lambda step: {"scale": step.scale * 1.002}, "attention/*/fp32*plain*"),
+        (lambda step: {"window": step.window + 1}, "attention/*/bf16*window*"),
+        (lambda step: {"sinks": None}, "attention/*/fp16*sinks*"),
+        (lambda step: {"norm": dataclasses.replace(step.norm, epsilon=0.0)}, "feed_forward/*/fp16*"),
+        (lambda step: {"routing": dataclasses.replace(step.routing, normalized=True)}, "feed_forward/*/bf16*shared*"),
+    ],
+)
+def test_a_slip_in_a_fused_step_is_caught(slip, variant):
+    class Slipping(CpuBackend):
+        def bind_steps(self, steps, dtype):
+            return super().bind_steps([dataclasses.replace(steps[0], **slip(steps[0])), *steps[1:]], dtype)
+
+    register("slipping", Slipping())
+    cases = [case for case in all_cases() if fnmatch.fnmatch(case.id, f"steps/{variant}")][:3]
+    assert any("are wrong" in run_case(case, Target("slipping", False)).message for case in cases)

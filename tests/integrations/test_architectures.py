@@ -24,7 +24,8 @@ KNOWN = [
     "llama4_text",
     "olmo",
     "rwkv",
-    "swinv2", "t5",
+    "swinv2",
+    "t5",
 ]
 
 

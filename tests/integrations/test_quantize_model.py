@@ -158,3 +158,13 @@ def test_a_layer_that_is_also_kept_in_a_plain_container_is_replaced_there():
     model.listed, model.named, model[0].paired = [layer], {"a": layer}, (1, layer)
     qsdk.quantize_model(model)
     assert model.listed[0] is model.named["a"] is model[0].paired[1] is model[0][0] is not layer
+
+
+def test_layers_sets_a_scheme_for_some_and_tied_ones_follow():
+    own = {"lm_head": "int8", "layers.0.*.down_proj": qsdk.QuantizationConfig("int3", group_size=16), "down_proj": None}
+    model = qsdk.quantize_model(tiny_llama(tied=True), layers=own)
+    first, second = (layer.mlp for layer in model.model.layers)
+    assert [m.qweight.format.scheme for m in (model.lm_head, first.down_proj, first.up_proj)] == ["int8", "int3", "nf4"]
+    assert model.model.embed_tokens.codes is model.lm_head.codes and type(second.down_proj) is torch.nn.Linear
+    with pytest.raises(qsdk.QsdkError, match="no such module"):
+        qsdk.quantize_model(tiny_llama(), layers={"nothing": "int8"})

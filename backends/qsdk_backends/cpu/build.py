@@ -20,7 +20,13 @@ _FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-fno-exceptions"
 _FLAGS += ["-ffp-contract=off", "-fno-strict-aliasing", "-fno-math-errno", "-Wall", "-Wextra", "-Wno-psabi"]
 _AVX2: list[str] = ["-mavx2", "-mfma", "-mf16c", "-mtune=skylake"]  # generic tuning splits unaligned loads
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mprefer-vector-width=512"]
-X86_FLAGS = {"avx2": _AVX2, "avx512": _AVX512, "avx512_bf16": [*_AVX512, "-mavx512bf16", "-mavx512vnni"]}
+X86_FLAGS = {
+    "avx2": _AVX2,
+    "avx_vnni": [*_AVX2, "-mavxvnni"],
+    "avx512": _AVX512,
+    "avx512_vnni": [*_AVX512, "-mavx512vnni"],
+    "avx512_bf16": [*_AVX512, "-mavx512bf16", "-mavx512vnni"],
+}
 ARM_FLAGS = {
     "neon": [],
     "neon_dotprod": ["-march=armv8.2-a+dotprod"],

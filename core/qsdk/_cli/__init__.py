@@ -1,5 +1,6 @@
 """The `qsdk` command."""
 
+import importlib
 import os
 import signal
 import sys
@@ -7,19 +8,29 @@ import warnings
 
 import typer
 
-from qsdk._cli.bench import bench
-from qsdk._cli.conformance import conformance
-from qsdk._cli.convert import convert
-from qsdk._cli.doctor import doctor
-from qsdk._cli.generate import generate
-from qsdk._cli.inspect import inspect
-from qsdk._cli.new_backend import new_backend
 from qsdk._errors import QsdkError, describe, plain
 from qsdk._integrations.transformers.logs import plain_logs
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (generate, inspect, convert, doctor, conformance, bench, new_backend):
-    app.command()(command)
+# Each is a function in the module of its name, which is imported only if the command is named.
+COMMANDS = {
+    "generate": "Run a language model, quantizing it first if it is dense.",
+    "inspect": "Show a checkpoint's format, size and kernels, and what is wrong with it.",
+    "convert": "Write a checkpoint in qsdk's format.",
+    "doctor": "Show which backends can run here, and why the others cannot.",
+    "conformance": "Check a backend against the spec.",
+    "bench": "Time a layer, or a whole model, in qsdk and its peers.",
+    "new-backend": "Write an installable plugin, which conforms as it stands.",
+}
+
+
+def _app(arguments: list[str]) -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(_root)
+    for name, summary in COMMANDS.items():
+        own = name.replace("-", "_")
+        command = getattr(importlib.import_module(f"qsdk._cli.{own}"), own) if name in arguments else lambda: None
+        app.command(name, short_help=summary)(command)
+    return app
 
 
 def _show_version(asked: bool) -> None:
@@ -28,7 +39,6 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(version: bool = typer.Option(False, "--version", callback=_show_version, is_eager=True)) -> None:
     """Low-bit model weights, correct and fast on any hardware."""
 
@@ -40,7 +50,7 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         with plain_logs():
-            app(prog_name="qsdk")
+            _app(sys.argv[1:])(prog_name="qsdk")
     except Exception as error:
         if os.environ.get("QSDK_TRACEBACK"):
             raise

@@ -8,7 +8,16 @@ import typer
 from qsdk._checkpoints.files import WEIGHT_SUFFIXES
 from qsdk._checkpoints.reading import DENSE, open_model
 from qsdk._checkpoints.source import Checkpoint
-from qsdk._cli.options import EmbeddingsOption, GgufOption, GroupSizeOption, ModelArgument, QuantizeOption, quantization
+from qsdk._cli.options import (
+    EmbeddingsOption,
+    GgufOption,
+    GroupSizeOption,
+    HeadOption,
+    ModelArgument,
+    QuantizeOption,
+    head_scheme,
+    quantization,
+)
 from qsdk._cli.tokenizer import TOKENIZER_FILES, load_tokenizer, tokenizer_source
 from qsdk._errors import InvalidValueError, QsdkError, plain
 from qsdk._files import staged_folder
@@ -32,6 +41,7 @@ def convert(
     group_size: GroupSizeOption = None,
     embeddings: EmbeddingsOption = False,
     gguf_file: GgufOption = None,
+    head: HeadOption = None,
 ) -> None:
     """Write a checkpoint in qsdk's format. Quantized weights carry over exactly; a dense model is quantized."""
     destination = destination.expanduser()
@@ -42,7 +52,12 @@ def convert(
         checkpoint = open_model(source, gguf_file=gguf_file)
         adapter, checkpoint.adapter = checkpoint.adapter, None
         config = quantization(checkpoint, scheme, group_size, embeddings)
-        _save(load_checkpoint(checkpoint, device_map="cpu", quantize=config)[0], draft)
+        _save(
+            load_checkpoint(checkpoint, device_map="cpu", quantize=config, head_scheme=head_scheme(head, embeddings))[
+                0
+            ],
+            draft,
+        )
         if adapter:
             checkpoint.adapter = adapter
             _copy(adapter, ("adapter_config.json", "adapter_model.*"), draft)

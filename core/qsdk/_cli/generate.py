@@ -7,6 +7,7 @@ import typer
 
 from qsdk._checkpoints.reading import open_model
 from qsdk._cli import options
+from qsdk._cli.sampling import generate_options
 from qsdk._cli.tokenizer import load_tokenizer, tokenizer_source
 from qsdk._compat.transformers import context_length
 from qsdk._errors import InvalidValueError, plain
@@ -31,6 +32,7 @@ def generate(
     raw: Annotated[bool, typer.Option("--raw", help="Do not put the prompt in the model's chat template.")] = False,
     tokenizer: Annotated[str | None, typer.Option(help="Where the tokenizer is, if not with the model.")] = None,
     gguf_file: options.GgufOption = None,
+    head: options.HeadOption = None,
 ) -> None:
     """Run a language model, quantizing it first if it is dense. The answer goes to standard output."""
     chosen_dtype = options.parse_dtype(dtype) if dtype else None
@@ -47,7 +49,13 @@ def generate(
     if not (length := inputs["input_ids"].shape[1]):
         raise InvalidValueError("the prompt is empty")
 
-    network, _ = load_checkpoint(checkpoint, chosen_dtype, quantize=config, activations=activations)
+    network, _ = load_checkpoint(
+        checkpoint,
+        chosen_dtype,
+        quantize=config,
+        activations=activations,
+        head_scheme=options.head_scheme(head, embeddings),
+    )
     if not network.can_generate():
         raise InvalidValueError(f"{model} is a {type(network).__name__}, which does not generate text")
     if (room := context_length(network.config) - length) < 1:
@@ -57,11 +65,10 @@ def generate(
     if hasattr(network, "quantization_report"):
         print(plain(network.quantization_report), file=sys.stderr)
     streamer = _streamer(words)
-    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     with torch.inference_mode():
         network.generate(
             **{name: inputs[name].to(network.device) for name in ("input_ids", "attention_mask") if name in inputs},
-            **sampling,
+            **generate_options(network.generation_config, temperature),
             num_beams=1,  # a model's own settings may ask for several, which cannot be streamed
             num_return_sequences=1,
             max_new_tokens=min(max_new_tokens, room),

@@ -25,6 +25,10 @@ EmbeddingsOption = Annotated[
     bool, typer.Option("--embeddings", help="For a dense model: quantize the embedding, and a head tied to it.")
 ]
 
+HeadOption = Annotated[
+    str | None, typer.Option(help="For a dense model: the head's scheme, or dense. [default: int8, or as --embeddings]")
+]
+
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -45,6 +49,11 @@ def quantization(
             f"{checkpoint.where} is already quantized; leave out --scheme, --group-size and --embeddings"
         )
     return None
+
+
+def head_scheme(head: str | None, embeddings: bool) -> str | None:
+    """A small model's head is most of what a token reads, and 8 bits cost it no measurable quality."""
+    return None if head == "dense" or (embeddings and not head) else head or "int8"
 
 
 def select(backend: str | None) -> str:

@@ -137,15 +137,20 @@ def _standard() -> Iterator[Case]:
     # Inputs far apart in size must each keep their own precision.
     linear = functools.partial(_grid, "format", operator="linear", k=544)
     yield from linear(weight=list(RECIPES), data="spread", lead=_rows(1, 7, 19))
+    yield from linear(
+        weight=["int4", "q4_k", "q6_k"], data=["tiny-inputs", "huge-inputs", "outliers"], dtype="fp32", lead=(1,)
+    )
+    yield from linear(weight=list(RECIPES), data=both, dtype="fp32", lead=(1,), bias=True)
     yield from linear(weight="nf4", data="sparse", dtype=["bf16", "fp32"], lead=_rows(1, 7, 19))
 
     int8 = functools.partial(_grid, "int8", operator="linear")  # activations="int8"
     rounded = [*core, "int4-asym", "int8-asym", "mxfp4", "gptq", "q4_k", "q6_k", "table4", "everything"]
+    rounded += ["int3", "q2_k", "q5_0", "int7", "int4-zero3"]
     yield from int8(weight=rounded, data=both, lead=_rows(1, 4, 7, 19, 37), k=544, bias=True)
     yield from int8(weight=core, dtype=dtypes, group=[16, 64, -1], size=[(65, 77), (3, 1)], layout="fenced")
     extremes = ["outliers", "positive", "zero-groups", "nan-row", "inf-row", "huge-inputs", "tiny-inputs"]
     yield from int8(weight=core, data=extremes, lead=_rows(3, 37))
-    yield from int8(weight=core, data="faint-inputs", lead=_rows(3, 37))
+    yield from int8(weight=core, data="faint-inputs", lead=_rows(1, 3, 37))
     yield from int8(weight=core, data="overflow", dtype="fp16", lead=_rows(3, 37))
 
     leads = [(1,), (2, 5), (37,)]
@@ -161,6 +166,7 @@ def _standard() -> Iterator[Case]:
     yield from routed(weight=["nf4", "table4", "gptq"], size=(130, 1100), lead=(1, 2), bias=True)
     yield from routed(operator="experts_backward", weight=["nf4", "gptq"], routing=routings, lead=(4, 2))
 
+    yield from _steps()
     for name in LIFECYCLE:
         weights = ["nf4", "int4"] if name in ("compile", "export") else [*SCHEMES, "gptq", "vptq"]
         yield from _grid("lifecycle", operator=name, weight=weights, size=(128, 256), bias=True)
@@ -169,6 +175,23 @@ def _standard() -> Iterator[Case]:
     sizes = [(2304, 768), (1536, 576), (576, 1536), (192, 576), (320, 2880), (200, 4304), (128, 14336), (14336, 64)]
     for size in sizes:
         yield from _kernels("model", few=1, weight=["nf4", "int4-asym"], size=size, data="random")
+
+
+def _steps() -> Iterator[Case]:
+    steps = functools.partial(_grid, "steps", weight="int4", k=88, data="random", layout="fenced")
+    attention, feed_forward = (functools.partial(steps, operator=name, n=37) for name in ("attention", "feed_forward"))
+    leads = [(1, 1), (3, 2), (2, 27)]
+    kinds = ["plain", "joined+wide+part-turned", "padded+window+sinks", "padded+head-norms+softcap+post-norm"]
+    yield from attention(routing=kinds, lead=leads, dtype=list(DTYPES), bias=True)
+    yield from attention(
+        routing=["plain", "window"], lead=[(8, 1), (1, 8), (1, 9)], n=[0, 15, 127, 128, 300], dtype="fp32"
+    )
+    kinds = ["plain", "wide+joined+gelu+post-norm", "wide+clamped", "experts", "experts+clamped", "experts+shared"]
+    yield from feed_forward(routing=kinds, lead=leads, dtype=["bf16", "fp32"], bias=True)
+    yield from feed_forward(routing="plain", lead=(1, 600), dtype="fp16")
+    weights = ["nf4", "int8", "gptq", "q4_k", "q6_k", "vptq"]
+    for step in (attention, feed_forward):
+        yield from step(routing=["plain", "int8"], weight=weights, lead=(1, 1), dtype="fp32", k=288)
 
 
 def _full() -> Iterator[Case]:

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import time
 import traceback
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from qsdk._conformance.lifecycle import check_lifecycle
 from qsdk._conformance.memory import Arena
 from qsdk._conformance.operands import Operands, make_operands
 from qsdk._conformance.outcome import DECLINED, FAILED, NOT_RUN, PASSED, Failure, NotRun, Result
+from qsdk._conformance.steps import check_steps
 from qsdk._conformance.target import Target
 from qsdk._dispatch.choice import DeclinedError
 from qsdk._dispatch.prepare import prepare_weight
@@ -27,11 +29,13 @@ from qsdk._spec.weight import QuantizedWeight, resized
 def run_case(case: Case, target: Target) -> Result:
     started = time.perf_counter()
     result = Result(case.id, PASSED, required=case.required)
-    checks = {"lifecycle": check_lifecycle, "experts": check_experts, "huge": _check_huge}
+    checks: dict[str, Callable[[Case, Target], str | None]] = {
+        "lifecycle": check_lifecycle, "experts": check_experts, "steps": check_steps, "huge": _check_huge,
+    }  # fmt: skip
     try:
         with target.selected():
-            checks.get(case.category, _check_operator)(case, target)
-        result.kernel = _served_by(case, target.calls)
+            served_by = checks.get(case.category, _check_operator)(case, target)
+        result.kernel = served_by or _served_by(case, target.calls)
     except DeclinedError as error:
         result.status, result.message = DECLINED, "; ".join(error.reasons.values())
         if case.required:

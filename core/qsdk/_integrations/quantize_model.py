@@ -1,7 +1,7 @@
 """`quantize_model`, for any torch model. The libraries that it comes from are told what changed."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from torch import nn
@@ -34,6 +34,7 @@ def quantize_model(
     activations: str = "float",
     quiet: bool = False,
     fuse: bool = True,
+    layers: Mapping[str, Any] | None = None,
 ) -> Model:
     """Replaces the model's linear layers and fused experts with quantized ones, in place, and returns it.
 
@@ -49,7 +50,7 @@ def quantize_model(
     if isinstance(model, nn.Linear | nn.Embedding) or is_conv1d(model):
         raise InvalidTypeError("a lone layer cannot be replaced in place; use QuantizedLinear.from_linear")
     options: dict[str, Any] = {"group_size": group_size, "symmetric": symmetric, "skip": skip, "embeddings": embeddings}
-    config = QuantizationConfig(scheme, **options)
+    config = QuantizationConfig(scheme, layers=layers, **options)
     check_activations(activations)
     plan = plan_quantizing(model, config, activations)
     for name in (step.keys[0].rpartition(".")[0] for step in plan.steps):

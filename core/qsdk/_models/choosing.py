@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from qsdk._compat.torch import own_parameters
-from qsdk._compat.transformers import experts_layout, is_conv1d, strict_float32_patterns, layers_needed_dense
-from qsdk._errors import warn
+from qsdk._compat.transformers import experts_layout, is_conv1d, layers_needed_dense, strict_float32_patterns
+from qsdk._errors import InvalidValueError, warn
 from qsdk._models.config import QuantizationConfig
 from qsdk._models.obstacles import ALREADY, WRITTEN, expert_sizes, experts_obstacle, obstacle
 from qsdk._models.plan import Plan, Step
@@ -33,7 +33,8 @@ def plan_quantizing(model: nn.Module, config: QuantizationConfig, activations: s
 
     def add_step(layers: list[str], dense: Tensor, transposed: bool) -> None:
         *experts, n, k = (dense.mT if transposed else dense).shape
-        format = scheme_format((n, k), config.scheme, config.group_size, config.symmetric)
+        own = chooser.own_configs.get(id(dense)) or config
+        format = scheme_format((n, k), own.scheme, own.group_size, own.symmetric)
         format = dataclasses.replace(format, experts=sum(experts), activations=activations)
         sharers = earlier.layers if (earlier := steps.get((id(dense), transposed))) else ()
         steps[id(dense), transposed] = Step((*sharers, *layers), format, dense.dtype, transposed=transposed)
@@ -78,6 +79,12 @@ class _Chooser:
         self.tables, self.packed_tables = {id(weight) for weight in weights if weight is not None}, set[int]()
         self.written = {layer for module in self.names for layer in layers_needed_dense(module)}
         self.precise = {pattern for module in self.names for pattern in strict_float32_patterns(module)}
+        self.own_configs: dict[int, QuantizationConfig | None] = {}  # by weight, so tied layers agree
+        for pattern, own in (config.layers or {}).items():
+            named = [p for name, p in model.named_parameters(remove_duplicate=False) if _matches(name, pattern)]
+            if not named:
+                raise InvalidValueError(f"layers names {pattern!r}, but the model has no such module")
+            self.own_configs = dict.fromkeys(map(id, named), own) | self.own_configs
 
     def obstacle(self, module: nn.Module) -> str | None:
         if experts_layout(module):
@@ -86,6 +93,8 @@ class _Chooser:
 
     def choice(self, module: nn.Module) -> str | None:
         experts = experts_layout(module)
+        if named := [self.own_configs[id(p)] for _, p in _matrices(module) if id(p) in self.own_configs]:
+            return None if all(named) else "named by layers"
         if pattern := self.named_by_skip(module, *(own_parameters(module) if experts else ())):
             return f"named by skip ({pattern})"
         if isinstance(module, nn.Embedding):
@@ -105,7 +114,11 @@ class _Chooser:
                 warn(f"skip names {pattern!r}, but the model has no such module")
         for step in (step for step in plan.steps if self.skip and not step.format.experts):
             layer = self.model.get_submodule(name := step.layers[0])
-            if not isinstance(layer, nn.Embedding) and (role := self._role(layer)):
+            if (
+                not isinstance(layer, nn.Embedding)
+                and id(layer.weight) not in self.own_configs
+                and (role := self._role(layer))
+            ):
                 return warn(f"a skip list replaces the default one, so {name} ({role}) is quantized unless you add it")
         return None
 

@@ -27,16 +27,27 @@ class QuantizationConfig:
     symmetric: bool = True
     skip: Sequence[str] | None = None
     embeddings: bool = False
+    layers: Mapping[str, Any] | None = None  # for each pattern a scheme, a config, or None to leave it dense
 
     quant_method = "qsdk"
 
     def __post_init__(self) -> None:
         check_options(self.scheme, self.group_size, self.symmetric)
         self.skip = _check_skip(self.skip)
+        if not isinstance(self.layers, Mapping | None) or not all(isinstance(key, str) for key in self.layers or ()):
+            raise InvalidTypeError(f"layers={self.layers!r} must be a dict from patterns to schemes")
+        self.layers = {pattern: _own_config(value) for pattern, value in (self.layers or {}).items()} or None
         self.group_size = None if self.group_size is None else int(self.group_size)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": self.quant_method, "format_version": VERSION, **dataclasses.asdict(self)}
+        options = {name: value for name, value in dataclasses.asdict(self).items() if name != "layers" or value}
+        return {"quant_method": self.quant_method, "format_version": VERSION, **options}
+
+
+def _own_config(value: Any) -> QuantizationConfig | None:
+    if value is None or isinstance(value, QuantizationConfig):
+        return value
+    return from_record(value) if isinstance(value, Mapping) else QuantizationConfig(value)
 
 
 def from_record(record: Mapping[str, Any]) -> QuantizationConfig:

@@ -57,7 +57,9 @@ class Watch:
         ]  # fmt: skip
 
     def _hooks(self) -> list[int]:
-        return [key for table in filter(None, chain.from_iterable(map(forward_hooks, self._attributes))) for key in table]
+        return [
+            key for table in filter(None, chain.from_iterable(map(forward_hooks, self._attributes))) for key in table
+        ]
 
     def start(self, idle_hooks: bool) -> None:
         """With `idle_hooks`, those that the modules have now do nothing, so it is no change if one goes."""

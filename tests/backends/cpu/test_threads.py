@@ -32,3 +32,18 @@ print(counts)
 def test_a_product_runs_on_as_many_threads_as_torch_has():
     # An idle thread must sleep, or its spinning would pass for work.
     assert json.loads(run_python("-c", PROGRAM, OMP_WAIT_POLICY="passive", KMP_BLOCKTIME=0).stdout) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({"a/cpu.max": "150000 100000", "a/b/cpu.max": "max 100000"}, 2),
+        ({"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 2**31),
+    ],
+)
+def test_a_containers_quota_limits_the_threads(files, cores, tmp_path):
+    for name, text in {**files, "own": "0::/a/b\n"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert cpu_quota(tmp_path, tmp_path / "own") == cores

@@ -12,7 +12,15 @@ constexpr int TILE = 64;
 
 enum Type : int64_t { FLOAT32, BFLOAT16, FLOAT16, E8M0 };
 enum Operation : int64_t { DEQUANTIZE, PRODUCT, BACKWARD, EXPERTS, STEPS, ROWS, MOVES };
-enum Status : int { OK, OUT_OF_MEMORY, BAD_PERMUTATION, NULL_TENSOR, BAD_EXPERT, BAD_ROW, UNSUITED /* try another kernel */ };
+enum Status : int {
+  OK,
+  OUT_OF_MEMORY,
+  BAD_PERMUTATION,
+  NULL_TENSOR,
+  BAD_EXPERT,
+  BAD_ROW,
+  UNSUITED /* try another kernel */
+};
 
 struct Call {
   // Fixed for a format.
@@ -113,7 +121,8 @@ enum CodebookPart { INDICES, CENTROIDS, RESIDUALS, OUTLIER_INDICES, OUTLIER_CENT
 Status run_products(const Call* calls, int count);
 Status run_experts(const Call& call, const Stack& stack);
 
-// Runs body(context, 0) on this thread, and at the same time on some of torch's with other ranks, which may pass `threads`.
+// Runs body(context, 0) on this thread, and at the same time on some of torch's with other ranks, which may pass
+// `threads`.
 using Body = void(void* context, int64_t rank);
 void run_on_threads(int64_t threads, Body* body, void* context);
 // Within a pass: which weights are due after the next product.

@@ -61,7 +61,7 @@ struct FixedMath {
   static constexpr int COLUMNS = 2;
   static INLINE Sum step(Words weights, const float* x, Sum sum) {
 #if defined(QSDK_AVX_VNNI)
-    return (Ints)_mm256_dpwssd_epi32((__m256i)sum, (__m256i)weights, (__m256i)broadcast(x));
+    return (Ints)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)weights, (__m256i)broadcast(x));
 #else
     return pinned(sum + (Ints)_mm256_madd_epi16((__m256i)weights, (__m256i)broadcast(x)));
 #endif
@@ -94,12 +94,14 @@ struct ByteMath {
 #endif
   static INLINE Sum step(Words weights, const float* x, Sum sum) {
 #if defined(QSDK_AVX512_VNNI) && !defined(QSDK_EMULATED_AVX512)
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(broadcast(x)));  // GCC copies the intrinsic's sum each time
+    asm("vpdpbusd %2, %1, %0"
+        : "+v"(sum)
+        : "v"(weights), "v"(broadcast(x)));  // GCC copies the intrinsic's sum each time
     return sum;
 #elif defined(QSDK_AVX512_VNNI)
     return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)broadcast(x));
 #elif defined(QSDK_AVX_VNNI)
-    return (Ints)_mm256_dpbusd_epi32((__m256i)sum, (__m256i)weights, (__m256i)broadcast(x));
+    return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)weights, (__m256i)broadcast(x));
 #elif defined(QSDK_NEON_I8MM)
     return vusdotq_s32(sum, vreinterpretq_u8_u32(weights), vreinterpretq_s8_u32(broadcast(x)));
 #elif defined(QSDK_NEON)

@@ -24,7 +24,8 @@ INLINE Floats totals(const Floats* vectors) {
     return *vectors;
   } else {
     const Floats a = totals<COUNT / 2>(vectors), b = totals<COUNT / 2>(vectors + COUNT / 2);
-    return every_other<0>(a, b, std::make_index_sequence<LANES>()) + every_other<1>(a, b, std::make_index_sequence<LANES>());
+    return every_other<0>(a, b, std::make_index_sequence<LANES>()) +
+           every_other<1>(a, b, std::make_index_sequence<LANES>());
   }
 }
 
@@ -32,8 +33,15 @@ class Attention {
  public:
   // `queries` are scaled floats, and `out` is in the pass's type. Both are [batch][token][head][size].
   Attention(const Pass& pass, const Step& step, const Past& past, const float* queries, void* out)
-      : pass(pass), step(step), past(past), queries(queries), out(out), size(step.head_size),
-        sharing(step.heads / step.key_heads), count(pass.tokens * sharing), before(past.length - pass.tokens) {}
+      : pass(pass),
+        step(step),
+        past(past),
+        queries(queries),
+        out(out),
+        size(step.head_size),
+        sharing(step.heads / step.key_heads),
+        count(pass.tokens * sharing),
+        before(past.length - pass.tokens) {}
 
   Status run() const {
     const int64_t work = 4 * pass.call.rows * step.heads * size * (past.length - first_key(0));
@@ -188,7 +196,8 @@ class Attention {
       Floats sums[ROWS][BLOCK_VECTORS];
       UNROLLED_FOR (int r = 0; r < ROWS; r++)
         UNROLLED_FOR (int v = 0; v < BLOCK_VECTORS; v++)
-          sums[r][v] = kept ? load<Floats>(to + (row + r) * WIDTH + v * LANES) * load<Floats>(kept + v * LANES) : Floats{};
+          sums[r][v] =
+              kept ? load<Floats>(to + (row + r) * WIDTH + v * LANES) * load<Floats>(kept + v * LANES) : Floats{};
       ROLLED_FOR (int s = 0; s < steps; s++)
         UNROLLED_FOR (int r = 0; r < ROWS; r++) {
           const Floats factor = splat(factors[(row + r) * row_stride + s * step_stride]);

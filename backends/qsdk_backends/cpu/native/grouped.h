@@ -13,7 +13,8 @@ struct Grouped {
   bool has_zeros, has_offsets;
   int span;  // columns that surely share a group and fit a chunk; 0 if groups split the codecs' steps
 
-  // Bytes take any centre at no cost, so `for_bytes` makes it the zero point, if that is a small one that all groups have.
+  // Bytes take any centre at no cost, so `for_bytes` makes it the zero point, if that is a small one that all groups
+  // have.
   explicit Grouped(const Call& call, bool for_bytes = false) : call(call), table((const float*)call.tensors[TABLE]) {
     words = ceil_div(call.k, 32) * call.bits;
     groups = ceil_div(call.k, call.group_size);
@@ -66,7 +67,10 @@ struct Grouped {
 class Terms {
  public:
   INLINE Terms(const Grouped& weight, int64_t tile)
-      : weight(weight), call(weight.call), index(tile * weight.groups * TILE), wide_index(tile * weight.super_groups * TILE) {}
+      : weight(weight),
+        call(weight.call),
+        index(tile * weight.groups * TILE),
+        wide_index(tile * weight.super_groups * TILE) {}
 
   // Whether a group starts at this column. Its shifts are written only if the weight has zeros or offsets.
   INLINE bool advance(int64_t column, float* scale, float* shift) {
@@ -82,8 +86,10 @@ class Terms {
       auto* zeros = (const uint8_t*)call.tensors[ZEROS];
       if (zeros) prefetch(zeros, index + Grouped::AHEAD * TILE);
       UNROLLED_FOR (int i = 0; i < TILE; i += LANES) {
-        const Floats below = to_floats(weight.centre - (zeros ? widen(zeros + index + i) : Ints{} + int(call.zero_point)));
-        store(shift + i, multiply_add(below, load<Floats>(scale + i), weight.has_offsets ? load<Floats>(shift + i) : Floats{}));
+        const Floats below =
+            to_floats(weight.centre - (zeros ? widen(zeros + index + i) : Ints{} + int(call.zero_point)));
+        store(shift + i,
+              multiply_add(below, load<Floats>(scale + i), weight.has_offsets ? load<Floats>(shift + i) : Floats{}));
       }
     }
     next += call.group_size, index += TILE;

@@ -142,7 +142,8 @@ INLINE void copy_in_order(const int8_t* bytes, bool nibbles, float* words) {
   typedef int8_t Sixteen __attribute__((vector_size(16)));
   UNROLLED_FOR (int j = 0; j < ROUNDED_BLOCK; j += 16) {
     const Sixteen b = load<Sixteen>(bytes + j);
-    const Sixteen moved = {b[0], b[2], b[4], b[6], b[1], b[3], b[5], b[7], b[8], b[10], b[12], b[14], b[9], b[11], b[13], b[15]};
+    const Sixteen moved = {b[0], b[2],  b[4],  b[6],  b[1], b[3],  b[5],  b[7],
+                           b[8], b[10], b[12], b[14], b[9], b[11], b[13], b[15]};
     store(words + j / 4, nibbles ? moved : b);
   }
 }

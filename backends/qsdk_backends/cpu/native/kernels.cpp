@@ -12,7 +12,8 @@ namespace {
 [[maybe_unused]] inline float nearest(float value) { return value + 0x1.8p23f - 0x1.8p23f; }
 
 #if defined(QSDK_BYTE_MATH)
-// Calls body(codec, folding) with the codec that yields the weight's levels as bytes. Only with `may_round` has a table one.
+// Calls body(codec, folding) with the codec that yields the weight's levels as bytes. Only with `may_round` has a table
+// one.
 template <class Body>
 Status with_byte_codec(const Grouped& weight, bool may_round, const Body& body) {
   Folding folding;
@@ -48,8 +49,7 @@ Status with_byte_codec(const Grouped& weight, bool may_round, const Body& body) 
 bool alike(const Call& a, const Call& b) {
   const auto *table = a.tensors[TABLE], *other = b.tensors[TABLE];
   return !b.codebooks && a.bits == b.bits && a.group_size == b.group_size && a.int8_inputs == b.int8_inputs &&
-         Grouped(a, true).centre == Grouped(b, true).centre &&
-         !a.tensors[PERMUTATION] && !b.tensors[PERMUTATION] &&
+         Grouped(a, true).centre == Grouped(b, true).centre && !a.tensors[PERMUTATION] && !b.tensors[PERMUTATION] &&
          (table && other ? !memcmp(table, other, sizeof(float) << a.bits) : table == other);
 }
 

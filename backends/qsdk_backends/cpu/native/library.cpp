@@ -44,13 +44,14 @@ struct Isas {
     const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c >> 29 & 1);
     [[maybe_unused]] const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c;
 #if defined(QSDK_EMULATED_AVX512)
-    const bool avx512 = avx2, bf16 = avx2;
+    [[maybe_unused]] const bool avx_vnni = avx2, avx512 = avx2, vnni = avx2, bf16 = avx2;
 #else
     [[maybe_unused]] const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
                                          __builtin_cpu_supports("avx512dq");
-    [[maybe_unused]] const bool bf16 =
-        avx512 && __builtin_cpu_supports("avx512vnni") && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
+    const unsigned later = __get_cpuid_count(7, 1, &a, &b, &c, &d) ? a : 0;
+    [[maybe_unused]] const bool avx_vnni = avx2 && (later >> 4 & 1);
+    [[maybe_unused]] const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni"), bf16 = vnni && (later >> 5 & 1);
 #endif
 #elif defined(__aarch64__) && defined(__APPLE__)
     auto has = [](const char* name) {
@@ -72,8 +73,14 @@ struct Isas {
 #if defined(QSDK_HAS_AVX512_BF16)
     ADD(bf16, avx512_bf16);
 #endif
+#if defined(QSDK_HAS_AVX512_VNNI)
+    ADD(vnni, avx512_vnni);
+#endif
 #if defined(QSDK_HAS_AVX512)
     ADD(avx512, avx512);
+#endif
+#if defined(QSDK_HAS_AVX_VNNI)
+    ADD(avx_vnni, avx_vnni);
 #endif
 #if defined(QSDK_HAS_AVX2)
     ADD(avx2, avx2);

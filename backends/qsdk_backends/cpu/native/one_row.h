@@ -29,7 +29,8 @@ INLINE void fill_block(const float* values, const Folding& folding, Block<DIGITS
   int8_t bytes[DIGITS][32];
   UNROLLED_FOR (int j = 0; j < 32; j += LANES) {
     // Carrying half of each lower digit's range upwards leaves them all signed.
-    const Ints whole = (nearest_integers(load<Floats>(values + j) * inverse) + 0x808080 * (DIGITS > 1)) ^ 0x808080 * (DIGITS > 1);
+    const Ints whole =
+        (nearest_integers(load<Floats>(values + j) * inverse) + 0x808080 * (DIGITS > 1)) ^ 0x808080 * (DIGITS > 1);
     UNROLLED_FOR (int d = 0; d < DIGITS; d++) store_low_bytes(bytes[d] + j, whole >> (8 * d));
   }
   for (int s = 0; s * folding.span < 32; s++) {
@@ -44,7 +45,8 @@ INLINE void fill_block(const float* values, const Folding& folding, Block<DIGITS
 }
 
 template <int DIGITS, int SPAN, class Codec>
-INLINE void add_tile(const Codec codec, const Grouped& weight, int64_t tile, const Block<DIGITS>* block, float* totals) {
+INLINE void add_tile(const Codec codec, const Grouped& weight, int64_t tile, const Block<DIGITS>* block,
+                     float* totals) {
   using Math = typename Codec::Math;
   constexpr int VECTORS = DIGITS == 1 ? 4 : BLOCK_VECTORS, STEPS = SPAN / Codec::STEP, PER_STEP = Codec::STEP / 4;
   constexpr int WORDS = Codec::STEP_BITS / Codec::STEP * TILE, AHEAD = 1536;  // in a block; bytes
@@ -93,7 +95,8 @@ Status one_row(const Call* calls, int count, const Codec& codec, Folding folding
   float *values = memory.data(), gain;
   auto* inputs = (Block<DIGITS>*)(values + 64 * blocks);
   read_stored_columns(first, 0, values, values + 32 * blocks);
-  if (!normalize<DIGITS == 1 ? Input::ROUNDED : Input::DIGITS>(values, 32 * blocks, gain) && DIGITS > 1) return UNSUITED;
+  if (!normalize<DIGITS == 1 ? Input::ROUNDED : Input::DIGITS>(values, 32 * blocks, gain) && DIGITS > 1)
+    return UNSUITED;
   folding.span = min(32, Grouped(first).span);
   for (int64_t b = 0; b < blocks; b++) fill_block<DIGITS, typename Codec::Math>(values + 32 * b, folding, inputs[b]);
 

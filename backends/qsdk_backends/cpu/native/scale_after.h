@@ -150,7 +150,8 @@ INLINE void read_factors(Terms& terms, int64_t first, int columns, int span, Chu
   for (int s = 0; s * span < columns; s++)
     if (!terms.advance(first + s * span, to.scale[s], to.shift[s])) {  // the group goes on, perhaps from the last chunk
       const int before = s ? s - 1 : CHUNK / span - 1;
-      memcpy(to.scale[s], to.scale[before], sizeof to.scale[s]), memcpy(to.shift[s], to.shift[before], sizeof to.shift[s]);
+      memcpy(to.scale[s], to.scale[before], sizeof to.scale[s]),
+          memcpy(to.shift[s], to.shift[before], sizeof to.shift[s]);
     }
 }
 

@@ -50,7 +50,9 @@ class Runner {
         x = (char*)pass.call.out + first * width * bytes, rows = min(size, pass.call.rows - first);
         arena.reset();
         next = step + 1 < pass.steps + pass.count ? Due{step[1].main.inputs, 3} : Due{};
-        TRY(step->heads ? attend(*step, *past++) : step->main.output.call.n ? feed_forward(*step) : normalized(step->norm, x));
+        TRY(step->heads                ? attend(*step, *past++)
+            : step->main.output.call.n ? feed_forward(*step)
+                                       : normalized(step->norm, x));
       }
     }
     return OK;
@@ -101,7 +103,8 @@ class Runner {
       call.x = from, call.rows = rows * top, call.threads = pass.call.threads;
       to[count] = {arena.take(call.rows * call.n * bytes), call.n}, call.out = to[count].data;
     }
-    for (int part = 1; count == 1 && part < parts; part++) to[part] = {to[part - 1].data + widths[part - 1] * bytes, to[0].stride};
+    for (int part = 1; count == 1 && part < parts; part++)
+      to[part] = {to[part - 1].data + widths[part - 1] * bytes, to[0].stride};
     if (arena.failed) return OUT_OF_MEMORY;
     expect(rows == 1 ? then : Due{});
     if (!chosen) return run_products(calls, count);
@@ -115,7 +118,7 @@ class Runner {
 
   Status attend(const Step& step, const Past& past) {
     const int64_t size = step.head_size, widths[] = {step.heads * size, step.key_heads * size, step.key_heads * size};
-    char *inputs = arena.take(rows * max(width, widths[0]) * bytes);
+    char* inputs = arena.take(rows * max(width, widths[0]) * bytes);
     auto* queries = (float*)arena.take(rows * widths[0] * sizeof(float));
     Rows heads[3], update;
     TRY(normalized(step.norm, inputs));
@@ -136,10 +139,12 @@ class Runner {
         for (int64_t i = 0; i < size; i += LANES) store(query + i, load<Floats>(query + i) * float(step.scale));
       }
       for (int64_t head = 0; head < step.key_heads; head++) {
-        const int64_t at = sequence * past.batch_stride + head * past.head_stride + (past.length - pass.tokens + token) * size;
+        const int64_t at =
+            sequence * past.batch_stride + head * past.head_stride + (past.length - pass.tokens + token) * size;
         turn(1, head, step.key_norm, key);
         write_values(type, past.keys, at, size, key);
-        memcpy((char*)past.values + at * bytes, heads[2].data + (row * heads[2].stride + head * size) * bytes, size * bytes);
+        memcpy((char*)past.values + at * bytes, heads[2].data + (row * heads[2].stride + head * size) * bytes,
+               size * bytes);
       }
     }));
     TRY(Attention(pass, step, past, queries, inputs).run());
@@ -176,7 +181,8 @@ class Runner {
     for (int64_t output = 0; output < dense.n; output++) {
       read_values(type, dense.weight, output * width, width, spare);
       Floats sums = {};
-      for (int64_t i = 0; i < width; i += LANES) sums = multiply_add(load<Floats>(spare + i), load<Floats>(values + i), sums);
+      for (int64_t i = 0; i < width; i += LANES)
+        sums = multiply_add(load<Floats>(spare + i), load<Floats>(values + i), sums);
       scores[output] += total(sums);
     }
     write_values(type, spare, 0, dense.n, scores), read_values(type, spare, 0, dense.n, scores);

@@ -109,7 +109,9 @@ def _fused(
     if position_ids is None:
         position_ids = torch.arange(seen, seen + tokens, device=x.device)[None]
     places = caches.Lengthening(cache, plan.blocks, x)
-    pasts = [Past(*pair, *turns) for pair, turns in zip(places.pairs, plan.angles(decoder, x, position_ids), strict=True)]
+    pasts = [
+        Past(*pair, *turns) for pair, turns in zip(places.pairs, plan.angles(decoder, x, position_ids), strict=True)
+    ]
     visible = None if attention_mask is None else attention_mask.to(x.device, torch.bool).contiguous()
     x = plan.run(x, pasts, None if visible is None or (visible.is_cpu and visible.all()) else visible)
     places.keep()

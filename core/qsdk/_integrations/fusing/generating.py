@@ -23,12 +23,20 @@ def _loop(original: Any, model: Any, *arguments: Any, **options: Any) -> Any:
         trusted.reset(token)
 
 
-def _is_sealed(model: Any, logits_processor: Any = (), stopping_criteria: Any = (), streamer: Any = None, **_: Any) -> bool:
+def _is_sealed(
+    model: Any, logits_processor: Any = (), stopping_criteria: Any = (), streamer: Any = None, **_: Any
+) -> bool:
     if not is_library_class(type(model)) or FUSION not in vars(decoder := model.base_model):
         return False
     around_steps = (model, *model.children(), decoder.embed_tokens, decoder.rotary_emb)
     callbacks = (*logits_processor, *stopping_criteria, *filter(None, [streamer]))
-    known = all(type(part).__module__.startswith(("transformers.", "qsdk.", "torch.")) for part in (*around_steps, *callbacks))
-    replaced = any(callable(value) and callable(getattr(type(m), name, None)) for m in around_steps for name, value in vars(m).items())
+    known = all(
+        type(part).__module__.startswith(("transformers.", "qsdk.", "torch.")) for part in (*around_steps, *callbacks)
+    )
+    replaced = any(
+        callable(value) and callable(getattr(type(m), name, None))
+        for m in around_steps
+        for name, value in vars(m).items()
+    )
     calls_back = any(callable(value) for processor in logits_processor for value in vars(processor).values())
     return known and not (replaced or calls_back or any(map(hooks_of, around_steps)))

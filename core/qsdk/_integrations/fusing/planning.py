@@ -37,7 +37,9 @@ class Plan:
             (self.dtype, self.device), *others = kinds
             if others or self.dtype not in FLOAT_DTYPES or any(t.device != self.device for t in recognizer.tensors):
                 raise Unfusable("its blocks are not all of one dtype that qsdk runs, on one device")
-            self.shapes = [caches.Shape(s.key_heads, s.head_size, s.window) for s in self.steps if isinstance(s, Attention)]
+            self.shapes = [
+                caches.Shape(s.key_heads, s.head_size, s.window) for s in self.steps if isinstance(s, Attention)
+            ]
             self.blocks = {shape: [i for i, own in enumerate(self.shapes) if own == shape] for shape in self.shapes}
             self.width, self._by_layer_type = len(decoder.norm.weight), hasattr(decoder.rotary_emb, "layer_types")
             with torch.no_grad():

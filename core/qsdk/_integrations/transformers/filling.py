@@ -1,6 +1,7 @@
 """Has transformers put a plan's tensors into the model, on the right devices. Each is read when it is asked for."""
 
 import functools
+import itertools
 import threading
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from qsdk._models.plan import Plan
 from qsdk._spec.state import HEADER, header_tensor
 
 _one_at_a_time = threading.Lock()  # transformers loads on several threads, and each conversion needs scratch
+_layers_read = itertools.count()
 
 
 def fill(model: Any, plan: Plan, folder: Path, **options: Any) -> dict[str, Any]:
@@ -37,7 +39,8 @@ def _parts(layer: str, source: StoredWeight) -> dict[str, Stored]:
         with _one_at_a_time:
             if part not in waiting:
                 waiting.update(source.load(torch.float32).tensors)
-                release_freed_memory()
+                if next(_layers_read) % 8 == 0:  # what is released must be faulted in again by the next layer
+                    release_freed_memory()
             return waiting.pop(part)
 
     return {

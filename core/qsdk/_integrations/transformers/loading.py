@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from qsdk._checkpoints.files import FILE_OPTIONS
 from qsdk._checkpoints.reading import DENSE, open_model
@@ -24,6 +25,7 @@ from qsdk._models.carry_out import carry_out
 from qsdk._models.choosing import plan_quantizing
 from qsdk._models.config import QuantizationConfig
 from qsdk._models.matching import Leeway, plan_loading
+from qsdk._models.obstacles import obstacle
 from qsdk._models.plan import Plan
 from qsdk._models.prepare import prepare
 from qsdk._models.report import QuantizationReport
@@ -123,9 +125,10 @@ def load_checkpoint(
     activations: str = "float",
     sharding: Any = None,
     adapter_name: str = "default",
+    head_scheme: str | None = None,
     **options: Any,
 ) -> tuple[Any, Any]:
-    """The model, and transformers' account of loading it."""
+    """The model, and transformers' account of loading it. `head_scheme` is for the output head of a dense model."""
     if quantize and checkpoint.layers:
         raise InvalidValueError(f"{checkpoint.where} is already quantized ({checkpoint.method}); leave quantize unset")
     for message in checkpoint.warnings:
@@ -142,6 +145,9 @@ def load_checkpoint(
         warn(f"{len(plan.skipped)} quantized layers, such as {name}, are decoded to dense weights, because {reason}")
     if quantize:
         tie_now(model)
+        if head_scheme and isinstance(head := model.get_output_embeddings(), nn.Linear) and not obstacle(head):
+            name = next(name for name, module in model.named_modules() if module is head)
+            quantize = dataclasses.replace(quantize, layers={name: head_scheme})
         plan = dataclasses.replace(plan_quantizing(model, quantize), dense=plan.dense)
         model.quantization_report, options["quantization_config"] = QuantizationReport.of(plan), quantize
     else:

@@ -1,4 +1,4 @@
-// Stands in for <immintrin.h> so that the AVX-512 kernels run on a processor with only AVX2.
+// Stands in for <immintrin.h> so that the AVX-512 and AVX-VNNI kernels run on a processor with only AVX2.
 // Each function does, lane by lane, what Intel's manual says of its instruction.
 #pragma once
 #include_next <immintrin.h>
@@ -79,6 +79,14 @@ inline float from_bfloat16(uint32_t bits) {
 }
 
 // The odd element first, then the even one, with subnormals flushed on the way in and out.
+EMULATE __m256i half_dpbusd_epi32(__m256i sum, __m256i a, __m256i b) {
+  __m512i wide[3] = {};
+  memcpy(wide, &sum, 32), memcpy(wide + 1, &a, 32), memcpy(wide + 2, &b, 32);
+  wide[0] = dpbusd_epi32(wide[0], wide[1], wide[2]);
+  memcpy(&sum, wide, 32);
+  return sum;
+}
+
 EMULATE __m512 dpbf16_ps(__m512 sum, u16x32 a, u16x32 b) {
   for (int i = 0; i < 16; i++)
     for (int j = 2 * i + 1; j >= 2 * i; j--)
@@ -101,6 +109,10 @@ EMULATE __m512 dpbf16_ps(__m512 sum, u16x32 a, u16x32 b) {
 #define _mm512_permutexvar_epi16 emulated::permutexvar_epi16
 #define _mm512_dpbf16_ps emulated::dpbf16_ps
 #define _mm512_dpbusd_epi32 emulated::dpbusd_epi32
+#define _mm512_cvtps_epi32(a) \
+  emulated::by_halves((__m512i)(a), {}, [](__m256i x, __m256i) { return _mm256_cvtps_epi32((__m256)x); })
+#define _mm256_dpbusd_avx_epi32 emulated::half_dpbusd_epi32
+#define _mm256_dpwssd_avx_epi32(sum, a, b) _mm256_add_epi32(sum, _mm256_madd_epi16(a, b))
 #define BY_HALVES(name, a, b) emulated::by_halves(a, b, [](__m256i x, __m256i y) { return name(x, y); })
 #define _mm512_shuffle_epi8(a, b) BY_HALVES(_mm256_shuffle_epi8, a, b)
 #define _mm512_maddubs_epi16(a, b) BY_HALVES(_mm256_maddubs_epi16, a, b)

@@ -11,13 +11,14 @@ from torch import Tensor
 from qsdk._checkpoints.layer import StoredLayer, Window
 from qsdk._checkpoints.readers.gguf.moving import write_codes
 from qsdk._checkpoints.stored import Stored
+from qsdk._memory import use_huge_pages
 from qsdk._spec.format import GroupedFormat
 from qsdk._spec.packing import tile, unpack_bytes
 from qsdk._spec.schemes import E2M1
 from qsdk._spec.weight import QuantizedWeight, slab_of, slab_rows
 
 Parts = dict[str, Tensor]
-_SLAB_WEIGHTS = 2**23
+_SLAB_WEIGHTS = 2**22
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
@@ -142,6 +143,7 @@ def block_layer(record: Record, order: Tensor | None) -> StoredLayer:
     def read(window: Window) -> Mapping[str, Tensor]:
         own, along = window.of(format), window.entries(block.values)
         tensors = {name: torch.empty(shape, dtype=dtype, device="cpu") for name, shape, dtype in own.stored}
+        use_huge_pages(tensors["codes"].data_ptr(), tensors["codes"].nbytes)
         weight = QuantizedWeight(own, tensors, torch.float32)
         for slab in slab_rows(own, _SLAB_WEIGHTS):
             rows = slice(window.rows.start + slab.start, window.rows.start + slab.stop)

@@ -1,0 +1,133 @@
+"""What the fused steps mean, in float64, and how far from it a backend may be. docs/spec.md explains the bound."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qsdk._conformance import oracle
+from qsdk._spec.steps import Attention, FeedForward, Network, Norm, Past, Projection, Step
+from qsdk._spec.weight import QuantizedWeight
+
+DISTURBED_RUNS = 4
+
+
+class Run:
+    """With `draws`, every rounding that the contract allows is played by noise as large as that rounding can be."""
+
+    def __init__(self, dtype: torch.dtype, decoded: dict[int, Any], draws: torch.Generator | None = None) -> None:
+        self._dtype, self._decoded, self._draws = dtype, decoded, draws
+
+    def _noisy(self, values: Tensor, deviation: Tensor | float = 0.0) -> Tensor:
+        if not self._draws:
+            return values
+        own = (oracle.UNIT_ROUNDOFF[self._dtype] + 4 * oracle.SUM_ROUNDOFF) * values.abs() + oracle.UNDERFLOW[
+            self._dtype
+        ]
+        return values + (own + deviation) * torch.randn(values.shape, generator=self._draws, dtype=torch.float64)
+
+    def norm(self, x: Tensor, norm: Norm | None) -> Tensor:
+        if not norm:
+            return x
+        return self._noisy(
+            x / (x.square().mean(-1, keepdim=True) + norm.epsilon).sqrt() * (norm.weight.double() + norm.offset)
+        )
+
+    def project(self, x: Tensor, projection: Projection, expert: int | None = None) -> Tensor:
+        weight, bias = (
+            projection.weight,
+            0 if projection.bias is None else projection.bias.double()[... if expert is None else expert],
+        )
+        if not isinstance(weight, QuantizedWeight):
+            return self._noisy(x @ weight.double().T + bias)
+        if (key := hash((id(weight), expert))) not in self._decoded:
+            own = weight if expert is None else weight.expert(expert)
+            self._decoded[key] = own, oracle.decode(own)
+        (own, dense), rows = self._decoded[key], x.reshape(-1, x.shape[-1]).numpy()
+        result = x @ torch.from_numpy(dense.values).T + bias
+        if not self._draws:
+            return result
+        bound = oracle.product_bound(rows, dense, None, self._dtype, random_signs=True)
+        if own.format.activations == "int8":
+            bound = bound + oracle.int8_allowance(rows, own, dense, random_signs=True)
+        return self._noisy(result, torch.from_numpy(bound).view(result.shape) / oracle.SIGMAS)
+
+    def _turn(self, x: Tensor, past: Past) -> Tensor:
+        cos, sin, half = past.cos.double()[:, None], past.sin.double()[:, None], past.cos.shape[-1] // 2
+        first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+        turned = first * cos[..., :half] - second * sin[..., :half], second * cos[..., half:] + first * sin[..., half:]
+        return self._noisy(torch.cat((*turned, rest), -1))
+
+    def _attend(self, x: Tensor, step: Attention, past: Past, visible: Tensor | None) -> tuple[Tensor, ...]:
+        tokens, length = x.shape[1], past.keys.shape[2]
+        heads = torch.cat([self.project(x, each) for each in step.inputs], -1).unflatten(-1, (-1, step.head_size))
+        queries, keys, values = heads.transpose(1, 2).split([step.heads, step.key_heads, step.key_heads], 1)
+        queries, keys = (
+            self._turn(self.norm(queries, step.query_norm), past),
+            self._turn(self.norm(keys, step.key_norm), past),
+        )
+        owners = torch.arange(step.heads) * step.key_heads // step.heads
+        all_keys, all_values = (
+            torch.cat((old[:, :, :-tokens].double(), new), 2)[:, owners]
+            for old, new in zip(past, (keys, values), strict=False)
+        )
+        scores = queries @ all_keys.mT * step.scale
+        scores = step.softcap * (scores / step.softcap).tanh() if step.softcap else scores
+        age = torch.arange(length - tokens, length)[:, None] - torch.arange(length)
+        seen = (
+            (age >= 0)
+            & (age < (step.window or math.inf))
+            & (True if visible is None else visible[:, None, None, -length:])
+        )
+        weights = self._noisy(self._noisy(scores).exp()) * seen
+        total = weights.sum(-1, keepdim=True) + (0 if step.sinks is None else step.sinks.double().exp()[:, None, None])
+        mixed = self._noisy((weights / total).nan_to_num(0) @ all_values)
+        return self.project(mixed.transpose(1, 2).flatten(2), step.output), keys, values
+
+    def _network(self, x: Tensor, network: Network, expert: int | None = None) -> Tensor:
+        both, gate = torch.cat([self.project(x, each, expert) for each in network.inputs], -1), network.gate
+        g, up = (both[..., 0::2], both[..., 1::2]) if gate.interleaved else both.chunk(2, -1)
+        g, up = g.clamp(max=gate.limit), up.clamp(-gate.limit, gate.limit)
+        opened = self._noisy(g / (1 + (-gate.slope * g - gate.cubic * g**3).exp()))
+        return self.project(self._noisy(opened * (up + gate.offset)), network.output, expert)
+
+    def _feed_forward(self, x: Tensor, step: FeedForward) -> Tensor:
+        if not (routing := step.routing):
+            return self._network(x, step.network)
+        scores = self.project(x, routing.router)
+        chosen = scores >= scores.topk(routing.top).values[..., -1:]
+        shares = scores.exp() * chosen / (scores.exp() * (chosen | (not routing.normalized))).sum(-1, keepdim=True)
+        total = sum(shares[..., e, None] * self._network(x, step.network, e) for e in range(scores.shape[-1]))
+        if routing.shared:
+            share = self.project(x, routing.shared_gate).sigmoid() if routing.shared_gate else 1
+            total = total + share * self._network(x, routing.shared)
+        return self._noisy(torch.as_tensor(total))
+
+    def results(self, step: Step, x: Tensor, past: Past | None, visible: Tensor | None) -> list[Tensor]:
+        """The new x and, for attention, the new keys and values."""
+        if isinstance(step, Norm):
+            return [self.norm(x, step)]
+        h = self.norm(x, step.norm)
+        if isinstance(step, FeedForward):
+            update, written = self._feed_forward(h, step), []
+        else:
+            assert past
+            update, *written = self._attend(h, step, past, visible)
+        return [self._noisy(x + self.norm(update, step.post_norm)), *written]
+
+
+def expected_and_bounds(
+    step: Step, x: Tensor, past: Past | None, visible: Tensor | None
+) -> list[tuple[Tensor, Tensor]]:
+    decoded: dict[int, Any] = {}
+    draws = torch.Generator().manual_seed(0)
+    true, *others = (
+        Run(x.dtype, decoded, own).results(step, x.double(), past, visible) for own in (None, *[draws] * DISTURBED_RUNS)
+    )
+    pairs = []
+    for expected, *disturbed in zip(true, *others, strict=True):
+        spread = (torch.stack(disturbed) - expected).square().mean(0)
+        deviation = torch.maximum(spread, spread.mean(-1, keepdim=True)).sqrt()
+        pairs.append((expected, oracle.SIGMAS * deviation))
+    return pairs
