@@ -48,11 +48,18 @@ class ArmBackend(CpuBackend):
         super().__init__(self._remote)  # type: ignore[arg-type]
 
     def _run(
-        self, operation: int, weight: QuantizedWeight, rows: int, x: Tensor, bias: Tensor | None, out: Tensor
+        self,
+        operation: int,
+        weight: QuantizedWeight,
+        rows: int,
+        x: Tensor,
+        bias: Tensor | None,
+        out: Tensor,
+        rest: bytes = b"",
     ) -> Tensor:
         with self._remote.lock:
             self._remote.buffers = [t for t in (*weight.tensors.values(), x, bias, out) if t is not None]
-            return super()._run(operation, weight, rows, x, bias, out)
+            return super()._run(operation, weight, rows, x, bias, out, rest)
 
 
 @hookimpl

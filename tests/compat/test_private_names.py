@@ -30,6 +30,7 @@ NAMES = {
         *(f"torch:nn.Module#{name}" for name in (
             "_parameters", "_buffers", "_modules", "_forward_hooks", "_backward_hooks", "_is_full_backward_hook",
             "_apply", "_save_to_state_dict", "_load_from_state_dict", "_load_state_dict_pre_hooks",
+            "_forward_pre_hooks", "_global_forward_hooks", "_global_forward_pre_hooks",
         )),
         *(f"torch.utils._pytree:{name}" for name in (
             "register_pytree_node", "MappingKey", "tree_leaves", "tree_map", "tree_map_only",
@@ -41,6 +42,7 @@ NAMES = {
         "torch.utils.backend_registration:_setup_privateuseone_for_python_backend", "torch:random#_is_in_bad_fork",
         "torch.nn.modules.module:is_traceable_wrapper_subclass",
         "torch:_C._functorch.is_functorch_wrapped_tensor", "torch:Tensor._version",
+        "torch:_C._is_torch_function_mode_enabled", "torch.utils.hooks:RemovableHandle.next_id",
         "torch.distributed.tensor.parallel:ParallelStyle._apply",
     ],
     "transformers": [
@@ -55,7 +57,7 @@ NAMES = {
         )),
         "transformers.conversion_mapping:get_model_conversion_mapping", "transformers.pytorch_utils:Conv1D",
         "transformers:PreTrainedConfig._decode_special_floats", "transformers.integrations:moe#_apply_gate",
-        "transformers.integrations:moe#_apply_post_expert_norm",
+        "transformers.integrations:moe#_apply_post_expert_norm", "transformers:GenerationMixin._sample",
         "transformers.integrations.hub_kernels:register_kernel_replacements_and_fusions",
         "transformers.quantizers.base:HfQuantizer._process_model_before_weight_loading",
         "transformers.quantizers.base:HfQuantizer._process_model_after_weight_loading",

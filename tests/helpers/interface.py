@@ -8,7 +8,7 @@ import typer
 import qsdk
 import qsdk.distributed
 import qsdk.testing
-from qsdk._cli import app
+from qsdk._cli import build_app
 
 
 def parameters(function):
@@ -33,6 +33,6 @@ def interface():
     operators = sorted(schema for schema in schemas if schema.startswith("qsdk::"))
     commands = {
         name: sorted(flag for parameter in command.params for flag in parameter.opts)
-        for name, command in typer.main.get_command(app).commands.items()
+        for name, command in typer.main.get_command(build_app()).commands.items()
     }
     return {"names": names, "operators": operators, "commands": commands}

@@ -116,6 +116,7 @@ def test_each_kind_of_weight_is_fused(writer, tmp_path):
 
 def test_a_block_with_a_dense_layer_is_composed_between_native_ones():
     assert_same(models := pair(skip=["layers.0.mlp.up_proj", "lm_head"]), in_pieces)
+    assert "composed" in qsdk.explain(models[0]).fused["model.layers.0.mlp"]
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])

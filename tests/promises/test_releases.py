@@ -85,7 +85,8 @@ def test_every_public_name_argument_operator_and_flag_is_still_there(path):
     released, now = json.loads(path.read_text()), interface()
     assert released["names"].keys() - now["names"].keys() == set()
     for name, old in released["names"].items():
-        new = now["names"][name] or []
+        required = {own for own, _, default in old or () if default is None}  # these may have gained a default
+        new = [[own, kind, None if own in required else default] for own, kind, default in now["names"][name] or ()]
         assert [parameter for parameter in old or () if parameter not in new] == [], name
         positional = [parameter for parameter in old or () if parameter[1].startswith("POSITIONAL")]
         assert new[: len(positional)] == positional, name

@@ -66,7 +66,7 @@ def build(library: Path, flags: Sequence[str] = (), isa_flags: Mapping[str, Sequ
         isas = [*(isa for isa in reversed(list(isa_flags)) if _accepts([*compiler, *isa_flags[isa]])), "portable"]
         objects = [pool.submit(compile_part, isa, part) for part in PARTS for isa in isas]
         defines = [f"-DQSDK_HAS_{isa.upper()}" for isa in isas]
-        inputs = [SOURCES / "library.cpp", *(future.result() for future in objects)]
+        inputs: list[str | Path] = [SOURCES / "library.cpp", *(future.result() for future in objects)]
         _run([*compiler, *defines, "-shared", "-pthread", *inputs, "-o", library])
     return library
 

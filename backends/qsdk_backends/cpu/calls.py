@@ -65,7 +65,7 @@ def cpu_quota(groups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/sel
     """In cores, rounded up: the least that this process's control group, or one around it, allows."""
     paths = [Path(line.split(":", 2)[2].lstrip("/")) for line in own.read_text().splitlines()] if own.exists() else []
     cores = [2**31]
-    for path in {each for path in (*paths, Path()) for each in (path, *path.parents)}:
+    for path in {each for inner in (*paths, Path()) for each in (inner, *inner.parents)}:
         for files in (
             [groups / path / "cpu.max"],
             [groups / "cpu" / path / f"cpu.cfs_{n}_us" for n in ("quota", "period")],

@@ -11,7 +11,6 @@ from transformers import AutoModelForCausalLM, DynamicCache  # noqa: F401  so th
 from qsdk._bench import random_models
 from qsdk._bench.contender import Unavailable
 from qsdk._bench.layers import QSDK, QSDK_INT8
-from qsdk._bench.worker import DECODE_SECONDS
 from qsdk._dispatch.selection import set_backend
 from qsdk._integrations.transformers.loading import load_pretrained
 from qsdk._models.prepare import prepare
@@ -20,7 +19,8 @@ from qsdk._models.prepare import prepare
 class InTransformers:
     _cache: Any
 
-    def __init__(self, name: str, job: dict[str, Any]) -> None:
+    def __init__(self, name: str, job: dict[str, Any], patience: float) -> None:
+        self._patience = patience  # seconds, after which it stops decoding
         import transformers.models.llama.modeling_llama  # noqa: F401  likewise
 
         torch.set_num_threads(job["threads"])
@@ -52,7 +52,7 @@ class InTransformers:
 
     def __call__(self, ids: torch.Tensor, scores: object) -> torch.Tensor:
         """Whether to stop."""
-        return ids.new_full((1,), len(self._times) > 2 and self._times[-1] - self._times[1] > DECODE_SECONDS).bool()
+        return ids.new_full((1,), len(self._times) > 2 and self._times[-1] - self._times[1] > self._patience).bool()
 
     def put(self, tokens: object) -> None:
         self._times.append(time.perf_counter())

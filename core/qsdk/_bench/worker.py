@@ -51,7 +51,7 @@ def _load(name: str, job: dict[str, Any]) -> Any:
         return LlamaCpp(job)
     from qsdk._bench.engines import InTransformers
 
-    return InTransformers(name, job)
+    return InTransformers(name, job, DECODE_SECONDS)
 
 
 def _measure(engine: Engine, figure: str, length: int) -> float:

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import warnings
+from collections.abc import Container
 
 import typer
 
@@ -23,7 +24,7 @@ COMMANDS = {
 }
 
 
-def _app(arguments: list[str]) -> typer.Typer:
+def build_app(arguments: Container[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_root)
     for name, summary in COMMANDS.items():
@@ -50,7 +51,7 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         with plain_logs():
-            _app(sys.argv[1:])(prog_name="qsdk")
+            build_app(sys.argv[1:])(prog_name="qsdk")
     except Exception as error:
         if os.environ.get("QSDK_TRACEBACK"):
             raise

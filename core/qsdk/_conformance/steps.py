@@ -1,4 +1,4 @@
-"""The cases of the fused steps. A case's `n` is how many tokens came before, and its `routing` names what the step has."""
+"""The cases of the fused steps. A case's `n` counts the earlier tokens, and its `routing` names the step's parts."""
 
 import dataclasses
 import math

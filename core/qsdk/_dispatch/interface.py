@@ -114,7 +114,7 @@ class Backend:
         raise NotImplementedError
 
     def supports_step(self, step: Step, dtype: torch.dtype) -> Literal[True] | str:
-        """For `bind_steps`: True, or the reason for leaving a step to the core. Its weights are all ones that it takes."""
+        """For `bind_steps`: True, or why to leave a step to the core. The backend takes all of its weights."""
         return True
 
     def bind_steps(self, steps: Sequence[Step], dtype: torch.dtype, /) -> Steps:

@@ -13,14 +13,14 @@ _layout = operator.attrgetter("dtype", "nbytes")
 
 class Watch:
     def __init__(self) -> None:
-        self._modules: list[nn.Module] = []
+        self._watched: list[nn.Module] = []
         self._attributes: list[dict[str, Any]] = []  # of those modules
         self._entries: tuple[list[Any], list[str], list[Any]] = ([], [], [])  # table, key and value
         self._sized: list[Any] = []
         self._tensors: list[Tensor] = []
         self._floats: list[Tensor] = []
         self._frozen: list[Tensor] = []
-        self._classes: set[type] = set()
+        self._classes: set[Any] = set()
         self._seen: list[Any] = []
 
     def entry(self, table: dict[str, Any], key: str) -> Any:
@@ -34,7 +34,7 @@ class Watch:
 
     def module(self, module: nn.Module) -> None:
         """Its class and its hooks."""
-        self._modules.append(module)
+        self._watched.append(module)
         self._attributes.append(vars(module))
         self._classes.add(type(module))
         for name, table in zip(TABLES, own_tables(module), strict=True):
@@ -51,7 +51,7 @@ class Watch:
 
     def _state(self) -> list[Any]:
         return [
-            *map(type, self._modules), *(kind.forward for kind in self._classes), *map(len, self._sized),
+            *map(type, self._watched), *(kind.forward for kind in self._classes), *map(len, self._sized),
             *map(Tensor.data_ptr, self._tensors), *map(version_of, self._frozen),
             *map(_layout, self._floats), *map(Tensor.is_contiguous, self._floats),
         ]  # fmt: skip

@@ -1,4 +1,4 @@
-"""The fused steps of a decoder. They work on x, [batch, tokens, width], and `_ops/composed_steps.py` has their meaning."""
+"""The fused steps of a decoder, on an x of [batch, tokens, width]. `_ops/composed_steps.py` has their meaning."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -92,7 +92,7 @@ class FeedForward:
 
     def projections(self) -> Iterator[Projection]:
         """All but those that only route."""
-        for network in filter(None, (self.network, self.routing and self.routing.shared)):
+        for network in filter(None, (self.network, self.routing.shared if self.routing else None)):
             yield from (*network.inputs, network.output)
 
 

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from qsdk_backends.cpu.calls import cpu_quota
 from support import run_python
 
 pytestmark = [pytest.mark.slow, pytest.mark.native]

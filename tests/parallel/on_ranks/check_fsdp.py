@@ -59,9 +59,9 @@ def test_a_sharded_model_runs_again_and_again_and_gathers(kind, tmp_path):
     def build():
         if kind in ("tied", "experts"):
             dense = tiny_llama(tied=True) if kind == "tied" else tiny_moe("gpt_oss")
-            return qsdk.quantize_model(dense, embeddings=True, quiet=True)
+            return qsdk.quantize_model(dense, embeddings=True, quiet=True, fuse=False)
         writers.save_model(tmp_path, writers.vptq if kind == "vptq" else partial(writers.gptq, scattered=True))
-        return qsdk.load_pretrained(tmp_path)
+        return qsdk.load_pretrained(tmp_path, fuse=False)  # as a sharded one is not
 
     source, other, full = build(), shard(build(), reshard_after_forward=True), StateDictOptions(full_state_dict=True)
     with torch.no_grad():

@@ -85,7 +85,8 @@ class Quantizer(compat.QuantizerHooks, DiffusersQuantizer):
             if parameter.is_floating_point() and set(name.split(".")).intersection(compat.float32_modules(model)):
                 parameter.data = parameter.data.float()
         if self.pre_quantized:
-            checkpoint = vars(self).pop("_checkpoint")
+            checkpoint = self._checkpoint
+            del self._checkpoint
             return carry_out(model, plan_loading(model, checkpoint, _Names(model), leeway=Leeway(can_decode=False)))
         plan = plan_quantizing(model, options.from_record(self.quantization_config.to_dict()))
         self._waiting = {key: step for step in plan.steps for key in step.keys}

@@ -1,32 +1,30 @@
 """Runs the decoder of a transformers model as fused steps, whenever that is provably the same function."""
 
-import threading
 from typing import Any
 
 from torch import nn
 
 from qsdk._compat.transformers import DECODERS, is_library_class
+from qsdk._integrations.fusing.state import FUSION, State
 from qsdk._integrations.patching import around
 
-FUSION = "_fusion"  # an attribute of the decoder
-OWN_FORWARDS: dict[type, Any] = {}
+_own_forwards: dict[type, Any] = {}
 
 
-class Fusion:
-    """One decoder's. A copy or a pickle of it starts afresh."""
+class Fusion(State):
+    """Making one amends the decoder's class. A copy or a pickle of it starts afresh."""
 
     def __init__(self, kind: type, enabled: bool) -> None:
-        self.kind, self.enabled, self.lock = kind, enabled, threading.RLock()
-        self.plan: Any = None
-        self.last_refusal: str | None = None  # why the last call took the model's own code
-        if kind not in OWN_FORWARDS:
+        if kind not in _own_forwards:
             from qsdk._integrations.fusing.calling import forward  # it imports transformers
 
-            OWN_FORWARDS[kind] = vars(kind)["forward"]
+            _own_forwards[kind] = vars(kind)["forward"]
             around(kind, "forward")(forward)
+        super().__init__(_own_forwards[kind], enabled)
+        self._kind = kind
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fusion, (self.kind, self.enabled)
+        return Fusion, (self._kind, self.enabled)
 
 
 def decoders(model: nn.Module) -> dict[str, Any]:

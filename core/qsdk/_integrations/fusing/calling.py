@@ -10,10 +10,11 @@ from transformers.cache_utils import DynamicCache
 
 from qsdk._compat.torch import has_global_hooks, is_any_autocast_on, is_traced, is_under_function_mode
 from qsdk._compat.transformers import DECODERS
-from qsdk._integrations.fusing import FUSION, OWN_FORWARDS, Fusion, caches
+from qsdk._integrations.fusing import caches
 from qsdk._integrations.fusing.generating import trusted
 from qsdk._integrations.fusing.planning import Plan
 from qsdk._integrations.fusing.recognizing import Unfusable
+from qsdk._integrations.fusing.state import FUSION, State
 from qsdk._spec.steps import Past
 
 _RECORDED = ("output_attentions", "output_hidden_states", "output_router_logits")
@@ -34,7 +35,7 @@ def forward(own_forward: Callable[..., Any], decoder: Any, *arguments: Any, **op
     return own_forward(decoder, *arguments, **options)
 
 
-def plan_for(decoder: Any, fusion: Fusion, last_position: Callable[[], int] = int) -> Plan:
+def plan_for(decoder: Any, fusion: State, last_position: Callable[[], int] = int) -> Plan:
     plan, checked = fusion.plan, trusted.get()
     if checked and plan in checked and plan.has_no_new_hooks():  # another thread may add one
         return plan
@@ -42,7 +43,7 @@ def plan_for(decoder: Any, fusion: Fusion, last_position: Callable[[], int] = in
         with fusion.lock:
             if not ((plan := fusion.plan) and plan.holds_for(decoder)):  # another thread may have made it by now
                 fusion.plan = plan = None  # frees what the old one held
-                fusion.plan = plan = Plan(decoder, OWN_FORWARDS[fusion.kind], last_position())
+                fusion.plan = plan = Plan(decoder, fusion.own_forward, last_position())
     if checked is not None:
         checked.add(plan)
     return plan
@@ -65,7 +66,7 @@ def _check_call(decoder: Any, rest: dict[str, Any]) -> None:
 
 def _fused(
     decoder: Any,
-    fusion: Fusion,
+    fusion: State,
     /,
     input_ids: Tensor | None = None,
     attention_mask: Tensor | None = None,

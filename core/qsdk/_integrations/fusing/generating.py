@@ -1,4 +1,4 @@
-"""Spares `generate` a look at every module for each token, where nothing can have changed one. Importing this does it."""
+"""Spares `generate` a look at every module for each token, where nothing can have changed one."""
 
 from contextvars import ContextVar
 from typing import Any
@@ -7,7 +7,7 @@ from transformers.generation.utils import GenerationMixin
 
 from qsdk._compat.torch import hooks_of
 from qsdk._compat.transformers import TOKEN_LOOP, is_library_class
-from qsdk._integrations.fusing import FUSION
+from qsdk._integrations.fusing.state import FUSION
 from qsdk._integrations.patching import around
 
 # Within a loop that runs no code of the user's: the plans that were found to hold in it.
