@@ -1,6 +1,6 @@
 """Special builds of the cpu backend, each run through the conformance suite.
 
-    python ci/cpu_builds.py emulated    AVX-512 done in software, where the processor lacks it
+    python ci/cpu_builds.py emulated    AVX-512 and AVX-VNNI done in software, where the processor lacks it
     python ci/cpu_builds.py sanitized   with AddressSanitizer and UBSan
     python ci/cpu_builds.py arm         cross-compiled, and run under qemu-user; also compiled with clang
 
@@ -37,13 +37,14 @@ def emulated(library: Path) -> Runs:
 def sanitized(library: Path) -> Runs:
     flags = ["-Og", "-g1", "-DQSDK_NO_UNROLL", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     flags.append("--param=asan-instrumentation-with-call-threshold=0")  # the same checks as calls compile much faster
-    build.build(library, flags, {isa: options for isa, options in build.X86_FLAGS.items() if isa in NATIVE})
+    isas = [isa for isa in NATIVE if isa in (NATIVE[0], "avx2", "portable")]  # those between reach no other memory
+    build.build(library, flags, {isa: options for isa, options in build.X86_FLAGS.items() if isa in isas})
     runtimes = [
         subprocess.check_output([*build.find_compiler(), f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")  # the second, so that the first can intercept exceptions
     ]
     environment = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    for isa in NATIVE:
+    for isa in isas:
         yield "cpu", isa, {**environment, "QSDK_CPU_LIBRARY": str(library)}
 
 

@@ -12,6 +12,7 @@ import qsdk
 from qsdk.backend import QuantizedWeight
 from qsdk_backends.cpu import build
 from qsdk_backends.cpu.backend import CpuBackend
+from qsdk_backends.cpu.build import X86_FLAGS
 from qsdk_backends.cpu.library import INSTALLED
 from support import DTYPES, ISAS, ROOT, composed_operators, register, run_python, run_qsdk
 
@@ -30,12 +31,12 @@ def test_each_instruction_set_of_this_processor_conforms(isa):
     assert report["counts"]["declined"] == 0 and composed_operators(report) <= {"experts_backward"}
 
 
-@pytest.mark.skipif("avx2" not in ISAS or "avx512_bf16" in ISAS, reason="there is nothing to emulate")
+@pytest.mark.skipif("avx2" not in ISAS or X86_FLAGS.keys() <= set(ISAS), reason="there is nothing to emulate")
 @pytest.mark.slow
 @pytest.mark.compiler
-def test_the_avx512_paths_conform_in_emulation():
+def test_the_x86_paths_that_this_processor_lacks_conform_in_emulation():
     out = run_python(ROOT / "ci" / "cpu_builds.py", "emulated", "--sample", 6).stdout
-    assert out.count("on cpu, emulated: avx512") == out.count("no unexpected failure") == 2 - ("avx512" in ISAS)
+    assert out.count("on cpu, emulated: avx") == out.count("no unexpected failure") == len(X86_FLAGS.keys() - ISAS)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
