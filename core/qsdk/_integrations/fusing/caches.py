@@ -112,6 +112,7 @@ def _room_in(cache: Any, indices: list[int], shape: Shape, x: Tensor, count: int
         for layer in layers:
             slides = type(layer) is DynamicSlidingWindowLayer and layer.sliding_window == shape.window
             alike = type(layer) is type(layers[0]) and layer.get_seq_length() == cache.get_seq_length()
+            alike &= layer.keys is None or not layer.keys.numel() or layer.keys.shape[2] <= layer.get_seq_length()
             if not (alike and (slides or type(layer) is DynamicLayer)):
                 raise Unfusable(f"a {type(layer).__name__} in the cache does not go with the model or the others")
         rooms[shape] = _Room(layers, shape, x)
