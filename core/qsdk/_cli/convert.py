@@ -51,7 +51,7 @@ def convert(
     with staged_folder(destination.resolve(), guarded=True) as draft:  # now, in case nothing can be written there
         checkpoint = open_model(source, gguf_file=gguf_file)
         adapter, checkpoint.adapter = checkpoint.adapter, None
-        config = quantization(checkpoint, scheme, group_size, embeddings)
+        config = quantization(checkpoint, scheme, group_size, embeddings, head)
         _save(
             load_checkpoint(checkpoint, device_map="cpu", quantize=config, head_scheme=head_scheme(head, embeddings))[
                 0

@@ -39,7 +39,7 @@ def generate(
     check_activations(activations)
     options.select(backend)
     checkpoint = open_model(model, gguf_file=gguf_file)
-    config = options.quantization(checkpoint, scheme, group_size, embeddings)
+    config = options.quantization(checkpoint, scheme, group_size, embeddings, head)
     words = load_tokenizer(tokenizer or tokenizer_source(checkpoint))
     if words.chat_template and not raw:
         chat = [{"role": "user", "content": prompt}]

@@ -40,13 +40,13 @@ def parse_dtype(name: str) -> torch.dtype:
 
 
 def quantization(
-    checkpoint: Checkpoint, scheme: str | None, group_size: int | None, embeddings: bool
+    checkpoint: Checkpoint, scheme: str | None, group_size: int | None, embeddings: bool, head: str | None
 ) -> QuantizationConfig | None:
     if not checkpoint.layers:
         return QuantizationConfig(scheme or "nf4", group_size=group_size, embeddings=embeddings)
-    if scheme or group_size is not None or embeddings:
+    if scheme or group_size is not None or embeddings or head:
         raise InvalidValueError(
-            f"{checkpoint.where} is already quantized; leave out --scheme, --group-size and --embeddings"
+            f"{checkpoint.where} is already quantized; leave out --scheme, --group-size, --embeddings and --head"
         )
     return None
 
