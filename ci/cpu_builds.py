@@ -1,11 +1,11 @@
 """Special builds of the cpu backend, each run through the conformance suite.
 
-    python ci/cpu_builds.py emulated    AVX-512 and AVX-VNNI done in software, where the processor lacks it
+    python ci/cpu_builds.py emulated    the x86 instructions that the processor lacks, done in software
     python ci/cpu_builds.py sanitized   with AddressSanitizer and UBSan
     python ci/cpu_builds.py arm         cross-compiled, and run under qemu-user; also compiled with clang
 
-Further arguments go to `qsdk conformance`; {isa} in them becomes the instruction set's name. With --quick, an
-Arm variant runs only the cases that reach what it adds.
+Further arguments go to `qsdk conformance`; {isa} in them becomes the instruction set's name. With --quick, a
+variant runs only the cases that reach what it adds.
 """
 
 import os
@@ -21,15 +21,20 @@ from qsdk_backends.cpu.library import INSTALLED, Library
 ROOT = Path(__file__).parent.parent
 NATIVE = Library(INSTALLED).isas
 # The cases that reach what an instruction set adds to the one before it.
-ADDS = {"neon_dotprod": "int8/linear", "neon_i8mm": "int8/linear", "neon_bf16": "format/*/bf16"}
+ADDS = {
+    **dict.fromkeys(("avx_vnni", "neon_dotprod", "neon_i8mm"), "int8/linear"),
+    "neon_bf16": "format/*/bf16",
+    "amx": "/m[13][79]-*/bf16",
+}
 Runs = Iterator[tuple[str, str, dict[str, str]]]  # backend, instruction set, environment
 
 
 def emulated(library: Path) -> Runs:
-    missing = [isa for isa in build.X86_FLAGS if isa not in NATIVE and "avx2" in NATIVE]
-    headers = ROOT / "tests" / "backends" / "cpu" / "avx512_emulation"
-    flags = ["-O1", "-DQSDK_NO_UNROLL", "-DQSDK_EMULATED_AVX512", "-isystem", str(headers)]
-    build.build(library, flags, dict.fromkeys(missing, build.X86_FLAGS["avx2"]))
+    missing = [isa for isa in build.X86 if isa not in NATIVE and "avx2" in NATIVE]
+    headers = ROOT / "tests" / "backends" / "cpu" / "x86_emulation"
+    flags = ["-O1", "-DQSDK_NO_UNROLL", "-DQSDK_EMULATED", "-isystem", str(headers)]
+    plain = {name: isa if name == "avx2" else isa._replace(flags="") for name, isa in build.X86.items()}
+    build.build(library, flags, plain, only=missing)
     for isa in missing:
         yield "cpu", isa, {"QSDK_CPU_LIBRARY": str(library)}
 
@@ -38,7 +43,7 @@ def sanitized(library: Path) -> Runs:
     flags = ["-Og", "-g1", "-DQSDK_NO_UNROLL", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     flags.append("--param=asan-instrumentation-with-call-threshold=0")  # the same checks as calls compile much faster
     isas = [isa for isa in NATIVE if isa in (NATIVE[0], "avx2", "portable")]  # those between reach no other memory
-    build.build(library, flags, {isa: options for isa, options in build.X86_FLAGS.items() if isa in isas})
+    build.build(library, flags, only=isas)
     runtimes = [
         subprocess.check_output([*build.find_compiler(), f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")  # the second, so that the first can intercept exceptions
@@ -49,14 +54,13 @@ def sanitized(library: Path) -> Runs:
 
 
 def arm(library: Path) -> Runs:
-    for isa, flags in build.ARM_FLAGS.items():  # Apple's machines use clang
-        defines = [f"-DQSDK_{isa.upper()}", "-DQSDK_KERNELS=kernels", "-DQSDK_STEPS=steps", "-DQSDK_NO_UNROLL"]
-        for part in build.PARTS:
-            source = ["-c", str(build.SOURCES / f"{part}.cpp"), "-o", os.devnull]
-            subprocess.check_call(["clang++", "--target=aarch64-linux-gnu", "-std=c++17", *flags, *defines, *source])
+    names, clang = list(build.ARM)[1:], ["clang++", "--target=aarch64-linux-gnu", "-std=c++17", "-DQSDK_NO_UNROLL"]
+    for name in names:  # Apple's machines use clang
+        for part in build.ARM[name].parts.split():
+            subprocess.check_call([*clang, *build.part_options(name, part, build.ARM), "-o", os.devnull])
 
     os.environ["CXX"] = compiler = "aarch64-linux-gnu-g++"
-    build.build(library, ["-O2", "-DQSDK_NO_UNROLL"], build.ARM_FLAGS)
+    build.build(library, ["-O2", "-DQSDK_NO_UNROLL"], build.ARM, only=names)
     del os.environ["CXX"]
     driver, info = library.with_name("driver"), library.with_name("qsdk_arm-1.dist-info")
     subprocess.check_call([compiler, "-I", build.SOURCES, ROOT / "ci" / "arm" / "driver.cpp", library, "-o", driver])
@@ -65,7 +69,7 @@ def arm(library: Path) -> Runs:
     (info / "entry_points.txt").write_text("[qsdk]\narm = qsdk_arm\n")
 
     # Each runs on the oldest processor that has it, where a stray newer instruction is a crash.
-    for isa, processor in zip(build.ARM_FLAGS, ("cortex-a53", "neoverse-n1", "max", "max"), strict=True):
+    for isa, processor in zip(names, ("cortex-a53", "neoverse-n1", "max", "max"), strict=True):
         command = f"qemu-aarch64 -cpu {processor} -L /usr/aarch64-linux-gnu {driver}"
         best = subprocess.check_output(command.split(), stdin=subprocess.DEVNULL, text=True).split()[0]
         if best != ("neon_bf16" if processor == "max" else isa):

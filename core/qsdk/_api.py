@@ -18,8 +18,8 @@ from qsdk._integrations.transformers.loading import load_pretrained
 from qsdk._models.config import QuantizationConfig
 from qsdk._models.prepare import prepare
 from qsdk._ops import dequantize, gemv, linear, matmul_4bit, matmul_experts
+from qsdk._ops.quantizer import quantize
 from qsdk._spec.joining import join
-from qsdk._spec.quantizer import quantize
 from qsdk._spec.slicing import split
 from qsdk._spec.weight import QuantizedWeight
 

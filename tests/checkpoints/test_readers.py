@@ -9,7 +9,6 @@ from qsdk._checkpoints.files import locate
 from qsdk._checkpoints.readers.gguf.blocks import BLOCKS, Record, block_layer
 from qsdk._checkpoints.reading import open_checkpoint
 from qsdk._checkpoints.stored import in_file
-from qsdk._spec.quantizer import quantize_as
 from qsdk._spec.slicing import COLUMNS, OUTPUTS
 from qsdk.nn import QuantizedLinear
 from support import relative_error
@@ -47,7 +46,6 @@ def test_a_layer_reads_back_exactly(writer, n, k, options, tmp_path, backend):
     weight = qsdk.read_checkpoint(save(tmp_path, {"proj": layer}))["proj"]
     assert torch.equal(qsdk.dequantize(weight, torch.float32), layer[2])
     if writer is not vptq:
-        assert_requantizes(weight)
         assert_pieces_read_alone(open_checkpoint(locate(tmp_path)).layers["proj"])
         ours = QuantizedLinear.from_qweight(weight).state_dict(), {"quant_method": "qsdk"}, None
         assert_pieces_read_alone(open_checkpoint(locate(save(tmp_path / "ours", {"proj": ours}))).layers["proj"])
@@ -62,16 +60,6 @@ def assert_pieces_read_alone(layer):
             piece, columns = layer.load_piece(span, dim)
             expected = whole.narrow(dim, span.start, len(span)) if columns is None else whole[:, columns]
             assert torch.equal(qsdk.dequantize(piece), expected)
-
-
-def assert_requantizes(weight):
-    """An unchanged weight comes back whole, and a new one about as well as its width allows."""
-    dense = qsdk.dequantize(weight, torch.float32)
-    assert relative_error(qsdk.dequantize(quantize_as(dense, weight.format, weight), torch.float32), dense) < 1e-6
-    fresh = torch.randn(weight.shape) / 50
-    again = quantize_as(fresh, weight.format, weight)
-    assert again.format == weight.format
-    assert relative_error(qsdk.dequantize(again, torch.float32), fresh) < 2.2 / 2**weight.format.bits
 
 
 @pytest.mark.parametrize(("label", "expected"), [("gptq", 0.0), ("gptq_v2", 0.5)])
@@ -121,7 +109,6 @@ def test_each_gguf_type_decodes_as_the_gguf_package_does(kind, tmp_path, backend
     weight = block_layer(Record(tensor, kind), None).load(torch.float32)
     assert_pieces_read_alone(block_layer(Record(tensor, kind), torch.arange(70).view(-1, 2, 5).mT.flatten()))
     assert torch.equal(qsdk.dequantize(weight), torch.from_numpy(gguf.dequantize(data, reference)))
-    assert_requantizes(weight)
 
 
 def randomized(model):

@@ -1,14 +1,14 @@
 """The cpu backend: each of its kernels is one call of the native library."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from qsdk.backend import Backend, QuantizedWeight
+from qsdk.backend import Backend, GroupedFormat, QuantizedWeight
 from qsdk.backend import steps as spec
 from qsdk_backends.cpu import calls, steps
 from qsdk_backends.cpu.library import INSTALLED, Library, why_missing
@@ -97,6 +97,16 @@ class CpuBackend(Backend):
         call = calls.pack_moves(*sizes, flips.data_ptr(), moves.data_ptr())
         self._call(call + calls.pack_buffers(calls.threads(), blocks.data_ptr(), out.data_ptr()))
 
+    def fit(self, dense: Tensor, format: GroupedFormat, peaks: Sequence[float], parts: Mapping[str, Tensor]) -> bool:
+        """For the core's quantizer: fills the parts of some whole tiles, or else says False. See native/fit.h."""
+        if parts.keys() - {"codes", "scales", "table"} or format.scale_type != "bfloat16":
+            return False
+        trials = torch.tensor(peaks, dtype=torch.float32, device="cpu")
+        sizes = (self._isa_index, *dense.shape, format.bits, format.group_size, format.zero_point)
+        addresses = map(calls.address, (trials, parts["scales"], parts.get("table")))
+        call = calls.pack_fit(*sizes, calls.FIT, calls.TYPES[dense.dtype], len(trials), *addresses)
+        return self._call(call + calls.pack_buffers(calls.threads(), dense.data_ptr(), parts["codes"].data_ptr()))
+
     @property
     def _isa_index(self) -> int:
         return self._library.isas.index(self.isa)
@@ -115,7 +125,9 @@ class CpuBackend(Backend):
         self._call(described + calls.pack_buffers(calls.threads(), x.data_ptr(), out.data_ptr()) + rest)
         return out
 
-    def _call(self, described: bytes) -> None:
-        if status := self._library.run(described):
+    def _call(self, described: bytes) -> bool:
+        """Whether the library took the call. It declines only a `fit`."""
+        if (status := self._library.run(described)) in _FAILURES:
             error, message = _FAILURES[status]
             raise error(message)
+        return not status

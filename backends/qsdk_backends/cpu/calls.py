@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qsdk.backend import Format, QuantizedWeight
 
-DEQUANTIZE, PRODUCT, BACKWARD, EXPERTS, STEPS, ROWS, MOVES = range(7)
+DEQUANTIZE, PRODUCT, BACKWARD, EXPERTS, STEPS, ROWS, MOVES, FIT = range(8)
 REALS = ("float32", "bfloat16", "float16", "e8m0")  # `Type`, in order
 TYPES = {getattr(torch, name): index for index, name in enumerate(REALS[:3])}
 CALL_BYTES, STACK_BYTES = 8 * 32, 8 * 11
@@ -22,6 +22,7 @@ _SIZES = (
 
 pack_buffers = struct.Struct("=qQQ").pack
 pack_moves = struct.Struct("=5q96xq8xqQQ56x").pack  # as moves.h reads a `Call`, up to its last three fields
+pack_fit = struct.Struct("=5q8xq80x3qQ8xQ32xQ8x").pack  # as fit.h does
 pack_pass = struct.Struct("=q8xq112x3q72x").pack  # a `Call` with no weight, up to its last three fields
 
 

@@ -8,7 +8,7 @@ import torch
 
 from qsdk_backends.cpu.build import FAILURE_NAME, LIBRARY_NAME
 
-ABI_VERSION = 3
+ABI_VERSION = 4
 INSTALLED = Path(__file__).with_name(LIBRARY_NAME)
 
 
@@ -32,7 +32,7 @@ class Library:
         native.qsdk_use_threads.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
         # Without argtypes, ctypes passes bytes by pointer at half the cost.
         self.run = native.qsdk_run
-        self.emulated = hasattr(native, "qsdk_emulated")  # the tests' build, with AVX-512 done in software
+        self.emulated = hasattr(native, "qsdk_emulated")  # the tests' build, with instructions done in software
 
         # The instruction sets that both the library and this processor have, best first.
         self.isas: list[str] = []

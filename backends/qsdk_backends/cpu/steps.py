@@ -86,7 +86,7 @@ def _scorer(scorer: steps.Projection | None) -> bytes:
     return pack("=QQq", scorer.weight.data_ptr(), calls.address(scorer.bias), len(scorer.weight))
 
 
-def bind(run: Callable[[bytes], None], isa: int, listed: Sequence[steps.Step], dtype: torch.dtype) -> steps.Steps:
+def bind(run: Callable[[bytes], object], isa: int, listed: Sequence[steps.Step], dtype: torch.dtype) -> steps.Steps:
     described = bytearray(b"".join(map(Describer(isa, dtype).step, listed)))
     table, count, kind = torch.frombuffer(described, dtype=torch.uint8).clone(), len(listed), calls.TYPES[dtype]
 

@@ -11,8 +11,8 @@ from qsdk._bench.contender import Contender, Run, Unavailable
 from qsdk._compat.torch import int4_product
 from qsdk._models.prepare import prepare
 from qsdk._ops import dequantize
+from qsdk._ops.quantizer import quantize
 from qsdk._spec.packing import unpack_bits, untile
-from qsdk._spec.quantizer import quantize
 from qsdk._spec.weight import QuantizedWeight
 from qsdk.nn import QuantizedLinear
 

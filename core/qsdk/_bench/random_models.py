@@ -14,7 +14,7 @@ from qsdk._integrations.fusing import set_fusing
 from qsdk._models.carry_out import carry_out
 from qsdk._models.choosing import plan_quantizing
 from qsdk._models.config import QuantizationConfig
-from qsdk._spec.quantizer import quantize
+from qsdk._ops.quantizer import quantize
 from qsdk._spec.slicing import take_rows
 from qsdk._spec.stacks import stack
 

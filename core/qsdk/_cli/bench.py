@@ -19,9 +19,9 @@ from qsdk._dispatch.selection import default_device, get_backend
 from qsdk._environment import environment, new_graph
 from qsdk._errors import InvalidValueError, MissingPackageError, plain, unknown
 from qsdk._files import check_writable
+from qsdk._ops.quantizer import quantize
 from qsdk._progress import track
 from qsdk._spec.format import dtype_name
-from qsdk._spec.quantizer import quantize
 from qsdk._spec.schemes import SCHEMES, check_options
 
 

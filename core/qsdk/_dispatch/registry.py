@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from importlib import metadata
+from typing import Any
 
 import pluggy
 
@@ -126,6 +127,12 @@ def registry() -> Registry:
         if _installed is None:
             _installed = _discover()
         return _installed
+
+
+def native(name: str) -> Callable[..., Any] | None:
+    """A helper that the cpu backend has for the core's own work, whichever backend is selected."""
+    entry = next((e for e in registry().entries if e.name == "cpu" and e.built_in and not e.problem()), None)
+    return getattr(entry.backend, name, None) if entry else None
 
 
 def _discover() -> Registry:

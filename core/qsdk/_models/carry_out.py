@@ -10,8 +10,8 @@ from qsdk._compat.accelerate import rebind_hook
 from qsdk._compat.torch import own_parameters, take_over
 from qsdk._errors import concerning
 from qsdk._models.plan import Plan, Step
+from qsdk._ops.quantizer import quantize_as
 from qsdk._progress import track
-from qsdk._spec.quantizer import quantize_as
 from qsdk._spec.weight import QuantizedWeight, empty_weight
 from qsdk.nn import QuantizedEmbedding, QuantizedLinear
 from qsdk.nn._experts import QuantizedExperts

@@ -1,6 +1,7 @@
 """The quantizer's two steps, for any grouped format: `fit` chooses each group's factors, and `encode` the codes.
 
 Both take float32 values [rows, K] in the stored order of columns. Factors are the format's scales, zeros and offsets.
+The cpu backend's fit.h makes the same search for the commonest formats.
 """
 
 import functools
@@ -66,15 +67,8 @@ def fit(values: Tensor, grid: Grid, importance: Tensor | None = None, limit: flo
 
 def encode(values: Tensor, grid: Grid, factors: Factors) -> Tensor:
     """The nearest code to each value, as uint8 [rows, K]."""
-    steps, _, zero = _in_steps(values, grid, factors)
+    steps, zero = _in_steps(values, grid, factors)
     return grid.codes(steps, zero).view(len(values), -1)[:, : values.shape[1]]
-
-
-def squared_error(values: Tensor, grid: Grid, factors: Factors) -> Tensor:
-    """Of each row, once encoded."""
-    steps, scales, zero = _in_steps(values, grid, factors)
-    errors = grid.levels(steps, 1.0, zero) * scales - steps * _nonzero(scales)
-    return errors.view(len(values), -1)[:, : values.shape[1]].square().sum(1, keepdim=True)
 
 
 def _groups(values: Tensor, grid: Grid) -> Tensor:
@@ -83,8 +77,8 @@ def _groups(values: Tensor, grid: Grid) -> Tensor:
     return (F.pad(values, (0, short)) if short else values).reshape(-1, grid.format.group_size)
 
 
-def _in_steps(values: Tensor, grid: Grid, factors: Factors) -> tuple[Tensor, Tensor, Tensor | float]:
-    """Each value as a multiple of its group's stored scale, then those scales, and the zeros."""
+def _in_steps(values: Tensor, grid: Grid, factors: Factors) -> tuple[Tensor, Tensor | float]:
+    """Each value as a multiple of its group's stored scale, and the zeros."""
     format, groups = grid.format, _groups(values, grid)
 
     def factor(name: str) -> Tensor:
@@ -95,7 +89,7 @@ def _in_steps(values: Tensor, grid: Grid, factors: Factors) -> tuple[Tensor, Ten
         return stored.reshape(-1, 1)
 
     scales, zero = factor("scales"), factors["zeros"].reshape(-1, 1).float() if format.zeros else format.zero_point
-    return (groups - factor("offsets") if format.offsets else groups) / _nonzero(scales), scales, zero
+    return (groups - factor("offsets") if format.offsets else groups) / _nonzero(scales), zero
 
 
 def _total(shares: Tensor | None, terms: Tensor) -> Tensor:

@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from qsdk._errors import InvalidTypeError, InvalidValueError, public
 from qsdk._ops import embedding
+from qsdk._ops.quantizer import quantize, zero_weight
 from qsdk._spec.format import GroupedFormat
-from qsdk._spec.quantizer import quantize, zero_weight
 from qsdk._spec.schemes import scheme_format
 from qsdk._spec.weight import QuantizedWeight
 from qsdk.nn._packed import PackedModule

@@ -6,9 +6,9 @@ from torch import Tensor, nn
 from qsdk._compat.transformers import is_conv1d
 from qsdk._errors import InvalidTypeError, MismatchError, public
 from qsdk._ops import linear
+from qsdk._ops.quantizer import quantize, zero_weight
 from qsdk._ops.shortcut import Shortcut
 from qsdk._spec.handling import check_activations
-from qsdk._spec.quantizer import quantize, zero_weight
 from qsdk._spec.schemes import scheme_format
 from qsdk._spec.weight import QuantizedWeight
 from qsdk.nn._packed import PackedModule, format_and_parameters

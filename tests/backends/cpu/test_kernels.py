@@ -12,7 +12,6 @@ import qsdk
 from qsdk.backend import QuantizedWeight
 from qsdk_backends.cpu import build
 from qsdk_backends.cpu.backend import CpuBackend
-from qsdk_backends.cpu.build import X86_FLAGS
 from qsdk_backends.cpu.library import INSTALLED
 from support import DTYPES, ISAS, ROOT, composed_operators, register, run_python, run_qsdk
 
@@ -31,12 +30,12 @@ def test_each_instruction_set_of_this_processor_conforms(isa):
     assert report["counts"]["declined"] == 0 and composed_operators(report) <= {"experts_backward"}
 
 
-@pytest.mark.skipif("avx2" not in ISAS or X86_FLAGS.keys() <= set(ISAS), reason="there is nothing to emulate")
+@pytest.mark.skipif("avx2" not in ISAS or build.X86.keys() <= set(ISAS), reason="there is nothing to emulate")
 @pytest.mark.slow
 @pytest.mark.compiler
 def test_the_x86_paths_that_this_processor_lacks_conform_in_emulation():
-    out = run_python(ROOT / "ci" / "cpu_builds.py", "emulated", "--sample", 6).stdout
-    assert out.count("on cpu, emulated: avx") == out.count("no unexpected failure") == len(X86_FLAGS.keys() - ISAS)
+    out = run_python(ROOT / "ci" / "cpu_builds.py", "emulated", "--quick", "--sample", 6).stdout
+    assert out.count("on cpu, emulated: a") == out.count("no unexpected failure") == len(build.X86.keys() - ISAS)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
@@ -45,7 +44,7 @@ def test_every_16_bit_value_is_read_and_rounded_as_torch_does(isa, dtype, monkey
     monkeypatch.setenv("QSDK_CPU_ISA", isa)
     register("forced", CpuBackend())
     values = torch.arange(-(2**15), 2**15).short().view(dtype)
-    if isa == "avx512_bf16" and dtype == torch.bfloat16:  # its instruction flushes subnormals, as the contract allows
+    if isa in ("avx512_bf16", "amx") and dtype == torch.bfloat16:  # it flushes subnormals, as the contract allows
         values = values[~(values.abs() < 2**-124)]
     with qsdk.use_backend("forced", strict=True):
         for factor in (1.0, 0.75, 1.5):

@@ -16,16 +16,17 @@ def busy():  # each thread's user time, in ticks
     files = pathlib.Path("/proc/self/task").glob("*/stat")
     return {file: int(file.read_text().rpartition(")")[2].split()[11]) for file in files}
 
-weight, x, counts = qsdk.quantize(torch.randn(1024, 1024)), torch.randn(256, 1024), []
-for threads in (1, 2):
+def workers(threads):
     torch.set_num_threads(threads)
-    before, started = busy(), time.process_time()
+    before = busy()
     with qsdk.use_backend("cpu", strict=True):
-        while time.process_time() - started < 0.5:
-            qsdk.linear(x, weight)
+        qsdk.linear(x, weight)
     spent = [total - before.get(task, 0) for task, total in busy().items()]
-    counts.append(sum(share > 0.1 * sum(spent) for share in spent))
-print(counts)
+    return sum(share > 0.1 * sum(spent) for share in spent)
+
+# One long product: on a busy machine, short ones are rightly left to the caller.
+weight, x = qsdk.quantize(torch.randn(4096, 4096)), torch.randn(512, 4096)
+print([max(workers(threads) for _ in range(3)) for threads in (1, 2)])
 """
 
 

@@ -7,11 +7,11 @@ namespace qsdk {
 
 static_assert(sizeof(void*) == 8, "the call structure assumes 64-bit pointers");
 
-constexpr int ABI_VERSION = 3;
+constexpr int ABI_VERSION = 4;
 constexpr int TILE = 64;
 
 enum Type : int64_t { FLOAT32, BFLOAT16, FLOAT16, E8M0 };
-enum Operation : int64_t { DEQUANTIZE, PRODUCT, BACKWARD, EXPERTS, STEPS, ROWS, MOVES };
+enum Operation : int64_t { DEQUANTIZE, PRODUCT, BACKWARD, EXPERTS, STEPS, ROWS, MOVES, FIT };
 enum Status : int {
   OK,
   OUT_OF_MEMORY,
@@ -132,7 +132,8 @@ struct Due {
 };
 void expect(Due due);
 
-// Each instruction set's two entry points are NAME_kernels and NAME_steps.
+// An instruction set is made of parts, each compiled from the file of its name, with QSDK_PART naming its entry point.
+// Only `bytes` is given more than one call: products of one row, with weights that are alike.
 using Kernels = Status(const Call* calls, int count);
 using Steps = Status(const Pass&);
 

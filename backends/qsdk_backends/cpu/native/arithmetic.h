@@ -19,7 +19,7 @@ INLINE Words broadcast(const float* word) { return Words{} + load<uint32_t>(word
 // Keeps the steps of a sum in their order. Left to itself, the compiler regroups them and spills registers.
 template <class Sum>
 INLINE Sum pinned(Sum sum) {
-#if defined(QSDK_AVX2) || (defined(QSDK_AVX512) && !defined(QSDK_EMULATED_AVX512))
+#if defined(QSDK_AVX2) || (defined(QSDK_AVX512) && !defined(QSDK_EMULATED))
   asm volatile("" : "+v"(sum));
 #endif
   return sum;
@@ -53,8 +53,18 @@ struct PairMath {
 };
 #endif
 
+#if defined(QSDK_AVX2) || defined(QSDK_AVX512)
 #if defined(QSDK_AVX2)
-// AVX2 has no bfloat16 product, but multiplies int16 1.6 times as fast as float32, and without rounding.
+INLINE Shorts add_byte_products(Words a, Words b) { return (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
+INLINE Ints add_half_products(Words a, Words b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+#else
+INLINE Shorts add_byte_products(Words a, Words b) { return (Shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
+INLINE Ints add_half_products(Words a, Words b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+#endif
+INLINE Ints add_halves(Shorts a) { return add_half_products((Words)a, Words{} + 0x10001); }
+
+#define QSDK_FIXED_MATH
+// Where there is no bfloat16 product, int16 is still faster than float32, and does not round.
 struct FixedMath {
   using Sum = Ints;
   static constexpr Input INPUT = Input::FIXED;
@@ -62,26 +72,18 @@ struct FixedMath {
   static INLINE Sum step(Words weights, const float* x, Sum sum) {
 #if defined(QSDK_AVX_VNNI)
     return (Ints)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)weights, (__m256i)broadcast(x));
+#elif defined(QSDK_AVX512_VNNI) && !defined(QSDK_EMULATED)
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(broadcast(x)));
+    return sum;
 #else
-    return pinned(sum + (Ints)_mm256_madd_epi16((__m256i)weights, (__m256i)broadcast(x)));
+    return pinned(sum + add_half_products(weights, broadcast(x)));
 #endif
   }
   static INLINE Floats finish(Sum sum) { return to_floats(sum); }
 };
 #endif
 
-#if defined(QSDK_AVX2) || defined(QSDK_AVX512)
-#if defined(QSDK_AVX2)
-INLINE Shorts add_byte_products(Words a, Words b) { return (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
-INLINE Ints add_halves(Shorts a) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)(Shorts{} + 1)); }
-#else
-INLINE Shorts add_byte_products(Words a, Words b) { return (Shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
-INLINE Ints add_halves(Shorts a) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)(Shorts{} + 1)); }
-#endif
-#endif
-
 #if defined(QSDK_AVX2) || defined(QSDK_AVX512) || defined(QSDK_NEON_DOTPROD)
-#define QSDK_BYTE_MATH
 // Unsigned weights up to TOP, by signed inputs.
 struct ByteMath {
   using Sum = Ints;
@@ -93,7 +95,7 @@ struct ByteMath {
   static constexpr int TOP = 127;  // above that, x86's pairs of products saturate, and sdot sees a sign
 #endif
   static INLINE Sum step(Words weights, const float* x, Sum sum) {
-#if defined(QSDK_AVX512_VNNI) && !defined(QSDK_EMULATED_AVX512)
+#if defined(QSDK_AVX512_VNNI) && !defined(QSDK_EMULATED)
     asm("vpdpbusd %2, %1, %0"
         : "+v"(sum)
         : "v"(weights), "v"(broadcast(x)));  // GCC copies the intrinsic's sum each time

@@ -86,6 +86,9 @@ struct PairCodec {
   INLINE Words lanes(Words word, int j) const {
     return (Words)_mm512_permutexvar_epi16((__m512i)(word >> (4 * j)), (__m512i)table);
   }
+  INLINE Ints level(const uint32_t* codes, uint64_t column) const {
+    return (Ints)(lanes(window<4>(codes, column * 4), 0) << 16) >> 16;
+  }
 #else
   Words low, high;  // the only fast lookup is of bytes
 
@@ -175,7 +178,7 @@ INLINE auto with_float_codec(const Grouped& weight, [[maybe_unused]] bool may_ro
   });
 }
 
-#if defined(QSDK_AVX2)
+#if defined(QSDK_FIXED_MATH)
 // Integers of any width as pairs of int16.
 template <int BITS>
 struct FixedCodec {
@@ -194,47 +197,16 @@ struct FixedCodec {
     Fetched fetched;
     UNROLLED_FOR (int h = 0; h < 4 / FIT; h++) {
       const int skipped = h * FIT * BITS;
-      fetched.half[h] =
-          (Words)_mm256_blend_epi16((__m256i)(low >> skipped), (__m256i)(high << (16 - skipped)), 0xaa) ^ FLIP;
+      fetched.half[h] = join_halves(low >> skipped, high << (16 - skipped)) ^ FLIP;
     }
     return fetched;
   }
   INLINE Words lanes(const Fetched& fetched, int j) const {
-    const __m256i raised = _mm256_slli_epi16((__m256i)fetched.half[j / FIT], 16 - BITS - j % FIT * BITS);
-    return (Words)_mm256_srai_epi16(raised, 16 - BITS);
+    typedef int16_t Signed __attribute__((vector_size(4 * LANES)));
+    return (Words)((Signed)((Shorts)fetched.half[j / FIT] << (16 - BITS - j % FIT * BITS)) >> (16 - BITS));
   }
   INLINE Ints level(const uint32_t* codes, uint64_t column) const {
     return (Ints)(window<BITS>(codes, column * BITS) & ((1 << BITS) - 1)) - (1 << (BITS - 1));
-  }
-};
-#endif
-
-#if defined(QSDK_BYTE_MATH)
-// Bytes for 4-bit codes: the even columns, then the odd ones, as they are or through a table.
-template <class BytesMath, bool LOOK_UP>
-struct NibbleCodec {
-  using Math = BytesMath;
-  static constexpr int STEP = 8, STEP_BITS = 32;
-  Words table;
-
-  INLINE Words fetch(const uint32_t* codes, uint64_t step) const { return load<Words>(codes + step * TILE); }
-  INLINE Words lanes(Words word, int j) const {
-    const Words codes = word >> (4 * j) & 0x0f0f0f0f;
-    return LOOK_UP ? look_up_bytes(table, codes) : codes;
-  }
-};
-
-// Bytes for codes of the other widths below 8. Two halves move apart, and then two quarters in each.
-template <int BITS>
-struct SpreadCodec {
-  using Math = ByteMath;
-  static constexpr int STEP = 4, STEP_BITS = 4 * BITS;
-
-  INLINE Words fetch(const uint32_t* codes, uint64_t step) const { return window<STEP_BITS>(codes, step * STEP_BITS); }
-  INLINE Words lanes(Words four, int) const {
-    constexpr uint32_t FIELDS = ((1 << BITS) - 1) * 0x10001;
-    const Words halves = (four & 0xffff) | (four << (16 - 2 * BITS) & 0xffff0000);
-    return (halves & FIELDS) | (halves << (8 - BITS) & FIELDS << 8);
   }
 };
 #endif
@@ -247,10 +219,10 @@ struct PlainCodec {
 
   INLINE Words fetch(const uint32_t* codes, uint64_t step) const { return load<Words>(codes + step * TILE); }
   INLINE Words lanes(Words word, int) const { return word; }
-#if defined(QSDK_AVX2)
+#if defined(QSDK_FIXED_MATH)
   INLINE Ints level(const uint32_t* codes, uint64_t column) const {  // of int16 pairs
     const Words pair = fetch(codes, column / 8 * 4 + column % 4), pick = Words{} + (1u << (column & 4) * 4);
-    return (Ints)_mm256_madd_epi16((__m256i)pair, (__m256i)pick);
+    return add_half_products(pair, pick);
   }
 #endif
 };

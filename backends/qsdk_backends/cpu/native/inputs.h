@@ -95,16 +95,17 @@ inline float sum_of(const float* values, int count) {
 // Leaves an int16 in the top half of each value. One that is no such integer becomes 0, and a leftover.
 inline uint32_t to_fixed_point([[maybe_unused]] float* values, [[maybe_unused]] int count,
                                [[maybe_unused]] Leftover* out, uint32_t left, [[maybe_unused]] int64_t capacity) {
-#if defined(QSDK_AVX2)
-  for (int j = 0; j < count; j += LANES) {
-    const Floats value = load<Floats>(values + j);
-    const Words raised = (Words)_mm256_cvttps_epi32(value) << 16;
-    const Ints misfit = (to_floats((Ints)raised >> 16) != value) | (raised == 0x80000000);
-    for (int mask = _mm256_movemask_ps((Floats)misfit); mask; mask &= mask - 1, left++) {
+#if defined(QSDK_FIXED_MATH)
+  for (int j = 0; j < count; j += 8) {
+    const __m256 value = load<__m256>(values + j);
+    const __m256i raised = _mm256_slli_epi32(_mm256_cvttps_epi32(value), 16);
+    const __m256i misfit = (__m256i)(_mm256_cvtepi32_ps(_mm256_srai_epi32(raised, 16)) != value) |
+                           _mm256_cmpeq_epi32(raised, _mm256_set1_epi32(INT32_MIN));
+    for (int mask = _mm256_movemask_ps((__m256)misfit); mask; mask &= mask - 1, left++) {
       const uint32_t column = j + __builtin_ctz(mask);
       if (left < capacity) out[left] = {column, values[column]};
     }
-    store(values + j, raised & ~(Words)misfit);
+    store(values + j, raised & ~misfit);
   }
 #endif
   return left;

@@ -3,105 +3,68 @@
 
 #include "abi.h"
 #include "experts.h"
+#include "processor.h"
 #include "threads.h"
-
-#if defined(__x86_64__)
-#include <cpuid.h>
-#elif defined(__aarch64__) && defined(__APPLE__)
-#include <sys/sysctl.h>
-#elif defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#endif
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-#define ADD(runs_here, NAME) \
-  if (runs_here) list[count++] = {#NAME, NAME##_kernels, NAME##_steps}
-
 namespace qsdk {
 
-Kernels portable_kernels, avx2_kernels, avx_vnni_kernels, avx512_kernels, avx512_vnni_kernels, avx512_bf16_kernels;
-Kernels neon_kernels, neon_dotprod_kernels, neon_i8mm_kernels, neon_bf16_kernels;
-Steps portable_steps, avx2_steps, avx_vnni_steps, avx512_steps, avx512_vnni_steps, avx512_bf16_steps;
-Steps neon_steps, neon_dotprod_steps, neon_i8mm_steps, neon_bf16_steps;
+// build.py defines QSDK_ISAS, best first: ISA(its name, and which one each of its parts is compiled for).
+#define ISA(NAME, MATRIX, BYTES, HALVES, FLOATS, STEPS)                     \
+  Kernels MATRIX##_matrix, BYTES##_bytes, HALVES##_halves, FLOATS##_floats; \
+  Steps STEPS##_steps;
+QSDK_ISAS
+#undef ISA
+
+Status none_matrix(const Call*, int) { return UNSUITED; }
+Status none_bytes(const Call*, int) { return UNSUITED; }
+Status none_halves(const Call*, int) { return UNSUITED; }
 
 namespace {
 
 struct Isa {
   const char* name;
-  Kernels* kernels;
+  Kernels *matrix, *bytes, *halves, *floats;
   Steps* steps;
 };
 
 struct Isas {
-  Isa list[8] = {};
-  int count = 0;
+  Isa list[16] = {};
 
   Isas() {
-#if defined(__x86_64__)
-    unsigned a, b, c = 0, d;
-    __builtin_cpu_init();  // its answers also cover whether the operating system saves the registers
-    const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c >> 29 & 1);
-    [[maybe_unused]] const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c;
-#if defined(QSDK_EMULATED_AVX512)
-    [[maybe_unused]] const bool avx_vnni = avx2, avx512 = avx2, vnni = avx2, bf16 = avx2;
-#else
-    [[maybe_unused]] const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
-                                         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-                                         __builtin_cpu_supports("avx512dq");
-    const unsigned later = __get_cpuid_count(7, 1, &a, &b, &c, &d) ? a : 0;
-    [[maybe_unused]] const bool avx_vnni = avx2 && (later >> 4 & 1);
-    [[maybe_unused]] const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni"), bf16 = vnni && (later >> 5 & 1);
-#endif
-#elif defined(__aarch64__) && defined(__APPLE__)
-    auto has = [](const char* name) {
-      int value = 0;
-      size_t size = sizeof value;
-      return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value;
-    };
-    [[maybe_unused]] const bool dotprod = has("hw.optional.arm.FEAT_DotProd");
-    [[maybe_unused]] const bool i8mm = dotprod && has("hw.optional.arm.FEAT_I8MM"),
-                                bf16 = i8mm && has("hw.optional.arm.FEAT_BF16");
-#elif defined(__aarch64__) && defined(__linux__)
-    // HWCAP_ASIMDDP, HWCAP2_I8MM and HWCAP2_BF16, which older headers lack.
-    [[maybe_unused]] const bool dotprod = getauxval(AT_HWCAP) >> 20 & 1;
-    [[maybe_unused]] const bool i8mm = dotprod && (getauxval(AT_HWCAP2) >> 13 & 1),
-                                bf16 = i8mm && (getauxval(AT_HWCAP2) >> 14 & 1);
-#else
-    [[maybe_unused]] const bool dotprod = false, i8mm = false, bf16 = false;
-#endif
-#if defined(QSDK_HAS_AVX512_BF16)
-    ADD(bf16, avx512_bf16);
-#endif
-#if defined(QSDK_HAS_AVX512_VNNI)
-    ADD(vnni, avx512_vnni);
-#endif
-#if defined(QSDK_HAS_AVX512)
-    ADD(avx512, avx512);
-#endif
-#if defined(QSDK_HAS_AVX_VNNI)
-    ADD(avx_vnni, avx_vnni);
-#endif
-#if defined(QSDK_HAS_AVX2)
-    ADD(avx2, avx2);
-#endif
-#if defined(QSDK_HAS_NEON_BF16)
-    ADD(bf16, neon_bf16);
-#endif
-#if defined(QSDK_HAS_NEON_I8MM)
-    ADD(i8mm, neon_i8mm);
-#endif
-#if defined(QSDK_HAS_NEON_DOTPROD)
-    ADD(dotprod, neon_dotprod);
-#endif
-#if defined(QSDK_HAS_NEON)
-    ADD(true, neon);
-#endif
-    ADD(true, portable);
+    const Processor has;
+    int count = 0;
+#define ISA(NAME, MATRIX, BYTES, HALVES, FLOATS, STEPS) \
+  if (has.NAME)                                         \
+    list[count++] = {#NAME, MATRIX##_matrix, BYTES##_bytes, HALVES##_halves, FLOATS##_floats, STEPS##_steps};
+    QSDK_ISAS
   }
 };
 
 const Isas isas;
+
+// Whether one job can take both products, with x converted once.
+bool alike(const Call& a, const Call& b) {
+  const auto *table = a.tensors[TABLE], *other = b.tensors[TABLE];
+  return a.rows == 1 && !a.codebooks && !b.codebooks && a.bits == b.bits && a.group_size == b.group_size &&
+         a.int8_inputs == b.int8_inputs && a.zero_point == b.zero_point && !a.tensors[ZEROS] == !b.tensors[ZEROS] &&
+         !a.tensors[PERMUTATION] && !b.tensors[PERMUTATION] &&
+         (table && other ? !memcmp(table, other, sizeof(float) << a.bits) : table == other);
+}
+
+// The first part that suits takes the call.
+Status run_alike(const Call* calls, int count) {
+  const Isa& isa = isas.list[calls->isa];
+  Status status = UNSUITED;
+  if (calls->operation == PRODUCT || calls->operation == BACKWARD) {
+    if (status = isa.matrix(calls, 1); status != UNSUITED) return status;
+    if (status = isa.bytes(calls, count); status != UNSUITED) return status;
+    status = isa.halves(calls, 1);
+  }
+  if (status == UNSUITED) status = isa.floats(calls, 1);
+  return status || count == 1 ? status : run_alike(calls + 1, count - 1);
+}
 
 bool has_memory(const Call& call) {
   for (int part = 0; part < PARTS; part++)
@@ -133,7 +96,11 @@ Status run_products(const Call* calls, int count) {
       if (outside) return BAD_PERMUTATION;
     }
   }
-  return isas.list[calls->isa].kernels(calls, count);
+  for (int done = 0, taken; done < count; done += taken) {
+    for (taken = 1; done + taken < count && alike(calls[done], calls[done + taken]);) taken++;
+    if (const Status status = run_alike(calls + done, taken)) return status;
+  }
+  return OK;
 }
 
 Status run_experts(const Call& call, const Stack& stack) {
@@ -151,7 +118,7 @@ void expect(Due due) {
 
 EXPORT int qsdk_abi_version() { return ABI_VERSION; }
 
-#if defined(QSDK_EMULATED_AVX512)
+#if defined(QSDK_EMULATED)
 EXPORT void qsdk_emulated() {}
 #endif
 

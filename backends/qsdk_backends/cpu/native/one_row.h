@@ -3,13 +3,11 @@
 // One digit is the rounding to int8 that a caller may allow. Four hold x in fixed point, to 2 ** -30 of the largest of
 // each 32 inputs. That is far below what a float32 sum of those terms loses, and needs half the instructions.
 #pragma once
-#include "codecs.h"
-#include "inputs.h"
+#include "byte_codecs.h"
 
 namespace qsdk {
 namespace {
 
-#if defined(QSDK_BYTE_MATH)
 template <int DIGITS>
 struct Block {  // of 32 inputs
   float words[DIGITS][8];
@@ -112,7 +110,6 @@ Status one_row(const Call* calls, int count, const Codec& codec, Folding folding
     write_values(call->type, call->out, tile * TILE, min(TILE, call->n - tile * TILE), totals);
   });
 }
-#endif
 
 }  // namespace
 }  // namespace qsdk

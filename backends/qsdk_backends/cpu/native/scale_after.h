@@ -158,43 +158,60 @@ INLINE void read_factors(Terms& terms, int64_t first, int columns, int span, Chu
 // Above this many rows it pays to decode into a panel.
 constexpr int STREAMED_ROWS = REGISTERS == 32 ? 16 : 8;
 
+// Beyond this many rows of floats, decoding again for each block costs more than a panel does.
+constexpr int FEW_ROWS = 8;
+
+inline bool scales_spans(const Call& call) {
+  return call.operation == PRODUCT && !call.codebooks && Grouped(call).span >= 16;
+}
+inline bool has_few_rows(const Call& call) { return call.rows <= FEW_ROWS && scales_spans(call); }
+
 template <class Codec>
-Status scale_after(const Grouped& weight, const Codec& codec, Folding folding) {
-  using Math = typename Codec::Math;
+INLINE void store_lanes(const Codec& codec, const uint32_t* codes, int columns, uint32_t* panel) {
+  constexpr int PER_STEP = Codec::STEP / Codec::Math::COLUMNS;
+  for (int step = 0; step < columns / Codec::STEP; step++)
+    UNROLLED_FOR (int i = 0; i < TILE; i += LANES) {
+      if (i % 16 == 0) prefetch(codes + i, (CHUNK / Codec::STEP + step) * Codec::STEP_BITS * TILE / 8);
+      const auto fetched = codec.fetch(codes + i, step);
+      UNROLLED_FOR (int j = 0; j < PER_STEP; j++)
+        store(panel + (step * PER_STEP + j) * TILE + i, codec.lanes(fetched, j));
+    }
+}
+
+// Calls add(chunk, codes, panel, first_row, rows, totals), with the chunk's factors read.
+template <class Math, class Add>
+Status for_each_chunk(const Grouped& weight, Folding folding, bool with_panel, const Add& add) {
   const Call& call = weight.call;
   folding.span = min(folding.span ? folding.span : CHUNK, weight.span);
   folding.shifts = weight.has_zeros || weight.has_offsets;
-  constexpr int PER_STEP = Codec::STEP / Math::COLUMNS, FACTOR_FLOATS = sizeof(ChunkFactors) / sizeof(float);
-  constexpr bool MAY_STORE = Shape<Codec>::INTEGER && !Shape<Codec>::PLAIN;
-  const int64_t scratch_floats =
-      FACTOR_FLOATS + (MAY_STORE && call.rows > STREAMED_ROWS ? TILE * CHUNK / Math::COLUMNS : 0);
+  constexpr int FACTOR_FLOATS = sizeof(ChunkFactors) / sizeof(float);
+  auto one_tile = [&](const auto& x, int64_t tile, int64_t first_row, int rows, float* totals, float* scratch) {
+    ChunkFactors& factors = *(ChunkFactors*)scratch;
+    Terms terms(weight, tile);
+    for (int64_t index = 0; index < x.chunks; index++) {
+      const Chunk<Math> chunk = {x, factors, index, int(round_up(min(CHUNK, call.k - index * CHUNK), 32))};
+      const uint32_t* codes = weight.codes(tile) + index * (CHUNK / 32 * call.bits * TILE);
+      read_factors(terms, index * CHUNK, chunk.columns, folding.span, factors);
+      add(chunk, codes, (uint32_t*)scratch + FACTOR_FLOATS, first_row, rows, totals);
+    }
+  };
+  return multiply<Math>(call, folding, FACTOR_FLOATS + with_panel * TILE * CHUNK / Math::COLUMNS, one_tile);
+}
 
-  return multiply<Math>(call, folding, scratch_floats,
-                        [&](const auto& x, int64_t tile, int64_t first_row, int rows, float* totals, float* scratch) {
-                          ChunkFactors& factors = *(ChunkFactors*)scratch;
-                          Terms terms(weight, tile);
-                          for (int64_t index = 0; index < x.chunks; index++) {
-                            const Chunk<Math> chunk = {x, factors, index,
-                                                       int(round_up(min(CHUNK, call.k - index * CHUNK), 32))};
-                            const uint32_t* codes = weight.codes(tile) + index * (CHUNK / 32 * call.bits * TILE);
-                            read_factors(terms, index * CHUNK, chunk.columns, folding.span, factors);
-                            if constexpr (MAY_STORE)
-                              if (rows > STREAMED_ROWS) {
-                                auto* panel = (uint32_t*)scratch + FACTOR_FLOATS;
-                                for (int step = 0; step < chunk.columns / Codec::STEP; step++)
-                                  UNROLLED_FOR (int i = 0; i < TILE; i += LANES) {
-                                    if (i % 16 == 0)
-                                      prefetch(codes + i, (CHUNK + step * Codec::STEP) * call.bits / 32 * TILE * 4);
-                                    const auto fetched = codec.fetch(codes + i, step);
-                                    UNROLLED_FOR (int j = 0; j < PER_STEP; j++)
-                                      store(panel + (step * PER_STEP + j) * TILE + i, codec.lanes(fetched, j));
-                                  }
-                                add_rows<false>(PlainCodec<Math>{}, panel, chunk, first_row, rows, totals);
-                                continue;
-                              }
-                            add_rows<true>(codec, codes, chunk, first_row, rows, totals);
-                          }
-                        });
+template <class Codec>
+Status scale_after(const Grouped& weight, const Codec& codec, const Folding& folding) {
+  using Math = typename Codec::Math;
+  constexpr bool MAY_STORE = Shape<Codec>::INTEGER && !Shape<Codec>::PLAIN;
+  auto add = [&](const auto& chunk, const uint32_t* codes, uint32_t* panel, int64_t first_row, int rows,
+                 float* totals) {
+    if constexpr (MAY_STORE)
+      if (rows > STREAMED_ROWS) {
+        store_lanes(codec, codes, chunk.columns, panel);
+        return add_rows<false>(PlainCodec<Math>{}, panel, chunk, first_row, rows, totals);
+      }
+    add_rows<true>(codec, codes, chunk, first_row, rows, totals);
+  };
+  return for_each_chunk<Math>(weight, folding, MAY_STORE && weight.call.rows > STREAMED_ROWS, add);
 }
 
 }  // namespace

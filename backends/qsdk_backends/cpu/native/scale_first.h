@@ -57,31 +57,28 @@ INLINE void pack_panel([[maybe_unused]] float* panel, [[maybe_unused]] int count
       }
 }
 
-template <class Math, class Weight>
-Status scale_first_with(const Call& call, const Weight& weight) {
-  // Pairs round the whole weight, and the contract allows only one rounding.
-  const bool may_round = call.type == BFLOAT16 && Math::COLUMNS == 1;
-  return multiply<Math>(
-      call, {}, CHUNK * TILE,
-      [&](const auto& x, int64_t tile, int64_t first_row, int rows, float* totals, float* panel) {
-        for (int64_t chunk = 0; chunk < x.chunks; chunk++) {
-          const int count = min(CHUNK, x.depth - chunk * CHUNK), steps = round_up(count, 8) / Math::COLUMNS;
-          if (call.operation == BACKWARD) decode_transposed(weight, tile, chunk * CHUNK, count, may_round, panel);
-          else decode_panel(weight, tile, chunk * CHUNK, count, may_round, panel);
-          pack_panel<Math>(panel, count);
-          for_each_block<BLOCK_ROWS>(rows, [&](int row, auto size) INLINED {
-            add_block<decltype(size)::value, Math>(x.at(first_row + row, chunk), panel, steps, totals + row * TILE);
-          });
-        }
-      });
+template <class Math>
+void add_panel(const float* x, float* panel, int steps, int rows, float* totals) {
+  for_each_block<BLOCK_ROWS>(rows, [&](int row, auto size) INLINED {
+    add_block<decltype(size)::value, Math>(x + row * Activations<Math>::STRIDE, panel, steps, totals + row * TILE);
+  });
 }
 
-template <class Weight>
-Status scale_first(const Call& call, const Weight& weight) {
-#if defined(QSDK_PAIR_MATH)
-  if (call.type == BFLOAT16) return scale_first_with<PairMath>(call, weight);
-#endif
-  return scale_first_with<FloatMath>(call, weight);
+template <class Math, class Weight>
+Status scale_first(const Call& call, const Weight& weight, decltype(add_panel<Math>)* add = add_panel<Math>) {
+  // Pairs round the whole weight, and the contract allows only one rounding.
+  const bool may_round = call.type == BFLOAT16 && Math::COLUMNS == 1;
+  return multiply<Math>(call, {}, CHUNK * TILE,
+                        [&](const auto& x, int64_t tile, int64_t first_row, int rows, float* totals, float* panel) {
+                          for (int64_t chunk = 0; chunk < x.chunks; chunk++) {
+                            const int count = min(CHUNK, x.depth - chunk * CHUNK);
+                            if (call.operation == BACKWARD)
+                              decode_transposed(weight, tile, chunk * CHUNK, count, may_round, panel);
+                            else decode_panel(weight, tile, chunk * CHUNK, count, may_round, panel);
+                            pack_panel<Math>(panel, count);
+                            add(x.at(first_row, chunk), panel, round_up(count, 8) / Math::COLUMNS, rows, totals);
+                          }
+                        });
 }
 
 }  // namespace

@@ -6,6 +6,9 @@
 #include "abi.h"
 
 // Each instruction set includes the ones before it.
+#if defined(QSDK_AMX)
+#define QSDK_AVX512_BF16
+#endif
 #if defined(QSDK_AVX512_BF16)
 #define QSDK_AVX512_VNNI
 #endif
@@ -84,6 +87,9 @@ INLINE void prefetch(const void* base, int64_t bytes) { __builtin_prefetch((cons
 INLINE void prefetch_far(const void* base, int64_t bytes) {
   __builtin_prefetch((const void*)((uintptr_t)base + bytes), 0, 2);
 }
+
+constexpr float magnitude(float value) { return value < 0 ? -value : value; }
+constexpr float nearest(float value) { return value + 0x1.8p23f - 0x1.8p23f; }
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
@@ -247,6 +253,15 @@ inline void transpose(const float* from, int64_t from_stride, float* to, int64_t
 #else
   for (int r = 0; r < rows; r++)
     for (int c = 0; c < columns; c++) to[c * to_stride + r] = from[r * from_stride + c];
+#endif
+}
+
+// The low half of each lane of a, and the high half of b's.
+INLINE Words join_halves(Words a, Words b) {
+#if defined(QSDK_AVX2)
+  return (Words)_mm256_blend_epi16((__m256i)a, (__m256i)b, 0xaa);
+#else
+  return (a & 0xffff) | (b & 0xffff0000);
 #endif
 }
 

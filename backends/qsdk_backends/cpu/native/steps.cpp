@@ -1,4 +1,4 @@
-// Runs a list of fused steps. Compiled once for each instruction set, with QSDK_STEPS naming its entry point.
+// The part that runs a list of fused steps.
 #include "attention.h"
 
 #define TRY(call) \
@@ -239,6 +239,6 @@ class Runner {
 
 }  // namespace
 
-Status QSDK_STEPS(const Pass& pass) { return Runner(pass).run(); }
+Status QSDK_PART(const Pass& pass) { return Runner(pass).run(); }
 
 }  // namespace qsdk

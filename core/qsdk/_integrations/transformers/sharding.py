@@ -23,9 +23,9 @@ from qsdk._errors import InvalidTypeError, InvalidValueError, concerning, unknow
 from qsdk._models.carry_out import stand_ins
 from qsdk._models.obstacles import experts_obstacle
 from qsdk._models.plan import Plan, Step
+from qsdk._ops.quantizer import quantize
 from qsdk._parallel.layers import ParallelExperts, own_span, share_last_outputs, share_parameters
 from qsdk._parallel.styles import ColwiseParallel, LinearStyle, RowwiseParallel, dense_linear, is_plain_linear, narrowed
-from qsdk._spec.quantizer import quantize
 from qsdk._spec.slicing import OUTPUTS, columns_format, cut_stored_columns
 from qsdk._spec.weight import empty_weight, resized
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from qsdk._dispatch.registry import registry
+from qsdk._dispatch.registry import native
 from qsdk._spec.packing import pack_bits, tile, unpack_bytes
 
 Codes = Callable[[Tensor], Tensor]
@@ -15,8 +15,7 @@ Codes = Callable[[Tensor], Tensor]
 
 def write_codes(blocks: Tensor, codes: Codes, bits: int, out: Tensor) -> None:
     """`blocks` is bytes [N, blocks in a row, size]."""
-    native = next((e.backend for e in registry().entries if e.name == "cpu" and not e.problem()), None)
-    if move_bits := getattr(native, "move_bits", None):
+    if move_bits := native("move_bits"):
         move_bits(blocks.contiguous(), *_moves(codes, blocks.shape[2], bits), out)
     else:
         out.copy_(tile(pack_bits(codes(blocks).flatten(1), bits)))

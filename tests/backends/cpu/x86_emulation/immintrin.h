@@ -1,4 +1,4 @@
-// Stands in for <immintrin.h> so that the AVX-512 and AVX-VNNI kernels run on a processor with only AVX2.
+// Stands in for <immintrin.h> so that the AVX-512, AVX-VNNI and AMX kernels run on a processor with only AVX2.
 // Each function does, lane by lane, what Intel's manual says of its instruction.
 #pragma once
 #include_next <immintrin.h>
@@ -78,7 +78,6 @@ inline float from_bfloat16(uint32_t bits) {
   return flushed(value);
 }
 
-// The odd element first, then the even one, with subnormals flushed on the way in and out.
 EMULATE __m256i half_dpbusd_epi32(__m256i sum, __m256i a, __m256i b) {
   __m512i wide[3] = {};
   memcpy(wide, &sum, 32), memcpy(wide + 1, &a, 32), memcpy(wide + 2, &b, 32);
@@ -87,6 +86,7 @@ EMULATE __m256i half_dpbusd_epi32(__m256i sum, __m256i a, __m256i b) {
   return sum;
 }
 
+// The odd element first, then the even one, with subnormals flushed on the way in and out.
 EMULATE __m512 dpbf16_ps(__m512 sum, u16x32 a, u16x32 b) {
   for (int i = 0; i < 16; i++)
     for (int j = 2 * i + 1; j >= 2 * i; j--)
@@ -94,10 +94,94 @@ EMULATE __m512 dpbf16_ps(__m512 sum, u16x32 a, u16x32 b) {
   return sum;
 }
 
+// AMX. What would be a fault on the processor is a trap here.
+struct Tile {
+  int rows, bytes;
+  uint8_t data[16][64];
+};
+inline thread_local Tile tiles[8];
+
+inline void require(bool holds) {
+  if (!holds) __builtin_trap();
+}
+
+EMULATE void tile_release() { memset(tiles, 0, sizeof tiles); }
+
+EMULATE void tile_loadconfig(const void* config) {
+  const uint8_t* bytes = (const uint8_t*)config;
+  tile_release();
+  require(bytes[0] == 1);
+  for (int i = 1; i < 64; i++) require((i >= 16 && i < 32) || (i >= 48 && i < 56) || !bytes[i]);
+  for (int t = 0; t < 8; t++) {
+    tiles[t].bytes = bytes[16 + 2 * t] | bytes[17 + 2 * t] << 8, tiles[t].rows = bytes[48 + t];
+    require(tiles[t].bytes <= 64 && tiles[t].rows <= 16 && !tiles[t].bytes == !tiles[t].rows);
+  }
+}
+
+inline Tile& usable(int t) {
+  require(tiles[t].rows && tiles[t].bytes % 4 == 0);
+  return tiles[t];
+}
+
+EMULATE void tile_zero(int t) { memset(usable(t).data, 0, sizeof tiles[t].data); }
+
+EMULATE void tile_loadd(int t, const void* from, int64_t stride) {
+  tile_zero(t);
+  for (int r = 0; r < tiles[t].rows; r++) memcpy(tiles[t].data[r], (const char*)from + r * stride, tiles[t].bytes);
+}
+
+EMULATE void tile_stored(int t, void* to, int64_t stride) {
+  for (int r = 0; r < usable(t).rows; r++) memcpy((char*)to + r * stride, tiles[t].data[r], tiles[t].bytes);
+}
+
+// Calls add(a sum's bytes, a row of a, a column of b's words, their number).
+template <class Add>
+void tile_product(int c, int a, int b, Add add) {
+  Tile &sums = usable(c), &left = usable(a), &right = usable(b);
+  require(c != a && c != b && a != b);
+  require(sums.rows == left.rows && sums.bytes == right.bytes && left.bytes == 4 * right.rows);
+  for (int m = 0; m < sums.rows; m++)
+    for (int n = 0; n < sums.bytes; n += 4) add(sums.data[m] + n, left.data[m], right.data[0] + n, right.rows);
+}
+
+EMULATE void tile_dpbsud(int c, int a, int b) {
+  tile_product(c, a, b, [](uint8_t* to, const uint8_t* row, const uint8_t* column, int words) {
+    int32_t sum;
+    memcpy(&sum, to, 4);
+    for (int i = 0; i < 4 * words; i++) sum += int8_t(row[i]) * column[i / 4 * 64 + i % 4];
+    memcpy(to, &sum, 4);
+  });
+}
+
+// The even and the odd elements are summed apart, and then added to the tile.
+EMULATE void tile_dpbf16ps(int c, int a, int b) {
+  tile_product(c, a, b, [](uint8_t* to, const uint8_t* row, const uint8_t* column, int words) {
+    auto value = [](const uint8_t* at) { return from_bfloat16(at[0] | at[1] << 8); };
+    float sum, parts[2] = {};
+    for (int i = 0; i < 2 * words; i++)
+      parts[i % 2] = flushed(__builtin_fmaf(value(row + 2 * i), value(column + i / 2 * 64 + i % 2 * 2), parts[i % 2]));
+    memcpy(&sum, to, 4);
+    sum = flushed(flushed(sum) + flushed(parts[0] + parts[1]));
+    memcpy(to, &sum, 4);
+  });
+}
+
 }  // namespace
 }  // namespace emulated
 
+#undef _tile_zero
+#undef _tile_loadd
+#undef _tile_stored
+#undef _tile_dpbsud
+#undef _tile_dpbf16ps
 #undef _mm512_cvtps_ph
+#define _tile_loadconfig emulated::tile_loadconfig
+#define _tile_release emulated::tile_release
+#define _tile_zero emulated::tile_zero
+#define _tile_loadd emulated::tile_loadd
+#define _tile_stored emulated::tile_stored
+#define _tile_dpbsud emulated::tile_dpbsud
+#define _tile_dpbf16ps emulated::tile_dpbf16ps
 #define __m512bh emulated::u16x32
 #define _mm512_fmadd_ps emulated::fmadd_ps
 #define _mm512_cvtepu16_epi32 emulated::extend<emulated::u16x16>
@@ -110,7 +194,7 @@ EMULATE __m512 dpbf16_ps(__m512 sum, u16x32 a, u16x32 b) {
 #define _mm512_dpbf16_ps emulated::dpbf16_ps
 #define _mm512_dpbusd_epi32 emulated::dpbusd_epi32
 #define _mm512_cvtps_epi32(a) \
-  emulated::by_halves((__m512i)(a), {}, [](__m256i x, __m256i) { return _mm256_cvtps_epi32((__m256)x); })
+  emulated::by_halves((__m512i)(a), __m512i{}, [](__m256i x, __m256i) { return _mm256_cvtps_epi32((__m256)x); })
 #define _mm256_dpbusd_avx_epi32 emulated::half_dpbusd_epi32
 #define _mm256_dpwssd_avx_epi32(sum, a, b) _mm256_add_epi32(sum, _mm256_madd_epi16(a, b))
 #define BY_HALVES(name, a, b) emulated::by_halves(a, b, [](__m256i x, __m256i y) { return name(x, y); })

@@ -3,13 +3,14 @@
 import dataclasses
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from qsdk._dispatch.registry import native
 from qsdk._errors import InvalidTypeError, InvalidValueError, public
-from qsdk._spec.fitting import encode, fit, squared_error
+from qsdk._spec.fitting import encode, fit
 from qsdk._spec.format import Format, GroupedFormat, check_float, one_expert
 from qsdk._spec.grids import Integers, Table
-from qsdk._spec.packing import pack_bits, tile, untile
+from qsdk._spec.packing import pack_bits, tile
 from qsdk._spec.schemes import scheme_format, scheme_table
 from qsdk._spec.stacks import stack
 from qsdk._spec.weight import QuantizedWeight, empty_weight, slab_of, slab_rows
@@ -35,12 +36,11 @@ def quantize(
     return quantize_as(weight, dataclasses.replace(format, experts=len(weight)) if weight.dim() == 3 else format)
 
 
-def quantize_as(dense: Tensor, format: Format, like: QuantizedWeight | None = None) -> QuantizedWeight:
-    """`like` lends its table and its order of columns, and its factors compete: an unchanged row stays as it was."""
+def quantize_as(dense: Tensor, format: Format) -> QuantizedWeight:
     check_float("weight", dense.dtype)
     if not format.experts:
-        return _quantize_matrix(dense, format, like, "")
-    experts = (_quantize_matrix(matrix, one_expert(format), None, f"{i}, ") for i, matrix in enumerate(dense))
+        return _quantize_matrix(dense, format, "")
+    experts = (_quantize_matrix(matrix, one_expert(format), f"{i}, ") for i, matrix in enumerate(dense))
     return stack(experts, len(dense))
 
 
@@ -55,15 +55,20 @@ def zero_weight(format: Format, dtype: torch.dtype | None, device: torch.device 
 
 @torch.inference_mode(False)  # or autograd could never save the result for backward
 @torch.no_grad()
-def _quantize_matrix(dense: Tensor, format: Format, like: QuantizedWeight | None, where: str) -> QuantizedWeight:
+def _quantize_matrix(dense: Tensor, format: Format, where: str) -> QuantizedWeight:
     assert isinstance(format, GroupedFormat)
     result = empty_weight(format, dense.dtype, dense.device)
     if dense.is_meta:
         return result
-    for name in (name for name, part in format.parts.items() if not part.rows):
-        result.part(name).copy_(like.part(name) if like else scheme_table(format.scheme))  # type: ignore[arg-type]
+    if (table := scheme_table(format.scheme)) is not None:
+        result.part("table").copy_(table)
     grid = Table(format, result.part("table"), dense.device) if format.table else Integers(format)
+    plain = all(type(t) in (Tensor, nn.Parameter) and t.is_cpu for t in (dense, result.part("codes")))
+    fit_natively = native("fit") if plain and not torch.compiler.is_compiling() else None
     for rows in slab_rows(format):
+        places = {name: slab_of(format, name, result.part(name), rows) for name in format.parts}
+        if fit_natively and fit_natively(dense[rows].resolve_neg().contiguous(), format, grid.peaks, places):
+            continue
         slab = dense[rows].to(torch.float32, memory_format=torch.contiguous_format)
         if not all(end.isfinite() for end in slab.aminmax()):
             row, column = (~slab.isfinite()).nonzero()[0].tolist()
@@ -71,14 +76,8 @@ def _quantize_matrix(dense: Tensor, format: Format, like: QuantizedWeight | None
                 f"weight[{where}{rows.start + row}, {column}] is {slab[row, column].item()}; "
                 "NaN and infinite values cannot be quantized"
             )
-        if format.permuted:
-            slab = slab[:, result.part("permutation")]
         parts = fit(slab, grid, limit=torch.finfo(dense.dtype).max)
-        if like:
-            old = {name: untile(slab_of(format, name, like.part(name), rows), len(slab)) for name in parts}
-            better = squared_error(slab, grid, parts) < squared_error(slab, grid, old)
-            parts = {name: torch.where(better, parts[name], old[name]) for name in parts}
         parts["codes"] = pack_bits(encode(slab, grid, parts), format.bits)
         for name, values in parts.items():
-            slab_of(format, name, result.part(name), rows).copy_(tile(values))
+            places[name].copy_(tile(values))
     return result

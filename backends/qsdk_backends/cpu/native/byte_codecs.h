@@ -1,0 +1,71 @@
+// The codecs that yield bytes, and which of them suits a weight.
+#pragma once
+#include "codecs.h"
+#include "inputs.h"
+
+namespace qsdk {
+namespace {
+
+// Bytes for 4-bit codes: the even columns, then the odd ones, as they are or through a table.
+template <class BytesMath, bool LOOK_UP>
+struct NibbleCodec {
+  using Math = BytesMath;
+  static constexpr int STEP = 8, STEP_BITS = 32;
+  Words table;
+
+  INLINE Words fetch(const uint32_t* codes, uint64_t step) const { return load<Words>(codes + step * TILE); }
+  INLINE Words lanes(Words word, int j) const {
+    const Words codes = word >> (4 * j) & 0x0f0f0f0f;
+    return LOOK_UP ? look_up_bytes(table, codes) : codes;
+  }
+};
+
+// Bytes for codes of the other widths below 8. Two halves move apart, and then two quarters in each.
+template <int BITS>
+struct SpreadCodec {
+  using Math = ByteMath;
+  static constexpr int STEP = 4, STEP_BITS = 4 * BITS;
+
+  INLINE Words fetch(const uint32_t* codes, uint64_t step) const { return window<STEP_BITS>(codes, step * STEP_BITS); }
+  INLINE Words lanes(Words four, int) const {
+    constexpr uint32_t FIELDS = ((1 << BITS) - 1) * 0x10001;
+    const Words halves = (four & 0xffff) | (four << (16 - 2 * BITS) & 0xffff0000);
+    return (halves & FIELDS) | (halves << (8 - BITS) & FIELDS << 8);
+  }
+};
+
+// Calls body(codec, folding) with the codec that yields the weight's levels as bytes. Only with `may_round` has a table
+// one.
+template <class Body>
+Status with_byte_codec(const Grouped& weight, bool may_round, const Body& body) {
+  Folding folding;
+  folding.span = ROUNDED_BLOCK;
+  folding.byte_centre = weight.centre;
+  folding.nibbles = weight.call.bits == 4;
+  if (!weight.table)
+    return with_constant<2, 8>(weight.call.bits, [&](auto bits) {
+      constexpr int BITS = decltype(bits)::value;
+      if constexpr (BITS == 4) return body(NibbleCodec<NibbleMath, false>{}, folding);
+      else if constexpr (BITS < 8) return body(SpreadCodec<BITS>{}, folding);
+      else if constexpr (ByteMath::TOP == 255) return body(PlainCodec<ByteMath>{}, folding);
+      else return body(PlainCodec<SplitByteMath>{}, folding);
+    });
+  if (!may_round) return UNSUITED;
+
+  // The table goes onto a grid of bytes that holds 0.
+  const Levels levels(weight);
+  float low = 0, high = 0;
+  for (float value : levels.value) {
+    if (!(magnitude(value) < 0x1p40f)) return UNSUITED;
+    low = value < low ? value : low, high = value > high ? value : high;
+  }
+  if (high - low < 0x1p-40f) return UNSUITED;
+  folding.unit = (high - low) / (ByteMath::TOP - 1);
+  folding.byte_centre = -nearest(low / folding.unit);
+  const Words table =
+      byte_table([&](int code) { return int(nearest(levels.value[code] / folding.unit)) + folding.byte_centre; });
+  return body(NibbleCodec<ByteMath, true>{table}, folding);
+}
+
+}  // namespace
+}  // namespace qsdk
