@@ -120,6 +120,8 @@ def _print(report: Report) -> None:
     reasons = Counter((r.status, r.message) for r in report.results if r.status in (DECLINED, NOT_RUN))
     for (status, reason), count in reasons.most_common(8):
         print(plain(f"{status} ({count}): {reason}"))
+    for rounding, count in Counter(report.summary()["rounded_inputs"]).most_common(8):
+        print(f"allowed, as declared, to round inputs ({count}): {rounding}")
     own, composed, core = report.summary()["passed_by"].values()
     print(f"passes: {own} by its own kernels, {composed} composed by the core, {core} needing no kernel")
     counts = ", ".join(f"{report.counts[status]} {status}" for status in shown)

@@ -18,7 +18,7 @@ SchemeOption = Annotated[str, typer.Option(help=f"One of {', '.join(SCHEMES)}.")
 ModelArgument = Annotated[str, typer.Argument(help="A folder, a .gguf or .pt file, or a hub id.")]
 GgufOption = Annotated[str | None, typer.Option(help="Which GGUF file of a hub repository to take.")]
 DtypeOption = Annotated[str | None, typer.Option(help="bf16, fp16 or fp32. [default: the checkpoint's]")]
-ActivationsOption = Annotated[str, typer.Option(help="int8 is faster on long prompts, and less exact.")]
+ActivationsOption = Annotated[str, typer.Option(help="int8 is faster on long prompts. exact rounds nothing.")]
 QuantizeOption = Annotated[str | None, typer.Option(help=f"For a dense model: {', '.join(SCHEMES)}. [default: nf4]")]
 GroupSizeOption = Annotated[int | None, typer.Option(help="For a dense model: columns that share a scale.")]
 EmbeddingsOption = Annotated[

@@ -22,6 +22,7 @@ from qsdk._conformance.target import Target
 from qsdk._dispatch.choice import DeclinedError
 from qsdk._dispatch.prepare import prepare_weight
 from qsdk._errors import describe
+from qsdk._ops import operators
 from qsdk._spec.format import TILE, ceil_div
 from qsdk._spec.weight import QuantizedWeight, resized
 
@@ -48,6 +49,7 @@ def run_case(case: Case, target: Target) -> Result:
         frames = "".join(traceback.format_tb(error.__traceback__)[-3:]).rstrip()
         lines = describe(error)[:2000].splitlines()[:8]  # torch's messages can run to pages
         result.status, result.message = FAILED, "raised " + "\n".join([*lines, frames])
+    result.rounding = "; ".join(sorted(map(str, target.roundings)))
     result.seconds = round(time.perf_counter() - started, 4)
     return result
 
@@ -98,7 +100,8 @@ def _call_and_compare(case: Case, target: Target, operands: Operands, arena: Are
         got = getattr(_ops, case.operator)(x, weight, bias)
     if got.shape != (*case.lead, case.n):
         raise Failure(f"the result has shape {list(got.shape)}, not {[*case.lead, case.n]}")
-    return expect_product(_fresh(got, arena), operands)
+    rounding = target.rounding(getattr(operators, case.operator.upper()), weight.format, x)
+    return expect_product(_fresh(got, arena), operands, rounding=rounding)
 
 
 def _fresh(result: Tensor, arena: Arena) -> Tensor:
@@ -121,8 +124,10 @@ def _check_huge(case: Case, target: Target) -> None:
             expect_dense(got[:period], small)
             periods = (period, case.k)
         else:
-            got = getattr(_ops, case.operator)(small.x[torch.arange(rows) % len(small.x)].to(target.device), weight)
-            expect_product(got[: len(small.x), :period], small)
+            x = small.x[torch.arange(rows) % len(small.x)]
+            got = getattr(_ops, case.operator)(x.to(target.device), weight)
+            rounding = target.rounding(getattr(operators, case.operator.upper()), weight.format, x)
+            expect_product(got[: len(small.x), :period], small, rounding=rounding)
             periods = (len(small.x), period)
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise NotRun(f"not enough memory: {error}") from None

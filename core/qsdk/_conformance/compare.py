@@ -1,5 +1,7 @@
 """Holds a result against the oracle, element by element."""
 
+import dataclasses
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from qsdk._conformance.diagnose import Mismatch, Model, guess_cause
 from qsdk._conformance.operands import Operands
 from qsdk._conformance.oracle import Array
 from qsdk._conformance.outcome import Failure
+from qsdk._dispatch.interface import InputRounding
 
 
 def numbers(tensor: Tensor) -> Array:
@@ -20,7 +23,9 @@ def expect_dense(got: Tensor, operands: Operands, rows: Array | slice = slice(No
     _expect(got, lambda dense, _: dense.values[rows], bound, operands, None)
 
 
-def expect_product(got: Tensor, operands: Operands, backward: bool = False) -> None:
+def expect_product(
+    got: Tensor, operands: Operands, backward: bool = False, rounding: InputRounding | None = None
+) -> None:
     x = numbers(operands.x)
     bias = None if backward or operands.bias is None else numbers(operands.bias)
     broken = ~np.isfinite(x).all(1)
@@ -33,6 +38,11 @@ def expect_product(got: Tensor, operands: Operands, backward: bool = False) -> N
     bound = None if operands.exact else oracle.product_bound(x, dense, bias, got.dtype, operands.random_signs)
     if bound is not None and not backward and operands.weight.format.activations == "int8":
         bound = bound + oracle.int8_allowance(x, operands.weight, dense, operands.random_signs)
+    if rounding:
+        if bound is None:  # the weights are still exact, but the sums no longer are
+            unrounded = dataclasses.replace(dense, rounded=0 * dense.rounded)
+            bound = oracle.product_bound(x, unrounded, bias, got.dtype, operands.random_signs)
+        bound = bound + oracle.rounding_allowance(x, operands.weight, dense, rounding, operands.random_signs)
     _expect(got, lambda w, added: oracle.product(x, w.T if backward else w, added), bound, operands, bias)
 
 

@@ -12,6 +12,8 @@ from qsdk._conformance.memory import Arena
 from qsdk._conformance.operands import make_operands
 from qsdk._conformance.outcome import Failure
 from qsdk._conformance.target import Target
+from qsdk._ops.operators import LINEAR, MATMUL_EXPERTS
+from qsdk._spec.format import one_expert
 from qsdk._spec.stacks import stack
 
 EXPERTS = 9
@@ -52,7 +54,11 @@ def check_experts(case: Case, target: Target) -> None:
         raise Failure(f"the result has shape {list(got.shape)}, not {list(shape)}")
     for index in routes.unique().tolist():
         own = routes == index
+        if "matmul_experts" in target.calls:
+            rounding = None if backward else target.rounding(MATMUL_EXPERTS, weight.format, inputs)
+        else:
+            rounding = None if backward else target.rounding(LINEAR, one_expert(weight.format), inputs[own])
         try:
-            expect_product(got.cpu()[own], dataclasses.replace(each[index], x=inputs[own]), backward)
+            expect_product(got.cpu()[own], dataclasses.replace(each[index], x=inputs[own]), backward, rounding)
         except Failure as failure:
             raise Failure(f"in the rows of expert {index}: {failure}") from None

@@ -23,13 +23,14 @@ from qsdk._conformance.target import Target
 from qsdk._dispatch.prepare import prepare_weight
 from qsdk._environment import new_graph
 from qsdk._models.prepare import prepare
+from qsdk._ops.operators import LINEAR
 from qsdk._spec.weight import in_spec_layout
 from qsdk.nn import QuantizedLinear
 
 
 def check_lifecycle(case: Case, target: Target) -> None:
     for prepared in (False, True):
-        scene = _Scene(case, target.device, prepared)
+        scene = _Scene(case, target, prepared)
         if prepared and not scene.layer.qweight.format.layout:
             return
         try:
@@ -41,10 +42,11 @@ def check_lifecycle(case: Case, target: Target) -> None:
 class _Scene:
     """One method for each name in cases.LIFECYCLE."""
 
-    def __init__(self, case: Case, device: torch.device, prepared: bool) -> None:
-        self.case, self.device, self.prepared = case, device, prepared
+    def __init__(self, case: Case, target: Target, prepared: bool) -> None:
+        self.case, self.target, self.device, self.prepared = case, target, target.device, prepared
         self.operands = self.variant()
         self.layer = self.build(self.operands)
+        self.formats = (self.layer.qweight.format, self.operands.weight.format)  # a move or a copy unprepares it
 
     def variant(self, **changes: object) -> Operands:
         return make_operands(dataclasses.replace(self.case, **{"lead": (40,), **changes}))  # type: ignore[arg-type]
@@ -52,6 +54,10 @@ class _Scene:
     def build(self, operands: Operands) -> QuantizedLinear:
         layer = copy.deepcopy(QuantizedLinear.from_qweight(operands.weight, operands.bias)).to(self.device)
         return prepare(layer) if self.prepared else layer
+
+    def check(self, got: Tensor, operands: Operands) -> None:
+        roundings = (self.target.rounding(LINEAR, format, operands.x.to(got.dtype)) for format in self.formats)
+        expect_product(got, operands, rounding=next(filter(None, roundings), None))
 
     def expect(
         self, run: nn.Module | None = None, operands: Operands | None = None, device: torch.device | None = None
@@ -61,7 +67,7 @@ class _Scene:
         for rows in (2, len(whole.x)):
             part = dataclasses.replace(whole, x=whole.x[:rows])
             with torch.no_grad():
-                expect_product((self.layer if run is None else run)(part.x.to(device or self.device)), part)
+                self.check((self.layer if run is None else run)(part.x.to(device or self.device)), part)
 
     def repeat(self) -> None:
         noisy = self.variant(data="random", k=2048, dtype="fp32")
@@ -84,8 +90,8 @@ class _Scene:
             self.layer.load_state_dict(self.build(other).state_dict())
             x.copy_(other.x)
             try:
-                expect_product(self.layer(x[:2]), dataclasses.replace(other, x=other.x[:2]))
-                expect_product(self.layer(x), other)
+                self.check(self.layer(x[:2]), dataclasses.replace(other, x=other.x[:2]))
+                self.check(self.layer(x), other)
             except Failure as failure:
                 cause = "new values were loaded in place, and a stale cache may hold the old"
                 raise Failure(f"{cause}: {failure}") from None
@@ -148,7 +154,7 @@ class _Scene:
         gradient = self.variant(operator="backward")
         x = self.operands.x.to(self.device, copy=True).requires_grad_()
         out = self.layer(x)
-        expect_product(out, self.operands)
+        self.check(out, self.operands)
         out.backward(gradient.x.to(self.device))
         assert x.grad is not None
         expect_product(x.grad, gradient, backward=True)
@@ -159,7 +165,7 @@ class _Scene:
             got = self.layer.float()(wide.x.to(self.device))
         if got.dtype != torch.float16:
             raise Failure(f"under float16 autocast the result is {got.dtype}")
-        expect_product(got, wide)
+        self.check(got, wide)
         self.expect(operands=wide)
 
     def threads(self) -> None:
@@ -176,7 +182,7 @@ class _Scene:
             runs = [pool.submit(contextvars.copy_context().run, work, part) for part in parts]
         for part, run in zip(parts, runs, strict=True):
             for got in run.result():
-                expect_product(got, part)
+                self.check(got, part)
 
     def compile(self) -> None:
         torch.compiler.reset()
@@ -188,7 +194,7 @@ class _Scene:
     def export(self) -> None:
         x = self.operands.x.to(self.device)
         with torch.no_grad():
-            expect_product(torch.export.export(self.layer, (x,)).module()(x), self.operands)
+            self.check(torch.export.export(self.layer, (x,)).module()(x), self.operands)
         self.move()
 
     def offload(self) -> None:
@@ -210,8 +216,8 @@ class _Scene:
             x.copy_(source)
             few, many = self.layer(x[:2]), self.layer(x)
         runtime.synchronize()
-        expect_product(few, dataclasses.replace(self.operands, x=self.operands.x[:2]))
-        expect_product(many, self.operands)
+        self.check(few, dataclasses.replace(self.operands, x=self.operands.x[:2]))
+        self.check(many, self.operands)
 
     def graph(self) -> None:
         runtime = self._runtime("graph")
@@ -223,7 +229,7 @@ class _Scene:
                 got = self.layer(x)
             x.copy_(part.x)
             recording.replay()
-            expect_product(got, part)
+            self.check(got, part)
 
     def second_device(self) -> None:
         count = self._runtime("device_count").device_count()

@@ -82,5 +82,6 @@ def make_operands(case: Case) -> Operands:
     if case.layout == "expanded":
         x = x[:1].repeat(len(x), 1)
     bias = draw(case.n).to(dtype) if case.bias else None
-    random_signs = case.data != "positive" and (case.category != "int8" or case.data not in EXACT_DATA)
+    patterned = case.data in ("positive", "overflow", "cancelling", "long-sum")
+    random_signs = not patterned and (case.category != "int8" or case.data not in EXACT_DATA)
     return Operands(weight.to(dtype), dense, x.to(dtype), bias, exact, random_signs)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from qsdk._dispatch.interface import InputRounding
 from qsdk._ops.operators import LINEAR
 from qsdk._spec.format import CodebookFormat, Format, GroupedFormat
 from qsdk._spec.weight import QuantizedWeight
@@ -148,16 +149,36 @@ def product_bound(x: Array, weight: Dense, bias: Array | None, dtype: torch.dtyp
 
 def int8_allowance(x: Array, weight: QuantizedWeight, dense: Dense, random_signs: bool) -> Array:
     """What activations="int8" adds to the bound, for x's own rounding and the table's."""
+    x_error = _run_peaks(x, weight, INT8_BLOCK) / 254 * (1 + 2.0**-10)
+    table_error = dense.reach / 125 * getattr(weight.format, "table", False)
+    return _allowance([(x_error, np.abs(dense.values) + table_error), (np.abs(x), table_error)], random_signs)
+
+
+def rounding_allowance(
+    x: Array, weight: QuantizedWeight, dense: Dense, rounding: InputRounding, random_signs: bool
+) -> Array:
+    """What a backend's declared rounding of x adds. A zero point or an offset may meet the unrounded x."""
+    format = weight.format
+    shifted = isinstance(format, GroupedFormat) and (
+        format.zeros or format.offsets or format.zero_point != (0 if format.table else 2 ** (format.bits - 1))
+    )
+    x_error = _run_peaks(x, weight, rounding.run) * rounding.fraction
+    return _allowance([(x_error, dense.reach if shifted else np.abs(dense.values))], random_signs)
+
+
+def _run_peaks(x: Array, weight: QuantizedWeight, run: int) -> Array:
+    """For each input, the largest magnitude in its run of stored columns."""
     k = x.shape[1]
     order = arrays(weight)["permutation"] if weight.format.permuted else np.arange(k)
-    sizes = np.pad(np.abs(x[:, order]), ((0, 0), (0, -k % INT8_BLOCK))).reshape(len(x), -1, INT8_BLOCK)
-    x_error = np.repeat(sizes.max(2), INT8_BLOCK, 1)[:, :k][:, np.argsort(order)] / 254 * (1 + 2.0**-10)
-    table_error = dense.reach / 125 * getattr(weight.format, "table", False)
+    peaks = np.maximum.reduceat(np.abs(x[:, order]), np.arange(0, k, run), axis=1)
+    return peaks[:, np.argsort(order) // run]
+
+
+def _allowance(factors: list[tuple[Array, Array]], random_signs: bool) -> Array:
     # Rounding x is symmetric about zero, so its errors have random signs if x does.
-    factors = ((x_error, np.abs(dense.values) + table_error), (np.abs(x), table_error))
-    worst = _times(*factors[0]) + _times(*factors[1])
-    spread = np.sqrt(_times(x_error**2, factors[0][1] ** 2)) + np.sqrt(_times(x**2, table_error**2))
-    return (1 + 2.0**-7) * (np.minimum(worst, SIGMAS * spread) if random_signs else worst)
+    worst = sum(_times(inputs, weights) for inputs, weights in factors)
+    spread = sum(np.sqrt(_times(inputs**2, weights**2)) for inputs, weights in factors)
+    return (1 + 2.0**-7) * np.minimum(worst, SIGMAS * spread if random_signs else np.inf)
 
 
 def _times(x: Array, matrix: Array) -> Array:

@@ -24,3 +24,4 @@ class Result:
     kernel: str = ""  # for a pass: "own", "composed", or "core" where no kernel was needed
     required: bool = False
     seconds: float = 0.0
+    rounding: str = ""  # of the inputs, if the backend declared one

@@ -36,6 +36,10 @@ def as_html(report: Report) -> str:
         "<h2>Support</h2><p><b>own</b>: the backend's kernel. "
         "<b>composed</b>: built by the core from its dequantize.</p>",
         f"<table>{_row('th', ('weight', *COLUMNS))}{support}</table>",
+        *(
+            f"<p>As it declared, in {count} cases it was allowed to round inputs {escape(rounding)}.</p>"
+            for rounding, count in summary["rounded_inputs"].items()
+        ),
         *(_grouped(report, status) for status in (DECLINED, NOT_RUN, PASSED)),
         "<h2>Environment</h2>",
         f"<table>{''.join(_row('td', fact) for fact in {**facts, **report.environment}.items())}</table>",

@@ -84,6 +84,7 @@ class Report:
             "total": len(self.results),
             "counts": self.counts,
             "passed_by": {kind: kernels[kind] for kind in ("own", "composed", "core")},
+            "rounded_inputs": dict(Counter(result.rounding for result in self.results if result.rounding)),
             "support": self.support(),
         }
 

@@ -12,10 +12,13 @@ from torch import Tensor
 
 from qsdk._conformance.memory import Arena, GuardedAllocations
 from qsdk._conformance.outcome import Failure
-from qsdk._dispatch.interface import implements
+from qsdk._dispatch.choice import choose
+from qsdk._dispatch.interface import InputRounding, implements
+from qsdk._dispatch.operator import Operator
 from qsdk._dispatch.registry import Entry, registry
-from qsdk._dispatch.selection import Selection, applied
+from qsdk._dispatch.selection import Selection, applied, current
 from qsdk._errors import BackendError, InvalidValueError
+from qsdk._spec.format import Format
 from qsdk._spec.weight import QuantizedWeight
 
 _KERNELS = ("dequantize", "gemv", "matmul", "matmul_backward", "matmul_experts")
@@ -42,6 +45,7 @@ class Target:
         self.emulated = emulate or backend.emulated
         self.description = backend.describe()
         self.calls: list[str] = []
+        self.roundings: set[InputRounding] = set()  # that the case was allowed
         self._arena: Arena | None = None
 
         watched = copy.copy(backend)
@@ -57,11 +61,21 @@ class Target:
         index = entries.index(self._installed)
         entries[index] = self._entry
         self.calls.clear()
+        self.roundings.clear()
         try:
             with applied(Selection((self._entry,), strict=True)):
                 yield
         finally:
             entries[index] = self._installed
+
+    def rounding(self, operator: Operator, format: Format, x: Tensor) -> InputRounding | None:
+        """What the backend declares for this call, and so all that it is allowed."""
+        if not x.numel():
+            return None
+        rows = x.numel() // x.shape[-1]
+        rounding = choose(operator, format, x.dtype, rows, self.device, current()).explanation.rounding
+        self.roundings.update(filter(None, [rounding]))
+        return rounding
 
     @contextlib.contextmanager
     def guarded(self, arena: Arena) -> Iterator[None]:

@@ -4,17 +4,17 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from qsdk._dispatch.interface import Backend, Call, implements, refusal
+from qsdk._dispatch.interface import Backend, Call, InputRounding, declared_rounding, implements, refusal
 from qsdk._dispatch.operator import Kernel, Operator
 from qsdk._dispatch.registry import REFERENCE, Entry
 from qsdk._dispatch.selection import Selection, current
 from qsdk._errors import BackendError, describe, public, warn
-from qsdk._spec.format import Format, parse_format
+from qsdk._spec.format import Format, one_expert, parse_format
 from qsdk._spec.weight import QuantizedWeight, in_spec_layout
 
 COMPOSED = "composed"
@@ -29,11 +29,19 @@ class Explanation:
     backend: str
     kernel: str  # the backend's method, or "composed" if the core builds the product from other kernels
     declined: dict[str, str]  # backend -> reason
+    rounding: InputRounding | None = None  # what the backend declares that it does to the inputs
 
     def __str__(self) -> str:
         how = "a product composed from its other kernels" if self.kernel == COMPOSED else f"its {self.kernel}"
+        how += f", which rounds the inputs {self.rounding}" if self.rounding else ""
         reasons = (f"  {name} declined: {reason}" for name, reason in self.declined.items())
         return "\n".join([f"served by {self.backend}, with {how}", *reasons])
+
+
+class Offer(NamedTuple):
+    kernel: str
+    run: Kernel
+    rounding: InputRounding | None
 
 
 @dataclass(frozen=True)
@@ -60,9 +68,9 @@ def choose(
     for entry in candidates:
         offer = entry.problem() or _ask(entry, operator, Call("", format, dtype, rows, device))
         if not isinstance(offer, str):
-            (kernel, run), backend = offer, entry.backend
+            (kernel, run, rounding), backend = offer, entry.backend
             direct = implements(backend, "bind") and run == getattr(backend, kernel, None)
-            explanation = Explanation(entry.name, kernel, declined)
+            explanation = Explanation(entry.name, kernel, declined, rounding)
             rows_too = kernel == "dequantize" and implements(backend, "embedding") and not format.layout
             extras = public(backend.bind) if direct else None, public(backend.embedding) if rows_too else None
             return Choice(explanation, public(run), backend.strided_input, *extras)
@@ -78,35 +86,42 @@ class DeclinedError(BackendError):
         self.reasons = reasons or {}
 
 
-def _ask(entry: Entry, operator: Operator, call: Call) -> tuple[str, Kernel] | str:
+def _ask(entry: Entry, operator: Operator, call: Call) -> Offer | str:
     """One backend's best kernel for the call, or its reason for having none."""
     try:
         layout = call.format.layout
         if layout and layout.backend == entry.name:
             offer = best_kernel(entry.backend, operator, call)
             # A vendor's layout cannot be cut into slabs, so a composed product works on the spec's.
-            if not isinstance(offer, str) and offer[0] != COMPOSED:
+            if not isinstance(offer, str) and offer.kernel != COMPOSED:
                 return offer
         plain = dataclasses.replace(call, format=dataclasses.replace(call.format, layout=None))
         offer = best_kernel(entry.backend, operator, plain)
     except Exception as error:
         return f"its supports() raised {describe(error)}"
     if layout and not isinstance(offer, str):
-        return offer[0], functools.partial(_on_spec_layout, offer[1])
+        return offer._replace(run=functools.partial(_on_spec_layout, offer.run))
     return offer
 
 
-def best_kernel(backend: Backend, operator: Operator, call: Call) -> tuple[str, Kernel] | str:
+def best_kernel(backend: Backend, operator: Operator, call: Call) -> Offer | str:
     few, reason = call.rows <= backend.gemv_rows, None
     for kernel in filter(functools.partial(implements, backend), operator.few_rows if few else operator.many_rows):
         batched = kernel == "gemv" and not few
         batches = {backend.gemv_rows, call.rows % backend.gemv_rows} - {0} if batched else {call.rows}
-        reasons = (refusal(backend, dataclasses.replace(call, kernel=kernel, rows=rows)) for rows in batches)
-        if not (reason := next(filter(None, reasons), None)):
-            method = getattr(backend, kernel)
-            return kernel, functools.partial(_in_batches, method, backend.gemv_rows) if batched else method
+        calls = [dataclasses.replace(call, kernel=kernel, rows=rows) for rows in batches]
+        if not (reason := next(filter(None, (refusal(backend, each) for each in calls)), None)):
+            method, roundings = getattr(backend, kernel), (declared_rounding(backend, each) for each in calls)
+            run = functools.partial(_in_batches, method, backend.gemv_rows) if batched else method
+            return Offer(kernel, run, max(filter(None, roundings), key=lambda each: each.fraction, default=None))
     composed = operator.compose(operator, backend, call) if operator.compose else str(reason)
-    return composed if isinstance(composed, str) else (COMPOSED, composed)
+    if isinstance(composed, str):
+        return composed
+    if not (call.format.experts and operator.inner):
+        return Offer(COMPOSED, composed, None)
+    # However many tokens there are, an expert may be chosen by only one.
+    alone = best_kernel(backend, operator.inner, dataclasses.replace(call, format=one_expert(call.format), rows=1))
+    return Offer(COMPOSED, composed, None if isinstance(alone, str) else alone.rounding)
 
 
 def _in_batches(gemv: Kernel, rows: int, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:

@@ -47,6 +47,20 @@ class Call:
     device: torch.device
 
 
+@dataclass(frozen=True)
+class InputRounding:
+    """A product moves each input by at most `fraction` of the largest magnitude in its `run` of stored columns."""
+
+    run: int
+    fraction: float
+
+    def __str__(self) -> str:
+        return f"to within 1/{1 / self.fraction:,.0f} of the largest in each run of {self.run}"
+
+
+COARSEST_ROUNDING = 2.0**-11  # what float16 does to the largest input
+
+
 class Backend:
     """Kernels for one device type. Only `dequantize` is required: the core composes what is missing.
 
@@ -68,6 +82,10 @@ class Backend:
     def supports(self, call: Call) -> Literal[True] | str:
         """True, or the reason for declining. The answer is cached, so it may depend only on `call`."""
         return True
+
+    def input_rounding(self, call: Call) -> InputRounding | None:
+        """How a forward product that it supports rounds `x`, where its hardware leaves no choice."""
+        return None
 
     def activate(self) -> None:
         """Called each time that a user asks for this backend by name. Listing backends never calls it."""
@@ -154,6 +172,16 @@ def refusal(backend: Backend, call: Call) -> str | None:
     if missing := format.features.difference(backend.features):
         return f"it does not take weights with {', '.join(sorted(missing))}"
     answer = backend.supports(call)
-    if answer is True:
+    if answer is not True:
+        return answer if isinstance(answer, str) and answer else f"supports() returned {answer!r} and no reason"
+    if not (rounding := declared_rounding(backend, call)):
         return None
-    return answer if isinstance(answer, str) and answer else f"supports() returned {answer!r} and no reason"
+    if format.activations == "exact":
+        return 'it rounds its inputs, which activations="exact" refuses'
+    if call.dtype == torch.float32 or rounding.fraction > COARSEST_ROUNDING:
+        return f"it rounds {call.dtype} inputs {rounding}, which the contract does not allow"
+    return None
+
+
+def declared_rounding(backend: Backend, call: Call) -> InputRounding | None:
+    return backend.input_rounding(call) if call.kernel in ("gemv", "matmul", "matmul_experts") else None

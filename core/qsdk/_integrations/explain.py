@@ -74,7 +74,9 @@ def _served(layer: PackedModule) -> str:
         return f"{format}, offloaded"
     operator = EMBEDDING.inner if isinstance(layer, nn.Embedding) else None
     choice = choose(operator or _ops.usual_operator(format), format, weight.dtype, 1, weight.device, current())
-    return f"{format}, by {choice.explanation.backend}{', with int8 activations' * (format.activations == 'int8')}"
+    served, rounding = f"{format}, by {choice.explanation.backend}", choice.explanation.rounding
+    served += f", with {format.activations} activations" * (format.activations != "float")
+    return f"{served}, which rounds one row of inputs {rounding}" if rounding else served
 
 
 def _add_decoder(result: ModelExplanation, name: str, decoder: Any) -> None:

@@ -8,7 +8,7 @@ from qsdk._dispatch.prepare import prepare_weight
 from qsdk._errors import InvalidTypeError, public
 from qsdk._models.packed import packed_layers
 from qsdk._spec.handling import check_activations
-from qsdk._spec.weight import QuantizedWeight
+from qsdk._spec.weight import QuantizedWeight, in_spec_layout
 from qsdk.nn import QuantizedLinear
 
 Target = TypeVar("Target", bound=nn.Module | QuantizedWeight)
@@ -22,13 +22,15 @@ def prepare(target: Target, *, activations: str | None = None) -> Target:
     any other backend still get the spec's layout.
 
     activations: "int8" lets kernels round their inputs to 8 bits, for speed at a looser error bound, and "float"
-    takes that back. None leaves it as it is. The choice is not saved.
+    takes that back. "exact" also refuses the fine rounding that some hardware makes; see `explain`. None leaves it
+    as it is. The choice is not saved.
     """
     if activations is not None:
         check_activations(activations)
     if isinstance(target, QuantizedWeight):
         weight: QuantizedWeight = target
-        if activations is not None:
+        if activations is not None and activations != weight.format.activations:
+            weight = in_spec_layout(weight)
             format = dataclasses.replace(weight.format, activations=activations)
             weight = QuantizedWeight(format, weight.tensors, weight.dtype)
         return prepare_weight(weight)  # type: ignore[return-value]

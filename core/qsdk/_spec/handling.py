@@ -10,9 +10,12 @@ from qsdk._errors import unknown
 find_unprepare: Callable[[str], Callable[[Any], Mapping[str, Any]]]
 
 
+ACTIVATIONS = ("float", "int8", "exact")
+
+
 def check_activations(activations: object) -> None:
-    if activations not in ("float", "int8"):
-        raise unknown("activations", activations, ("float", "int8"))
+    if activations not in ACTIVATIONS:
+        raise unknown("activations", activations, ACTIVATIONS)
 
 
 class VendorLayout(NamedTuple):
@@ -25,4 +28,5 @@ class VendorLayout(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Handling:
     layout: VendorLayout | None = None
-    activations: str = "float"  # "int8": the caller allows a product to quantize its input
+    # "int8": the caller allows a product to quantize its input. "exact": it refuses even a declared rounding.
+    activations: str = "float"

@@ -12,11 +12,11 @@ from qsdk._spec.format import BLOCK, TILE, ceil_div
 def pack_bits(codes: Tensor, bits: int) -> Tensor:
     """Unsigned codes [..., K] -> int32 words [..., ceil(K / 32) * bits], low bits first."""
     codes = F.pad(codes, (0, -codes.shape[-1] % BLOCK))
-    if bits in (2, 4, 8):  # whole codes to a byte, and bytes are cheaper to shift
+    if bits in (2, 4, 8):  # whole codes to a byte, and some devices shift far more slowly than they multiply
         fields = codes.to(torch.uint8).unflatten(-1, (-1, 8 // bits))
         packed = fields[..., 0].clone(memory_format=torch.contiguous_format)
         for index in range(1, 8 // bits):
-            packed |= fields[..., index] << (index * bits)
+            packed.add_(fields[..., index], alpha=2 ** (index * bits))
         return packed.view(torch.int32)
     fields = codes.to(torch.int32).unflatten(-1, (-1, BLOCK))
     words = fields.new_zeros(*fields.shape[:-1], bits)

@@ -140,7 +140,9 @@ class PackedModule(Initialized, Stateful):
         super().__setattr__(name, value)
 
     def _allow(self, activations: str) -> None:
-        self._format = dataclasses.replace(self._format, activations=activations)
+        if activations != self._format.activations:
+            self._unprepare()  # a vendor's layout may rest on what was allowed
+            self._format = dataclasses.replace(self._format, activations=activations)
 
     def _unprepare(self) -> None:
         if self._format.layout:
@@ -211,7 +213,8 @@ class PackedModule(Initialized, Stateful):
             check_values(QuantizedWeight(format, arrived, self._dtype))
 
     def extra_repr(self) -> str:
-        return f"{self._format}, dtype={self._dtype}" + ", activations=int8" * (self._format.activations == "int8")
+        activations = self._format.activations
+        return f"{self._format}, dtype={self._dtype}" + f", activations={activations}" * (activations != "float")
 
 
 def _check_header(header: Tensor, format: Format, place: str) -> None:

@@ -108,7 +108,7 @@ class Plan:
 def _agree(x: Tensor, got: Tensor, expected: Tensor, steps: Sequence[Step]) -> bool:
     """By the median token, since rounding may send one to another expert."""
     formats = [p.weight.format for step in steps for p in step.projections() if not isinstance(p.weight, Tensor)]
-    exact = x.dtype == torch.float32 and all(format.activations == "float" for format in formats)
+    exact = x.dtype == torch.float32 and all(format.activations != "int8" for format in formats)
     added, whole, error = (t.norm(dim=-1) for t in (expected.float() - x, expected.float(), expected.float() - got))
     allowed = (_EXACT_TOLERANCE if exact else _ROUNDED_TOLERANCE) * added + 2 * torch.finfo(x.dtype).eps * whole
     return bool((error - allowed).median() <= 0)
