@@ -72,9 +72,7 @@ def test_the_stand_in_has_the_wheels_schema():
 def test_our_layout_is_what_the_wheels_packer_gives():
     weight = qsdk.quantize(torch.randn(128, 96), "int4")
     signed = unpack_bits(untile(weight.part("codes"), 128), 4, 96).T.contiguous() - 8
-    assert torch.equal(
-        BACKEND.prepare(weight)["codes"][0], torch_npu.npu_convert_weight_to_int4pack(signed.npu()).cpu()
-    )
+    assert torch.equal(BACKEND.prepare(weight)["codes0"], torch_npu.npu_convert_weight_to_int4pack(signed.npu()).cpu())
 
 
 @pytest.mark.parametrize("weight", ["int4", "int4-asym", "int4-zero3", "int8", "int8-asym", "gptq", "gptq8"])
@@ -127,7 +125,7 @@ def test_every_operator_that_we_call_has_an_npu_kernel(on_host):
     for name in RECIPES:
         operands = make_operands(Case("format", "linear", name, bias=True))
         with qsdk.use_backend("host", strict=True):
-            for weight in (operands.weight, qsdk.prepare(operands.weight)):
+            for weight in (operands.weight, *(qsdk.prepare(operands.weight, activations=a) for a in ("exact", "int8"))):
                 for x in (operands.x, operands.x.float()):
                     with recorder:  # below the op, which would hide its kernels
                         out = LINEAR.run(LINEAR, x, weight, operands.bias.to(x.dtype))

@@ -30,7 +30,7 @@ def test_the_emulator_conforms_and_fuses_integers():
     assert report["verification"] == "emulated" and report["counts"]["declined"] == 0
     products = [c for c in report["cases"] if c["required"] and c["kernel"] != "core" and "dequantize" not in c["id"]]
     for case in products:
-        decoded = any(part in case["id"] for part in ("/nf4/", "fp16-tiny", "fp16-huge-weights"))
+        decoded = "fp16-huge-weights" in case["id"] or ("fp16-tiny" in case["id"] and "/nf4/" not in case["id"])
         assert case["kernel"] == ("composed" if decoded else "own"), case["id"]
     assert len(products) > 40
 
@@ -79,7 +79,9 @@ def test_doctor_survives_a_torch_npu_that_breaks_the_import_of_torch(tmp_path):
         ({"k": 65535, "n": 200_000}, None),
         ({"chip": "Ascend910_9391"}, None),
         ({"chip": "Ascend310P3", "weight": "int8", "kernel": "prepare"}, None),
-        ({"weight": "nf4"}, "no lookup table"),
+        ({"weight": "nf4"}, None),
+        ({"weight": "mxfp4"}, "no lookup table"),
+        ({"weight": "nf4", "chip": "Ascend310P3"}, "no lookup table"),
         ({"weight": "int3"}, "not 3-bit"),
         ({"weight": "q4_k"}, "offsets, super_scales"),
         ({"group": 48}, "multiple of 32"),
@@ -109,6 +111,26 @@ def test_the_stand_in_follows_the_documented_formula():
     assert along_k[:, 0].tolist() == [-4, -3.5, -3, -2.5, -2, -1.5, -1, -0.5] * 2
 
 
+@pytest.mark.parametrize(
+    ("rows", "dtype", "group", "fraction"),
+    [
+        (8, torch.int32, 64, 1 / 3360),
+        (9, torch.int32, 64, 0),
+        (1, torch.int32, 32, 0),
+        (64, torch.int8, 0, 1 / 64500),
+        (65, torch.int8, 0, 0),
+    ],
+)
+def test_the_stand_in_rounds_few_rows_as_the_device_does(rows, dtype, group, fraction):
+    x, codes = torch.rand(rows, 128).half() / 64, torch.eye(128, dtype=torch.int8)
+    x[:, ::32] = 1
+    if dtype == torch.int32:
+        codes = (codes[:, 0::2] + 16 * codes[:, 1::2]).view(dtype)
+    scale = torch.ones(128 // (group or 128), 128).half()
+    moved = (weight_quant_batchmatmul(x, codes, scale, antiquant_group_size=group) - x)[x < 1].abs().max()
+    assert 0.9 * fraction <= moved <= fraction + 2**-18 * bool(fraction)  # and the result's own rounding
+
+
 def ones(*shape, dtype=torch.bfloat16):
     return torch.ones(shape, dtype=dtype)
 
@@ -123,6 +145,7 @@ def ones(*shape, dtype=torch.bfloat16):
         ({"x": ones(2, 64).to("meta")}, "one device"),
         ({"weight": ones(64, 16, dtype=torch.uint8)}, "int8, or int4"),
         ({"weight": ones(64, 8192, dtype=torch.int32)}, "at most 65535"),
+        ({"weight": ones(2, 64, 2).int()[1]}, "must start its storage"),
         ({"antiquant_group_size": 64}, "below K"),
         ({"antiquant_scale": ones(16, 2)}, "scale's shape"),
         ({"antiquant_scale": ones(2, 16).half()}, "x's dtype"),

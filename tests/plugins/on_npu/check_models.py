@@ -30,7 +30,7 @@ def kernels(module, dtype):
 @offloaded_or_not
 @pytest.mark.parametrize(
     ("writer", "options", "kernel"),
-    [(bitsandbytes, {}, "composed"), (gptq, {"scattered": True}, "matmul"), (awq, {}, "matmul")],
+    [(bitsandbytes, {}, "matmul"), (gptq, {"scattered": True}, "matmul"), (awq, {}, "matmul")],
 )
 def test_checkpoints_give_the_right_logits(writer, options, kernel, offloaded, tmp_path):
     dense, ids = save_model(tmp_path, writer, **options), torch.arange(5)[None]

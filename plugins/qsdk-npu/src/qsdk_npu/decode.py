@@ -1,10 +1,13 @@
-"""Decodes a slab in the spec's layout to float32, in few launches and with nothing through the host."""
+"""Decodes a slab in the spec's layout to float32, in few launches and with nothing through the host.
+
+Nothing is shifted: Ascend leaves shifts to its slow AI CPU.
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qsdk.backend import CodebookFormat, GroupedFormat, QuantizedWeight, unpack_bits, untile
+from qsdk.backend import CodebookFormat, GroupedFormat, QuantizedWeight, untile
 
 
 def decode(weight: QuantizedWeight) -> Tensor:
@@ -30,7 +33,7 @@ def _grouped(weight: QuantizedWeight, format: GroupedFormat) -> Tensor:
         values = untile(weight.part(name), n)
         if name == "scales" and format.scale_type == "e8m0":
             # The byte is a float32's exponent, but for 0, which stands for the subnormal 2 ** -127.
-            values = torch.where(values == 0, 1 << 22, values.int() << 23).view(torch.float32)
+            values = torch.where(values == 0, 1 << 22, values.int() * 2**23).view(torch.float32)
         values = values.float()
         if f"super_{name}" in weight.tensors:
             wide = untile(weight.part(f"super_{name}"), n).float()
@@ -54,29 +57,52 @@ def _levels(weight: QuantizedWeight, format: GroupedFormat) -> Tensor:
     """A new [N, K or more] tensor of `table[code]`."""
     words = untile(weight.part("codes"), format.shape[0]).contiguous()
     table = weight.part("table") if format.table else None
-    if format.bits == 4:  # one look-up for each byte, in a table of all 256 pairs, and no shifts
+    if format.bits == 4:  # one look-up for each byte, in a table of all 256 pairs
         table = torch.arange(16, dtype=torch.float32, device=weight.device) if table is None else table
-        table = torch.stack([table.expand(16, 16), table[:, None].expand(16, 16)], dim=-1).view(256, 2)
+        table = pairs(table)
     if format.bits in (4, 8):
         codes = words.view(-1).view(torch.uint8)
     else:
-        codes = unpack_bits(words, format.bits, format.shape[1]).flatten()
+        codes = _fields(_runs(words, format.bits), 0, format.bits).flatten()
     return (codes.float() if table is None else table.index_select(0, codes.int())).view(len(words), -1)
 
 
+def pairs(table: Tensor) -> Tensor:
+    """[16] -> [256, 2]: the two entries that each byte of codes stands for."""
+    return torch.stack([table.expand(16, 16), table[:, None].expand(16, 16)], dim=-1).view(256, 2)
+
+
+def _runs(words: Tensor, bits: int) -> Tensor:
+    """int32 [..., W] -> float32 [..., runs, bits]: the bytes of each run of eight fields."""
+    data = words.contiguous().view(torch.uint8).float()
+    return (F.pad(data, (0, short)) if (short := -data.shape[-1] % bits) else data).unflatten(-1, (-1, bits))
+
+
+def _fields(runs: Tensor, start: int, bits: int) -> Tensor:
+    """Of each field, `bits` bits from `start` on. Up to 16 lie within three bytes, which float32 holds exactly."""
+    found = []
+    for index in range(8):
+        byte, skipped = divmod(index * runs.shape[-1] + start, 8)
+        found.append(runs[..., byte] * 2.0**-skipped)
+        for later in range(1, (skipped + bits + 7) // 8):
+            found[-1].add_(runs[..., byte + later], alpha=2.0 ** (8 * later - skipped))
+    wide = torch.stack(found, dim=-1).flatten(-2).floor_()
+    return wide.sub_((wide * 2.0**-bits).floor_(), alpha=2**bits)
+
+
 def _codebook(weight: QuantizedWeight, format: CodebookFormat) -> Tensor:
-    def vectors(name: str, indices: Tensor) -> Tensor:
-        """[rows of vectors, codebooks, columns] -> [N, codebooks * columns]"""
+    def vectors(name: str, indices: Tensor, columns: int = format.codebook_columns) -> Tensor:
+        """[rows of vectors, codebooks, columns or more] -> [N, codebooks * columns]"""
         books, size, length = (table := weight.part(name)).shape
         starts = torch.arange(0, books * size, size, dtype=torch.int32, device=weight.device)[:, None]
-        found = table.view(-1, length).index_select(0, ((indices & (size - 1)) + starts).flatten())
+        found = table.view(-1, length).index_select(0, (indices[..., :columns].int() + starts).flatten())
         return found.view(len(indices), -1, length).transpose(1, 2).flatten(0, 1)[: format.shape[0]].float()
 
-    fields = unpack_bits(weight.part("indices"), format.index_bits + format.residual_bits, format.codebook_columns)
-    values = vectors("centroids", fields)
+    runs = _runs(weight.part("indices"), format.index_bits + format.residual_bits)
+    values = vectors("centroids", _fields(runs, 0, format.index_bits))
     if format.residual_bits:
-        values += vectors("residuals", fields >> format.index_bits)
+        values += vectors("residuals", _fields(runs, format.index_bits, format.residual_bits))
     if not format.outlier_columns:
         return values
-    fields = unpack_bits(weight.part("outlier_indices"), format.outlier_bits, format.outlier_columns)
-    return torch.cat([vectors("outlier_centroids", fields[:, None]), values], dim=1)
+    fields = _fields(_runs(weight.part("outlier_indices"), format.outlier_bits), 0, format.outlier_bits)
+    return torch.cat([vectors("outlier_centroids", fields[:, None], format.outlier_columns), values], dim=1)

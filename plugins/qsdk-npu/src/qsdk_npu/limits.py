@@ -2,7 +2,7 @@
 
 It computes `x @ ((q + offset) * scale) + bias`, with the scale, the offset and each weight in x's dtype. Rounding
 the weight is the one rounding that the contract allows. So the scales must be exact in that dtype, and no weight
-may overflow it.
+may overflow it. For few rows, an A2 or A3 multiplies integers instead, and rounds x to a few digits.
 """
 
 import re
@@ -10,12 +10,13 @@ import re
 import torch
 from torch import Tensor
 
-from qsdk.backend import Format, GroupedFormat
+from qsdk.backend import Format, GroupedFormat, InputRounding
 
 HALVES = (torch.float16, torch.bfloat16)
 MAX_SIDE = 65535
 MAX_ROWS = 2**31 - 1
 _A2_OR_LATER = re.compile(r"Ascend(910B\d|910_9|950)")  # a plain 910B is a first-generation chip
+_A2_OR_A3 = re.compile(r"Ascend910(B\d|_9)")
 _INFERENCE_CARD = re.compile(r"Ascend310P")
 
 
@@ -44,9 +45,27 @@ def why_not_input(dtype: torch.dtype, rows: int, chip: str) -> str | None:
     return f"Ascend's product takes up to {MAX_ROWS} rows, not {rows}" if rows > MAX_ROWS else None
 
 
+def few_rows(format: GroupedFormat, chip: str) -> tuple[int, InputRounding | None]:
+    """Up to how many rows CANN's "MSD" kernels take the product, and what they do to x."""
+    k, group = format.shape[1], format.group_size
+    # Three digits of 4 bits, with factors of 7.49, 14.98 and 14.98; or two of 8 bits, with 127 and 254 or more.
+    rounding = InputRounding(group, 1 / 3360 if format.bits == 4 else 1 / 64500)
+    if _A2_OR_A3.match(chip):
+        if group == k and format.bits == 8 and not k % 32:
+            return 64, rounding
+        if group != k and group in (64, 128 if format.bits == 4 else 64) and not k % group:
+            return group // 8, rounding
+    return 0, None
+
+
+def has_16_bit_product(chip: str) -> bool:
+    """Whether `F.linear` sums in float32, and adds the bias before it rounds."""
+    return bool(_A2_OR_LATER.match(chip))
+
+
 def always_fits(format: GroupedFormat, dtype: torch.dtype) -> bool:
-    """Whether the format alone tells that `fits` holds for any weight that the contract covers."""
-    return dtype == torch.bfloat16 and format.scale_type == "bfloat16"
+    """Whether the format alone tells that the scales fit, for any weight that the contract covers."""
+    return dtype == torch.bfloat16 and (format.table or format.scale_type == "bfloat16")
 
 
 def fits(scales: Tensor, bits: int, dtype: torch.dtype) -> bool:

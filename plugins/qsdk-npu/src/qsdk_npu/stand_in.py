@@ -1,6 +1,7 @@
-"""`npu_weight_quant_batchmatmul` on an Atlas A2, written from torch-npu's and CANN's documentation.
+"""`npu_weight_quant_batchmatmul` on an Atlas A2, written from torch-npu's and CANN's documentation and source.
 
-It refuses what they refuse, and shares no code with the backend, so that each can catch the other out.
+It refuses what they refuse or would misread, and rounds as they round. It shares no code with the backend, so that each
+can catch the other out.
 """
 
 import torch
@@ -36,6 +37,8 @@ def weight_quant_batchmatmul(
     _require(x.dim() == 2 and weight.dim() == 2, "x and weight must have two dimensions")
     _require(x.dtype in (torch.float16, torch.bfloat16), "x must be float16 or bfloat16")
     _require(weight.dtype in (torch.int8, torch.int32), "weight must be int8, or int4 packed in int32")
+    # CANN retypes the tensor as int4, and then counts its offset in nibbles.
+    _require(weight.dtype == torch.int8 or not weight.storage_offset(), "an int32 weight must start its storage")
     codes = weight.cpu() if weight.dtype == torch.int8 else _unpack(weight)
     k, n = codes.shape
     _require(x.shape[1] == k, "x and weight must have the same K")
@@ -55,13 +58,41 @@ def weight_quant_batchmatmul(
     def by_row(factor: Tensor) -> Tensor:
         return factor.cpu().repeat_interleave(group, dim=0)[:k] if group else factor.cpu()
 
-    # Both steps round to x's dtype, and may overflow it, as the matrix unit's operands do.
-    values = codes.to(x.dtype)
-    if offset is not None:
-        values = values + by_row(offset)
-    values = values * by_row(scale)
-    out = x.cpu().float() @ values.float()
+    if factors := _digit_factors(len(x), weight, k, n, group):
+        # Integer products, scaled in float32. Within groups, the offset meets the sum of the unrounded inputs.
+        inputs, scales = x.cpu().double(), by_row(scale).double()
+        rounded = _in_digits(inputs, group or k, factors)
+        out = rounded @ (codes * scales)
+        if offset is not None:
+            out += (inputs if group else rounded) @ (by_row(offset) * scales).expand(k, n)
+        out = out.float()
+    else:  # both steps round to x's dtype, and may overflow it, as the matrix unit's operands do
+        values = codes.to(x.dtype)
+        if offset is not None:
+            values = values + by_row(offset)
+        out = x.cpu().float() @ (values * by_row(scale)).float()
     return (out if bias is None else out + bias.cpu()).to(x.device, x.dtype)
+
+
+def _digit_factors(rows: int, weight: Tensor, k: int, n: int, group: int) -> tuple[float, ...]:
+    """For a call that CANN's few-row ("MSD") kernels take, what x is multiplied by before each digit is cut off."""
+    nibbles, transposed = weight.dtype == torch.int32, not weight.is_contiguous()
+    if group:  # with bytes, only some listed shapes really go this way
+        taken = group in (64, 128 if nibbles else 64) and rows <= group // 8 and not (k % group or n % 64 or transposed)
+    else:
+        taken = rows <= 64 and not (k % 32 or n % 32) and (transposed or not nibbles)
+    return ((7.49, 14.98, 14.98) if nibbles else (127, 254)) if taken else ()
+
+
+def _in_digits(x: Tensor, run: int, factors: tuple[float, ...]) -> Tensor:
+    runs = x.unflatten(1, (-1, run))
+    unit = runs.abs().amax(2, keepdim=True)
+    rest, total = runs / unit.masked_fill(unit == 0, 1), torch.zeros_like(runs)
+    for factor in factors:
+        rest, unit = rest * factor, unit / factor
+        digit = rest.round()
+        rest, total = rest - digit, total + digit * unit
+    return total.flatten(1)
 
 
 def _unpack(weight: Tensor) -> Tensor:
