@@ -20,6 +20,7 @@ import tempfile
 import types
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -28,9 +29,11 @@ from triton.backends.compiler import GPUTarget
 
 from qsdk._conformance.recipes import recipe_format
 from qsdk._spec.weight import empty_weight
+from qsdk.backend import steps
 from qsdk_backends._triton.backend import TritonBackend
 from qsdk_backends._triton.gpu import Gpu
 from qsdk_backends._triton.launch import Launch
+from qsdk_backends._triton.steps import TritonSteps
 from qsdk_backends.cuda.backend import CudaBackend, nvidia_gpu
 from qsdk_backends.rocm.backend import RocmBackend, amd_gpu
 from qsdk_backends.xpu.backend import XpuBackend
@@ -146,6 +149,29 @@ def calls(backend: TritonBackend, turn: int, everything: bool) -> Iterator[str]:
         x = torch.empty(4096, 4096, dtype=torch.float16, device="meta")
         backend.matmul(x, weight_of(recipe), None)
         yield f"{recipe}, dense product"
+    for plain in (False, True) if everything else (turn % 2 == 0,):
+        fused_steps(torch.float16 if plain or not backend.gpu(x.device).bfloat16 else torch.bfloat16, plain)
+        yield f"steps, with {'no' if plain else 'every'} option"
+
+
+def fused_steps(dtype: torch.dtype, plain: bool) -> None:
+    def new(*shape: int, kind: torch.dtype = dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=kind, device="meta")
+
+    def option(value: Any) -> Any:
+        return None if plain else value
+
+    x, heads, cache, angles = new(1, 1, 4096), new(1, 32, 1, 128), new(1, 32, 512, 128), new(1, 1, 128)
+    norm, head_norm, projection = steps.Norm(new(4096), 1e-5), steps.Norm(new(128), 1e-5), steps.Projection(x[0])
+    extras = {"sinks": option(new(32)), "query_norm": option(head_norm), "key_norm": option(head_norm)}
+    step = steps.Attention(norm, (projection,) * 3, projection, 32, 32, 1.0, **extras)
+    past, runner = (
+        steps.Past(cache, cache, angles, angles, option(new(1, kind=torch.int64))),
+        TritonSteps([], 132, ExitStack),
+    )
+    runner.add_and_norm(x, option(x), option(norm), norm)
+    runner.attend(step, runner.rotate(step, heads, heads, heads, past), past, option(new(1, 512, kind=torch.bool)))
+    runner.gate(steps.Gate(), x, x)
 
 
 def compile_only(name: str) -> tuple[TritonBackend, list[tuple[Launch, Any]]]:

@@ -1,4 +1,4 @@
-"""A whole Llama with random weights, dense and in each format. It prints a line of JSON for each.
+"""A whole Llama with random weights, dense and in each format. It prints a line of JSON for each, fused and not.
 
 Each packed model's logits are checked against the dense model of the same values, and a captured step's against
 the same step run eagerly.
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 import qsdk
 from qsdk._environment import new_graph
+from qsdk._integrations.fusing import set_fusing
 
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
@@ -89,11 +90,15 @@ def run(shape: dict[str, int], device: torch.device, prompt: int = PROMPT) -> No
     ids = torch.randint(shape["vocab_size"], (1, prompt), device=device)
     for kind in ("int4", "q4_k_m", "gptq", "nf4"):
         packed, dense = build(shape, kind, device)
-        (logits, speeds), (expected, dense_speeds) = measure(packed, ids), measure(dense, ids)
-        error = ((logits - expected).norm() / expected.norm()).item()
-        print(json.dumps({"format": kind, **shape, "error": error, "qsdk": speeds, "dense": dense_speeds}), flush=True)
-        if not error < WRONG:
-            sys.exit(f"the {kind} model's logits are wrong")
+        expected, dense_speeds = measure(dense, ids)
+        for fused in (False, True):
+            set_fusing(packed, fused)
+            logits, speeds = measure(packed, ids)
+            error, refusal = ((logits - expected).norm() / expected.norm()).item(), qsdk.explain(packed).not_fused
+            figures = {"error": error, "qsdk": speeds, "dense": dense_speeds}
+            print(json.dumps({"format": kind, "fused": fused, **shape, **figures}), flush=True)
+            if not error < WRONG or (fused and refusal):
+                sys.exit(f"the {kind} model's logits are wrong, or it was not fused: {refusal}")
         del packed, dense
 
 

@@ -138,6 +138,25 @@ def test_generate_gives_the_same_tokens(family, options):
     assert_same(pair(dense), generate, fused="cache_implementation" not in options, tolerance=1e-9)
 
 
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "mistral"])
+def test_a_static_cache_is_filled_as_the_models_own_code_fills_it(family, padded, backend):
+    mask = (torch.arange(40) >= torch.tensor([[0], [4], [20]])).long() if padded else None
+
+    def run(model):
+        cache = transformers.StaticCache(config=model.config, max_cache_len=45)
+        in_pieces(model, (7, 1), cache=cache)
+        cache.reset()
+        got = in_pieces(model, mask=mask, cache=cache)
+        assert [int(layer.get_seq_length()) for layer in cache.layers] == [40, 40]
+        if family != "mistral":
+            with pytest.raises(IndexError):
+                model(IDS[:, :6], cache=copy.deepcopy(cache))
+        return got
+
+    assert_same(pair(build(family)), run, fused=family != "mistral")  # its cache slides
+
+
 @torch.no_grad()
 def test_the_cache_grows_in_place_and_holds_what_the_models_own_would():
     models = pair()

@@ -13,10 +13,12 @@ import triton
 from torch import Tensor
 
 from qsdk.backend import Backend, Call, QuantizedWeight
+from qsdk.backend import steps as spec
 from qsdk_backends._triton import NARROW_DOTS, launch, tiles, version
 from qsdk_backends._triton.arguments import MAX_SIDE, constants, tiled_outputs
 from qsdk_backends._triton.gpu import Gpu
 from qsdk_backends._triton.replay import replayer
+from qsdk_backends._triton.steps import MAX_HEAD_SIZE, MAX_WIDTH, TritonSteps
 
 Result = TypeVar("Result")
 
@@ -110,6 +112,18 @@ class TritonBackend(Backend):
 
         return on_its_device
 
+    def supports_step(self, step: spec.Step, dtype: torch.dtype) -> Literal[True] | str:
+        scales = _first_norm(step).weight
+        if self._lacks(dtype, scales.device):
+            return "this GPU has no bfloat16"
+        if len(scales) > MAX_WIDTH or (isinstance(step, spec.Attention) and step.head_size > MAX_HEAD_SIZE):
+            return f"its kernels take a width up to {MAX_WIDTH}, and heads up to {MAX_HEAD_SIZE}"
+        return True
+
+    def bind_steps(self, steps: Sequence[spec.Step], dtype: torch.dtype, /) -> spec.Steps:
+        device = _first_norm(steps[0]).weight.device
+        return TritonSteps(steps, self.gpu(device).units, lambda: self._on(device))
+
     def matmul_backward(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
         if self._lacks(grad.dtype, weight.device):
             return self.matmul_backward(grad.float(), weight).to(grad.dtype)
@@ -165,6 +179,10 @@ class TritonBackend(Backend):
         if self.emulated or device.index == self.runtime.current_device():
             return contextlib.nullcontext()
         return self.runtime.device(device.index)
+
+
+def _first_norm(step: spec.Step) -> spec.Norm:
+    return step if isinstance(step, spec.Norm) else step.norm
 
 
 def _fitting(tile: tiles.Tile | None, use: Callable[[tiles.Tile], Result]) -> Result | None:

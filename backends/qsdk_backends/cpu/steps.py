@@ -102,7 +102,7 @@ def bind(run: Callable[[bytes], object], isa: int, listed: Sequence[steps.Step],
 
 
 def _past(past: steps.Past) -> bytes:
-    keys, values, cos, sin = past
+    keys, values, cos, sin, _ = past
     sequences, tokens, rotated = cos.shape
     places = (keys.data_ptr(), values.data_ptr(), keys.shape[2], *keys.stride()[:2])
     return _pack_past(*places, cos.data_ptr(), sin.data_ptr(), rotated, tokens * rotated * (sequences > 1))

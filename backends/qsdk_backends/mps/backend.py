@@ -2,14 +2,16 @@
 
 import functools
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qsdk.backend import TILE, Backend, GroupedFormat, QuantizedWeight
-from qsdk_backends.mps.source import BLOCK, THREADS, kernel_source
+from qsdk.backend import steps as spec
+from qsdk_backends._steps import KernelSteps
+from qsdk_backends.mps.source import BLOCK, STEP_THREADS, THREADS, kernel_source, step_source
 
 _STRIP = 32  # outputs of one gemv threadgroup
 _REGISTER_ROWS = 4  # the most rows whose sums a gemv thread keeps
@@ -21,7 +23,10 @@ class MpsBackend(Backend):
 
     def __init__(self, compile_shader: Callable[[str], Any]) -> None:
         self._library = functools.cache(compile_shader)  # formats that differ only in shape have one source
-        self._function = functools.lru_cache(maxsize=4096)(self._compile)
+        self._function = functools.lru_cache(maxsize=4096)(
+            lambda kernel, *variant: self._compile(kernel, kernel_source(kernel, *variant))
+        )
+        self._step_function = functools.cache(lambda kernel, dtype: self._compile(kernel, step_source(kernel, dtype)))
 
     def describe(self) -> str:
         name = getattr(torch.backends.mps, "get_name", lambda: "Apple GPU")()  # older torch cannot tell
@@ -50,6 +55,23 @@ class MpsBackend(Backend):
 
     gemv = matmul
 
+    def bind_steps(self, steps: Sequence[spec.Step], dtype: torch.dtype, /) -> spec.Steps:
+        return KernelSteps(steps, functools.partial(self._launch_step, dtype))
+
+    def _launch_step(
+        self,
+        dtype: torch.dtype,
+        kernel: str,
+        grid: tuple[int, int],
+        tensors: Sequence[Tensor | None],
+        sizes: dict[str, int],
+        reals: dict[str, float],
+    ) -> None:
+        given, threads = sum(1 << i for i, tensor in enumerate(tensors) if tensor is not None), STEP_THREADS[kernel]
+        buffers = [tensors[0] if tensor is None else tensor for tensor in tensors]
+        numbers = (*sizes.values(), given), tuple(map(float, reals.values()))
+        self._step_function(kernel, dtype)(*buffers, *numbers, threads=(threads, *grid), group_size=(threads, 1, 1))
+
     def _launch(
         self,
         kernel: str,
@@ -67,8 +89,8 @@ class MpsBackend(Backend):
         # Threadgroups are counted along y and z, where no count of threads can pass 32 bits.
         function(*parts, sizes, out, *inputs, threads=(threads, *grid), group_size=(threads, 1, 1))
 
-    def _compile(self, kernel: str, format: GroupedFormat, dtype: torch.dtype, rows: int) -> Any:
-        function = getattr(self._library(kernel_source(kernel, format, dtype, rows)), kernel)
+    def _compile(self, kernel: str, source: str) -> Any:
+        function = getattr(self._library(source), kernel)
         if (width := function.thread_execution_width) != 32:
             raise RuntimeError(f"the mps kernels need SIMD groups of 32 threads, as Apple's GPUs have, not {width}")
         return function

@@ -6,10 +6,12 @@ from pathlib import Path
 import torch
 
 from qsdk.backend import GroupedFormat
+from qsdk_backends._steps import GATED_COLUMNS
 
 KERNELS = Path(__file__).parent / "kernels"
 BLOCK = 32  # columns whose codes fill whole words at every width
 THREADS = {"dequantize": 128, "gemv": 256, "matmul": 128}  # in a threadgroup
+STEP_THREADS = {"add_and_norm": 256, "rotate_heads": 32, "gate": 256}
 
 _TYPES = {
     torch.float32: "float",
@@ -43,10 +45,17 @@ def kernel_source(kernel: str, format: GroupedFormat, dtype: torch.dtype, rows: 
         "HAS_SUPER": format.super_size != 0,
         "PERMUTED": format.permuted and kernel != "matmul",  # its x is gathered beforehand
     }
+    return _source(types, constants | {f"SCALES_{format.scale_type.upper()}": 1}, "weight", kernel)
+
+
+def step_source(kernel: str, dtype: torch.dtype) -> str:
+    return _source({"Real": dtype}, {"THREADS": STEP_THREADS[kernel], "COLUMNS": GATED_COLUMNS}, "steps", kernel)
+
+
+def _source(types: dict[str, torch.dtype], constants: dict[str, int], *files: str) -> str:
     # The include comes first, so that no macro can reach into Apple's headers.
     lines = ["#include <metal_stdlib>", "using namespace metal;"]
     lines += [f"typedef {_TYPES[type_]} {name};" for name, type_ in types.items()]
     lines += [f"#define {name} {int(value)}u" for name, value in constants.items()]
-    lines.append(f"#define SCALES_{format.scale_type.upper()}")
-    lines += [(KERNELS / f"{name}.metal").read_text(encoding="ascii") for name in ("weight", kernel)]
+    lines += [(KERNELS / f"{name}.metal").read_text(encoding="ascii") for name in files]
     return "\n".join(lines)

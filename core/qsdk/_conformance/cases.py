@@ -186,6 +186,7 @@ def _steps() -> Iterator[Case]:
     yield from attention(
         routing=["plain", "window"], lead=[(8, 1), (1, 8), (1, 9)], n=[0, 15, 127, 128, 300], dtype="fp32"
     )
+    yield from attention(routing=["fixed", "fixed+padded+window+sinks"], lead=leads, n=[0, 300], dtype=["fp16", "fp32"])
     kinds = ["plain", "wide+joined+gelu+post-norm", "wide+clamped", "experts", "experts+clamped", "experts+shared"]
     yield from feed_forward(routing=kinds, lead=leads, dtype=["bf16", "fp32"], bias=True)
     yield from feed_forward(routing="plain", lead=(1, 600), dtype="fp16")

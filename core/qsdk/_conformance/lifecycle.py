@@ -137,7 +137,8 @@ class _Scene:
         for name, tensor in weight.tensors.items():
             if not torch.equal(back.tensors[name], tensor):
                 raise Failure(f"unprepare did not give back the {name} tensor that prepare was given")
-        self.expect(prepare(prepare(self.layer)))
+        self.formats = (prepare(prepare(self.layer)).qweight.format, weight.format)
+        self.expect()
 
     def free(self) -> None:
         self.expect()

@@ -58,8 +58,8 @@ def make_operands(case: Case) -> Operands:
             x *= 2.0**-12
         case "huge-inputs" | "tiny-inputs":
             x *= 2.0 ** (80 if case.data == "huge-inputs" else -80)
-        case "faint-inputs":  # 127 over the largest is past float32
-            x *= 2.0**-124
+        case "faint-inputs":  # 127 over the largest is past float32. No input or term is subnormal, to be flushed.
+            x = (x + x.sign() / 4) * 2.0**-124
         case "tiny":
             x *= 2.0**12
         case "outliers":

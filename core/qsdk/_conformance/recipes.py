@@ -147,5 +147,5 @@ def _shape_for(data: str, parts: dict[str, Tensor], format: GroupedFormat) -> No
         parts["codes"][:, 5::32] = kept
     elif data == "zero-groups":
         scales[::2], scales[:, ::3] = 0, 0
-    elif data in ("tiny", "huge-weights"):
+    elif data in ("tiny", "huge-weights", "faint-inputs"):
         scales *= 2.0 ** (-21 if data == "tiny" else 19)

@@ -70,7 +70,7 @@ class Run:
         owners = torch.arange(step.heads) * step.key_heads // step.heads
         all_keys, all_values = (
             torch.cat((old[:, :, :-tokens].double(), new), 2)[:, owners]
-            for old, new in zip(past, (keys, values), strict=False)
+            for old, new in ((past.keys, keys), (past.values, values))
         )
         scores = queries @ all_keys.mT * step.scale
         scores = step.softcap * (scores / step.softcap).tanh() if step.softcap else scores

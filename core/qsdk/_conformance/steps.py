@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from qsdk._conformance import oracle
@@ -130,6 +131,10 @@ def check_steps(case: Case, target: Target) -> str:
     own_step, own_last, own_x, own_angles, own_visible = _placed((step, last, x, angles, visible), place)
     written = None if cache is None else cache.to(target.device, copy=True)
     pasts = [] if written is None else [_past(written, own_angles)]
+    if written is not None and "fixed" in maker.has:  # the cache goes on past the new tokens
+        places = place(torch.arange(case.n, case.n + case.lead[1]))
+        pasts = [Past(written[0, :, :, 1:], written[1, :, :, 1:], own_angles[0], own_angles[1], places)]
+        own_visible = None if visible is None else place(F.pad(visible, (0, 3), value=True))
     with target.guarded(arena):
         got = bind_steps([own_step], x.dtype)(own_x, pasts, own_visible).cpu()
         normed = bind_steps([own_step, own_last], x.dtype)(own_x, pasts, own_visible).cpu()

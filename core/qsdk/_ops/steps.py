@@ -1,6 +1,5 @@
 """Hands each run of fused steps to the backend that serves it."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 
@@ -12,7 +11,8 @@ from qsdk._dispatch.interface import implements
 from qsdk._dispatch.registry import registry
 from qsdk._dispatch.selection import current
 from qsdk._errors import public
-from qsdk._ops import composed_steps, usual_operator
+from qsdk._ops import usual_operator
+from qsdk._ops.composed_steps import ComposedSteps
 from qsdk._spec.steps import Attention, Norm, Past, Step, Steps
 
 NATIVE = "bind_steps"
@@ -41,15 +41,24 @@ def bind_steps(steps: Sequence[Step], dtype: torch.dtype) -> Steps:
 
     for name, group in itertools.groupby(range(len(steps)), server):
         own, first = [steps[index] for index in group], runs[-1][1].stop if runs else 0
-        run = (
-            registry().find(name).backend.bind_steps(own, dtype) if name else functools.partial(composed_steps.run, own)
-        )
+        run = registry().find(name).backend.bind_steps(own, dtype) if name else ComposedSteps(own)
         runs.append((run, slice(first, first + sum(isinstance(step, Attention) for step in own)), own))
 
     @public
     def run_all(x: Tensor, pasts: Sequence[Past], visible: Tensor | None) -> Tensor:
         for run, used, _ in runs:
-            x = run(x.contiguous(), pasts[used], visible)
+            own, seen = pasts[used], visible
+            if own and own[0].places is not None and not isinstance(run, ComposedSteps):
+                own, seen = _cut_to_length(own, visible)
+            x = run(x.contiguous(), own, seen)
         return x
 
     return run_all
+
+
+def _cut_to_length(pasts: Sequence[Past], visible: Tensor | None) -> tuple[list[Past], Tensor | None]:
+    """A cache of fixed length, as if it ended with the new tokens. This waits for the device."""
+    assert pasts[0].places is not None
+    end, length = int(pasts[0].places[-1]) + 1, pasts[0].keys.shape[2]
+    cut = [Past(past.keys[:, :, :end], past.values[:, :, :end], past.cos, past.sin) for past in pasts]
+    return cut, None if visible is None else visible[:, -length:][:, :end].contiguous()

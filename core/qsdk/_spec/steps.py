@@ -106,9 +106,12 @@ class Past(NamedTuple):
     # Contiguous [batch or 1, tokens, R]. In the first R columns of a head, column i turns with column i + R / 2.
     cos: Tensor
     sin: Tensor
+    # Only for `ComposedSteps`, with a cache of fixed length: int64 [tokens], the run of places to write. Later places
+    # are not seen. It is on the device, so that a graph can replay the step.
+    places: Tensor | None = None
 
 
 Step = Attention | FeedForward | Norm  # the first two add to x, and the last replaces it
 # Takes x, a Past for each attention step, and which keys are no padding: None, or contiguous bool [batch, any length]
-# whose last column is the last token's.
+# whose last column is that of the last key.
 Steps = Callable[[Tensor, Sequence[Past], Tensor | None], Tensor]

@@ -53,6 +53,15 @@ def plant(monkeypatch, tmp_path):
     return change
 
 
+STEP_CASES = {
+    "add_and_norm": Case("steps", "feed_forward", "int4", 0, 88, (1, 2), data="random", routing="post-norm"),
+    "rotate_heads": Case(
+        "steps", "attention", "int4", 5, 88, (2, 2), data="random", routing="fixed+padded+head-norms+joined"
+    ),
+    "gate": Case("steps", "feed_forward", "int4", 0, 88, (1, 1), data="random", routing="wide+clamped"),
+}
+
+
 def run(case):
     return run_case(case, Target("mps", emulate=True))
 
@@ -72,6 +81,13 @@ def test_each_launch_shape_is_fused_exact_and_in_bounds(monkeypatch, rows):
     for n, k in ((65, 257), (31, 319)):
         result = run(Case("shape", "linear", "everything", n=n, k=k, lead=(rows,), layout="unaligned", bias=True))
         assert (result.status, result.kernel) == ("passed", "own"), result.message
+
+
+@pytest.mark.parametrize("kernel", STEP_CASES)
+def test_the_fused_steps_are_its_own_and_in_bounds(monkeypatch, kernel):
+    monkeypatch.setenv("QSDK_MPS_SANITIZE", "1")
+    result = run(STEP_CASES[kernel])
+    assert (result.status, result.kernel) == ("passed", "own"), result.message
 
 
 @pytest.mark.parametrize("kernel", CASES)
@@ -107,7 +123,7 @@ def test_an_overrun_is_caught_without_the_sanitizers(plant):
 )
 def test_every_barrier_is_missed_when_it_is_removed(plant, file, occurrence):
     plant(file, BARRIER, "", occurrence)
-    assert "elements are wrong" in run(CASES.get(file, CASES["gemv"])).message
+    assert "are wrong" in run((CASES | STEP_CASES).get(file, CASES["gemv"])).message
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from qsdk._conformance.recipes import recipe_format
-from qsdk_backends.mps.source import KERNELS, kernel_source
+from qsdk_backends.mps.source import KERNELS, STEP_THREADS, kernel_source, step_source
 
 needs_clang = pytest.mark.skipif(not shutil.which("clang++"), reason="there is no clang++")
 SHIM = Path(__file__).with_name("metal_as_opencl")
@@ -33,6 +33,12 @@ def type_errors(source):
 )
 def test_clang_accepts_the_address_spaces_and_vector_types(kernel, recipe, k, dtype):
     assert type_errors(kernel_source(kernel, recipe_format(recipe, 64, k), dtype, ROWS[kernel])) == ""
+
+
+@needs_clang
+@pytest.mark.parametrize("kernel", STEP_THREADS)
+def test_clang_accepts_the_fused_steps(kernel):
+    assert type_errors(step_source(kernel, torch.float16)) == ""
 
 
 @needs_clang

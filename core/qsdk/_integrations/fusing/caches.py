@@ -1,4 +1,7 @@
-"""Lengthens transformers' dynamic cache without copying it. Its keys and values become views with room behind them."""
+"""Finds places for new tokens in transformers' caches, without copying them.
+
+A dynamic cache's keys and values become views with room behind them.
+"""
 
 import operator
 import weakref
@@ -7,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, StaticCache, StaticLayer
 
 from qsdk._integrations.fusing.recognizing import Unfusable
 
@@ -74,6 +77,8 @@ _rooms: weakref.WeakKeyDictionary[Any, dict[Shape, _Room]] = weakref.WeakKeyDict
 class Lengthening:
     """Places for the tokens of x in each block's keys and values. The cache is unchanged until `keep`."""
 
+    places = None
+
     def __init__(self, cache: Any, blocks: dict[Shape, list[int]], x: Tensor) -> None:
         self._tokens, self._rooms, count = x.shape[1], list[_Room](), sum(map(len, blocks.values()))
         self.pairs: Pairs = [None] * count  # type: ignore[list-item]
@@ -91,13 +96,41 @@ class Lengthening:
             room.keep(self._tokens)
 
 
+class Filling:
+    """The same for a static cache. Its length stays on the device, so that a graph can replay the call."""
+
+    def __init__(self, cache: Any, shapes: Sequence[Shape], x: Tensor) -> None:
+        self._layers, self._tokens, length = cache.layers[: len(shapes)], x.shape[1], cache.layers[0].max_cache_len
+        if len(self._layers) < len(shapes):
+            raise Unfusable("the cache has fewer layers than the model")
+        for layer, shape in zip(self._layers, shapes, strict=True):
+            if not layer.is_initialized:
+                layer.lazy_initialization(*fresh_pair(shape, x[:, :0]))
+            wanted = (len(x), shape.heads, length, shape.size), x.dtype, x.device, True
+            if any((t.shape, t.dtype, t.device, t.is_contiguous()) != wanted for t in (layer.keys, layer.values)):
+                raise Unfusable("the static cache does not go with the input")
+        self.pairs: Pairs = [(layer.keys, layer.values) for layer in self._layers]
+        wanted_places = torch.arange(self._tokens, device=x.device) + self._layers[0].cumulative_length
+        # The look-up makes a full cache fail as it does in the model's own code, and waits for nothing.
+        self.places = torch.arange(length, device=x.device).index_select(0, wanted_places)
+
+    def keep(self) -> None:
+        torch._foreach_add_([layer.cumulative_length for layer in self._layers], self._tokens)
+
+
 def fresh_pair(shape: Shape, x: Tensor) -> tuple[Tensor, Tensor]:
     keys, values = x.new_empty(2, x.shape[0], shape.heads, x.shape[1], shape.size)
     return keys, values
 
 
+def is_static(cache: Any) -> bool:
+    layers = cache.layers if type(cache) is StaticCache else ()
+    counted = (type(layer) is StaticLayer and type(vars(layer).get("cumulative_length")) is Tensor for layer in layers)
+    return bool(layers) and all(counted)
+
+
 def check_kind(cache: Any) -> None:
-    if type(cache) is not DynamicCache or cache.offloading or "update" in vars(cache):
+    if not (type(cache) is DynamicCache or is_static(cache)) or cache.offloading or "update" in vars(cache):
         raise Unfusable(f"the cache is a {type(cache).__name__}{' that offloads' * getattr(cache, 'offloading', 0)}")
 
 

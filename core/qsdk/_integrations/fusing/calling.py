@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
@@ -95,10 +96,12 @@ def _fused(
         raise Unfusable("position_ids packs several sequences into one")
     if cache is not None:
         caches.check_kind(cache)
-    seen = 0 if cache is None else cache.get_seq_length()
-    if attention_mask is not None and getattr(attention_mask, "shape", None) != (batch, seen + tokens):
-        raise Unfusable("its attention_mask is not one flag for each token")
-    plan = plan_for(decoder, fusion, lambda: seen + tokens - 1 if position_ids is None else int(position_ids.max()))
+    seen, static = 0 if cache is None else cache.get_seq_length(), caches.is_static(cache)  # then `seen` is a tensor
+    if attention_mask is not None:
+        flags: Any = getattr(attention_mask, "shape", ())
+        if len(flags) != 2 or flags[0] != batch or not (static or flags[1] == seen + tokens):
+            raise Unfusable("its attention_mask is not one flag for each token")
+    plan = plan_for(decoder, fusion, lambda: int(seen + tokens - 1 if position_ids is None else position_ids.max()))
     if plan.refusal:
         raise Unfusable(plan.refusal)
     if cache is None and use_cache:
@@ -107,14 +110,17 @@ def _fused(
     x = decoder.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
     if (x.dtype, x.device, x.shape) != (plan.dtype, plan.device, (batch, tokens, plan.width)) or x.is_neg():
         raise Unfusable("its embeddings are not of the blocks' dtype, device and width")
+    room = caches.Filling(cache, plan.shapes, x) if static else caches.Lengthening(cache, plan.blocks, x)
     if position_ids is None:
-        position_ids = torch.arange(seen, seen + tokens, device=x.device)[None]
-    places = caches.Lengthening(cache, plan.blocks, x)
-    pasts = [
-        Past(*pair, *turns) for pair, turns in zip(places.pairs, plan.angles(decoder, x, position_ids), strict=True)
-    ]
+        position_ids = (torch.arange(seen, seen + tokens, device=x.device) if room.places is None else room.places)[
+            None
+        ]
+    angles = plan.angles(decoder, x, position_ids)
+    pasts = [Past(*pair, *turns, room.places) for pair, turns in zip(room.pairs, angles, strict=True)]
     visible = None if attention_mask is None else attention_mask.to(x.device, torch.bool).contiguous()
+    if visible is not None and static:
+        visible = F.pad(visible, (0, pasts[0].keys.shape[2] - visible.shape[1]))
     x = plan.run(x, pasts, None if visible is None or (visible.is_cpu and visible.all()) else visible)
-    places.keep()
+    room.keep()
     output = getattr(sys.modules[type(decoder).__module__], DECODERS[type(decoder).__name__])
     return output(last_hidden_state=x, cache=cache)

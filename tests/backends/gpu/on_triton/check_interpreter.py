@@ -1,5 +1,6 @@
 """Runs in a process of its own, since Triton cannot leave its interpreter."""
 
+import copy
 import dataclasses
 import inspect
 import json
@@ -23,7 +24,7 @@ from qsdk._conformance.target import Target  # noqa: E402
 from qsdk._spec.weight import empty_weight  # noqa: E402
 from qsdk_backends._triton import kernels, launch, tiles, tuning  # noqa: E402
 from qsdk_backends._triton.interpreter import KernelFault  # noqa: E402
-from support import assert_product  # noqa: E402
+from support import assert_product, relative_error, tiny_llama  # noqa: E402
 
 BACKENDS = {"cuda": cuda, "rocm": rocm, "xpu": xpu}
 TABLES = [
@@ -47,7 +48,7 @@ def test_bfloat16_is_computed_and_rounded_as_torch_does():
 
 
 @triton.jit
-def copy(source, target, shift):
+def copy_four(source, target, shift):
     tl.store(target + tl.arange(0, 4), tl.load(source + shift + tl.arange(0, 4)))
 
 
@@ -56,10 +57,10 @@ def copy(source, target, shift):
 )
 def test_a_stray_access_is_caught_even_where_it_lands_in_another_argument(programs, shift, fault):
     memory = torch.arange(12.0)
-    copy[(1,)](memory[4:8], memory[8:], 0)
+    copy_four[(1,)](memory[4:8], memory[8:], 0)
     assert memory[8:].tolist() == [4, 5, 6, 7]
     with pytest.raises(KernelFault, match=fault):
-        copy[(programs,)](memory[4:8], memory[8:], shift)
+        copy_four[(programs,)](memory[4:8], memory[8:], shift)
 
 
 @pytest.mark.parametrize(("name", "architecture"), TABLES)
@@ -211,3 +212,34 @@ def test_unmasking_one_load_fails_the_suite(mask, without, case, tmp_path, monke
     monkeypatch.setattr(launch, "kernels", __import__(f"unmasked_{len(mask)}"))
     result = run_case(case, Target("cuda", emulate=True))
     assert result.status == "failed" and "a load reached element" in result.message
+
+
+@torch.no_grad()
+def test_a_fused_token_takes_few_launches_and_replays_as_a_graph_would(monkeypatch):
+    """A graph keeps each launch's host arguments and reads nothing back. So those must not change with the position."""
+    transformers = pytest.importorskip("transformers")
+    dense, ids, launches = tiny_llama(num_hidden_layers=1).eval(), torch.tensor([[5, 9, 2]]), []
+    fused, own = (qsdk.quantize_model(copy.deepcopy(dense), "int4", quiet=True, fuse=fuse) for fuse in (True, False))
+    expected, cache = own(ids).logits, transformers.StaticCache(config=dense.config, max_cache_len=8)
+    run, reading = launch.Launch.run, []
+
+    def recorded(self, warmup=False):
+        numbers = [argument for argument in self.arguments if isinstance(argument, int | float)]
+        launches[-1].append((self.kernel.__name__, self.grid, numbers))
+        return run(self, warmup)
+
+    with Target("cuda", emulate=True).selected():
+        fused(ids[:, :1], cache=cache)
+        monkeypatch.setattr(launch.Launch, "run", recorded)
+        for name in ("item", "tolist", "__bool__", "__int__", "__index__", "__float__", "cpu"):
+            monkeypatch.setattr(torch.Tensor, name, lambda *_, name=name: reading.append(name))
+        got = []
+        for index in (1, 2):
+            launches.append([])
+            got.append(fused(ids[:, index, None], cache=cache).logits)
+        monkeypatch.undo()
+    assert not reading and launches[0] == launches[1]
+    assert [name for name, _, _ in launches[0] if name != "product"] == [
+        "add_and_norm", "rotate_heads", "attend", "merge", "add_and_norm", "gate", "add_and_norm",
+    ]  # fmt: skip
+    assert relative_error(torch.cat(got, 1), expected[:, 1:]) < 1e-4
