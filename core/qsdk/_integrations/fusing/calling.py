@@ -123,4 +123,4 @@ def _fused(
     x = plan.run(x, pasts, None if visible is None or (visible.is_cpu and visible.all()) else visible)
     room.keep()
     output = getattr(sys.modules[type(decoder).__module__], DECODERS[type(decoder).__name__])
-    return output(last_hidden_state=x, cache=cache)
+    return output(x, cache)
