@@ -5,7 +5,7 @@
     python ci/cpu_builds.py arm         cross-compiled, and run under qemu-user; also compiled with clang
 
 Further arguments go to `qsdk conformance`; {isa} in them becomes the instruction set's name. With --quick, a
-variant runs only the cases that reach what it adds.
+variant runs only the cases that reach what it adds, and only the best is sanitized, or compiled with clang.
 """
 
 import os
@@ -29,7 +29,7 @@ ADDS = {
 Runs = Iterator[tuple[str, str, dict[str, str]]]  # backend, instruction set, environment
 
 
-def emulated(library: Path) -> Runs:
+def emulated(library: Path, quick: bool) -> Runs:
     missing = [isa for isa in build.X86 if isa not in NATIVE and "avx2" in NATIVE]
     headers = ROOT / "tests" / "backends" / "cpu" / "x86_emulation"
     flags = ["-O1", "-DQSDK_NO_UNROLL", "-DQSDK_EMULATED", "-isystem", str(headers)]
@@ -39,10 +39,11 @@ def emulated(library: Path) -> Runs:
         yield "cpu", isa, {"QSDK_CPU_LIBRARY": str(library)}
 
 
-def sanitized(library: Path) -> Runs:
+def sanitized(library: Path, quick: bool) -> Runs:
     flags = ["-Og", "-g1", "-DQSDK_NO_UNROLL", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     flags.append("--param=asan-instrumentation-with-call-threshold=0")  # the same checks as calls compile much faster
     isas = [isa for isa in NATIVE if isa in (NATIVE[0], "avx2", "portable")]  # those between reach no other memory
+    isas = isas[:1] if quick else isas
     build.build(library, flags, only=isas)
     runtimes = [
         subprocess.check_output([*build.find_compiler(), f"-print-file-name={name}"], text=True).strip()
@@ -53,14 +54,14 @@ def sanitized(library: Path) -> Runs:
         yield "cpu", isa, {**environment, "QSDK_CPU_LIBRARY": str(library)}
 
 
-def arm(library: Path) -> Runs:
+def arm(library: Path, quick: bool) -> Runs:
     names, clang = list(build.ARM)[1:], ["clang++", "--target=aarch64-linux-gnu", "-std=c++17", "-DQSDK_NO_UNROLL"]
-    for name in names:  # Apple's machines use clang
-        for part in build.ARM[name].parts.split():
-            subprocess.check_call([*clang, *build.part_options(name, part, build.ARM), "-o", os.devnull])
+    parts = [(part, name) for name in names for part in build.ARM[name].parts.split()]
+    for part, name in dict(parts).items() if quick else parts:  # Apple's machines use clang
+        subprocess.check_call([*clang, *build.part_options(name, part, build.ARM), "-o", os.devnull])
 
     os.environ["CXX"] = compiler = "aarch64-linux-gnu-g++"
-    build.build(library, ["-O2", "-DQSDK_NO_UNROLL"], build.ARM, only=names)
+    build.build(library, ["-O1", "-DQSDK_NO_UNROLL"], build.ARM, only=names)
     del os.environ["CXX"]
     driver, info = library.with_name("driver"), library.with_name("qsdk_arm-1.dist-info")
     subprocess.check_call([compiler, "-I", build.SOURCES, ROOT / "ci" / "arm" / "driver.cpp", library, "-o", driver])
@@ -79,12 +80,12 @@ def arm(library: Path) -> Runs:
 
 def main(kind: str, *options: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        runs = {"emulated": emulated, "sanitized": sanitized, "arm": arm}[kind](Path(folder, build.LIBRARY_NAME))
-        for backend, isa, environment in runs:
+        runs, quick = {"emulated": emulated, "sanitized": sanitized, "arm": arm}[kind], "--quick" in options
+        for backend, isa, environment in runs(Path(folder, build.LIBRARY_NAME), quick):
             print(f"== {isa}, {kind}", flush=True)
             command = [sys.executable, "-m", "qsdk", "conformance", "--backend", backend]
             arguments = [option.format(isa=isa) for option in options if option != "--quick"]
-            if "--quick" in options and isa in ADDS:
+            if quick and isa in ADDS:
                 arguments += ["-k", ADDS[isa]]
             if subprocess.call([*command, *arguments], env={**os.environ, **environment, "QSDK_CPU_ISA": isa}):
                 sys.exit(1)

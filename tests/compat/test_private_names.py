@@ -41,7 +41,7 @@ NAMES = {
         "torch._subclasses.fake_tensor:is_fake", "torch.utils._mode_utils:no_dispatch",
         "torch.utils.backend_registration:_setup_privateuseone_for_python_backend", "torch:random#_is_in_bad_fork",
         "torch.nn.modules.module:is_traceable_wrapper_subclass",
-        "torch:_C._functorch.is_functorch_wrapped_tensor", "torch:Tensor._version",
+        "torch:_C._functorch.is_functorch_wrapped_tensor", "torch:Tensor._version", "torch:_foreach_add_",
         "torch:_C._is_torch_function_mode_enabled", "torch.utils.hooks:RemovableHandle.next_id",
         "torch.distributed.tensor.parallel:ParallelStyle._apply",
     ],

@@ -19,6 +19,7 @@ from torch.utils.hooks import RemovableHandle
 aten, pytree = torch.ops.aten, _pytree
 is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 is_any_autocast_on = torch._C._is_any_autocast_enabled
+add_to_each = torch._foreach_add_  # in one launch
 unsafe_view = aten._unsafe_view.default  # autograd forbids changing in place a true view that was made inside an op
 
 

@@ -26,7 +26,8 @@ def test_every_format_loads_onto_the_device_and_offloads(writer, elsewhere, tmp_
     assert all(parameter.is_meta == bool(elsewhere) for parameter in model.model.layers.parameters())
 
 
-def test_a_prepared_model_saves_the_same_file(tmp_path):
+def test_a_prepared_model_saves_the_same_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("qsdk._ops.quantizer.native", lambda _: None)  # so that one quantizer serves both devices
     tiny_llama(tied=True).save_pretrained(tmp_path / "dense")
     for name, place in (("sim", None), ("cpu", "cpu")):
         model = qsdk.load_pretrained(

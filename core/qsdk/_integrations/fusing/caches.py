@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, StaticCache, StaticLayer
 
+from qsdk._compat.torch import add_to_each
 from qsdk._integrations.fusing.recognizing import Unfusable
 
 LEAST_ROOM = 128  # tokens
@@ -115,7 +116,7 @@ class Filling:
         self.places = torch.arange(length, device=x.device).index_select(0, wanted_places)
 
     def keep(self) -> None:
-        torch._foreach_add_([layer.cumulative_length for layer in self._layers], self._tokens)
+        add_to_each([layer.cumulative_length for layer in self._layers], self._tokens)
 
 
 def fresh_pair(shape: Shape, x: Tensor) -> tuple[Tensor, Tensor]:
