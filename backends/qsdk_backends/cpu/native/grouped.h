@@ -42,12 +42,12 @@ struct Grouped {
     }
   }
 
-  static constexpr int AHEAD = 8;  // groups
+  static constexpr int AHEAD = 16;  // groups
 
   static INLINE void read_reals(Type type, const void* base, int64_t index, float* to, int ahead = AHEAD) {
     with_constant(type, [&](Type known) INLINED {
       UNROLLED_FOR (int line = 0; line < TILE * size_of(known); line += 64)
-        prefetch(base, (index + ahead * TILE) * size_of(known) + line);
+        prefetch_far(base, (index + ahead * TILE) * size_of(known) + line);
       UNROLLED_FOR (int i = 0; i < TILE; i += LANES) store(to + i, load_as(known, base, index + i));
     });
   }

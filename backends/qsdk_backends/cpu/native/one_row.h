@@ -47,7 +47,7 @@ INLINE void add_tile(const Codec codec, const Grouped& weight, int64_t tile, con
                      float* totals) {
   using Math = typename Codec::Math;
   constexpr int VECTORS = DIGITS == 1 ? 4 : BLOCK_VECTORS, STEPS = SPAN / Codec::STEP, PER_STEP = Codec::STEP / 4;
-  constexpr int WORDS = Codec::STEP_BITS / Codec::STEP * TILE, AHEAD = 1536;  // in a block; bytes
+  constexpr int WORDS = Codec::STEP_BITS / Codec::STEP * TILE, AHEAD = 4096;  // in a block; bytes
   const uint32_t* codes = weight.codes(tile);
   const int64_t depth = weight.call.k;
   Terms terms(weight, tile);
@@ -63,8 +63,7 @@ INLINE void add_tile(const Codec codec, const Grouped& weight, int64_t tile, con
         UNROLLED_FOR (int d = 0; d < DIGITS; d++)
           UNROLLED_FOR (int v = 0; v < VECTORS; v++) sums[d][v] = (Ints)(Words{} + block->first_words[s][d]);
         UNROLLED_FOR (int step = 0; step < STEPS; step++) {
-          UNROLLED_FOR (int line = round_up(step * SHARE / STEPS, 64); line < (step + 1) * SHARE / STEPS; line += 64)
-            prefetch_far(codes, ahead + line);
+          prefetch_part<SHARE, STEPS, true>(codes, ahead, step);
           UNROLLED_FOR (int j = 0; j < PER_STEP; j++)
             UNROLLED_FOR (int v = 0; v < VECTORS; v++) {
               const Words lanes = codec.lanes(codec.fetch(codes + i + v * LANES, s * STEPS + step), j);

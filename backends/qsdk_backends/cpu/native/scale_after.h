@@ -76,6 +76,7 @@ __attribute__((noinline)) void add_chunk(const Codec codec, const uint32_t* code
     };
     auto add_steps = [&](int first, int end) INLINED {
       UNROLLED_FOR (int step = first; step < end; step++) {
+        prefetch_part<TURN_BYTES, STEPS, STREAMING && PASSES == 1>((const void*)ahead, 0, step);
         decltype(codec.fetch(codes, 0)) fetched[VECTORS];
         UNROLLED_FOR (int v = 0; v < VECTORS; v++) fetched[v] = codec.fetch(block + v * LANES, step);
         UNROLLED_FOR (int turn = 0; turn < PER_STEP; turn++) {
@@ -98,7 +99,6 @@ __attribute__((noinline)) void add_chunk(const Codec codec, const uint32_t* code
     ROLLED_FOR (int column = 0; column < columns;) {
       begin_span();
       do {
-        UNROLLED_FOR (int line = 0; line < TURN_BYTES; line += 64) prefetch((const void*)ahead, line);
         add_steps(0, STEPS / 2);
         if (__builtin_expect(span == 16, 0)) end_span(), begin_span();
         add_steps(STEPS / 2, STEPS);

@@ -84,6 +84,14 @@ Status for_each_item(int64_t threads, int64_t items, int64_t scratch_floats, con
   return job.workers ? OK : OUT_OF_MEMORY;
 }
 
+// One step's part of fetching BYTES in STEPS steps. Asked for all at once, lines queue up and stall the loads behind
+// them, so that waiting for memory no longer overlaps the arithmetic.
+template <int BYTES, int STEPS, bool FAR>
+INLINE void prefetch_part(const void* base, int64_t ahead, int step) {
+  UNROLLED_FOR (int line = round_up(step * BYTES / STEPS, 64); line < (step + 1) * BYTES / STEPS; line += 64)
+    FAR ? prefetch_far(base, ahead + line) : prefetch(base, ahead + line);
+}
+
 template <int VALUE>
 struct Constant {
   static constexpr int value = VALUE;
