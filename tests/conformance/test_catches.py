@@ -5,13 +5,16 @@ import fnmatch
 import hashlib
 
 import pytest
+import torch
 
 from qsdk._conformance.cases import all_cases
 from qsdk._conformance.checks import run_case
 from qsdk._conformance.target import Target
+from qsdk._spec.steps import Norm
+from qsdk.backend import ComposedSteps
 from qsdk_backends.cpu.backend import CpuBackend
 from support import register
-from wrong_backends import RIGHT, WRONG
+from wrong_backends import RIGHT, WRONG, Right
 
 CASES = all_cases()
 # A stride through the list meets each kind of case early, and the slow ones come last.
@@ -78,8 +81,36 @@ def test_seeds_change_only_the_random_cases():
 def test_a_slip_in_a_fused_step_is_caught(slip, variant):
     class Slipping(CpuBackend):
         def bind_steps(self, steps, dtype):
-            return super().bind_steps([dataclasses.replace(steps[0], **slip(steps[0])), *steps[1:]], dtype)
+            slipped = [step if isinstance(step, Norm) else dataclasses.replace(step, **slip(step)) for step in steps]
+            return super().bind_steps(slipped, dtype)
 
     register("slipping", Slipping())
     cases = [case for case in all_cases() if fnmatch.fnmatch(case.id, f"steps/{variant}")][:3]
     assert any("are wrong" in run_case(case, Target("slipping", False)).message for case in cases)
+
+
+def with_steps(cls):
+    return type("WithSteps", (Right,), {"bind_steps": lambda self, steps, dtype: cls(steps)})()
+
+
+POST_NORMS = [case for case in CASES if "post-norm" in case.id and case.category == "steps"]
+
+
+def test_a_step_may_round_less_when_it_is_fused_with_the_next():
+    class RoundsOnce(ComposedSteps):
+        def add_and_norm(self, x, update, post_norm, norm):
+            summed, _ = super().add_and_norm(x.float(), None if update is None else update.float(), post_norm, norm)
+            return super().add_and_norm(summed.to(x.dtype), None, None, norm)
+
+    long = [dataclasses.replace(case, lead=(4, 150)) for case in POST_NORMS if case.lead == (1, 1)]
+    assert {result.status for result in results(with_steps(RoundsOnce), POST_NORMS + long)} == {"passed"}
+
+
+def test_a_slip_in_a_norm_that_is_fused_with_a_sum_is_caught_in_every_dtype():
+    class NormsBeforeAdding(ComposedSteps):
+        def add_and_norm(self, x, update, post_norm, norm):
+            summed, normed = super().add_and_norm(x, update, post_norm, norm)
+            mean_square = lambda t: t.float().square().mean(-1, keepdim=True) + norm.epsilon  # noqa: E731
+            return summed, (normed * torch.sqrt(mean_square(summed) / mean_square(x))).to(x.dtype)
+
+    assert all("a norm after it" in result.message for result in results(with_steps(NormsBeforeAdding), POST_NORMS))

@@ -118,13 +118,14 @@ class Run:
 
 
 def expected_and_bounds(
-    step: Step, x: Tensor, past: Past | None, visible: Tensor | None
+    step: Step, x: Tensor, past: Past | None = None, visible: Tensor | None = None, then: Norm | None = None
 ) -> list[tuple[Tensor, Tensor]]:
+    """For each of the step's results and, last, for the norm `then` of the new x."""
     decoded: dict[int, Any] = {}
     draws = torch.Generator().manual_seed(0)
-    true, *others = (
-        Run(x.dtype, decoded, own).results(step, x.double(), past, visible) for own in (None, *[draws] * DISTURBED_RUNS)
-    )
+    runs = [Run(x.dtype, decoded, own) for own in (None, *[draws] * DISTURBED_RUNS)]
+    results = [run.results(step, x.double(), past, visible) for run in runs]
+    true, *others = ([*own, run.norm(own[0], then)] if then else own for run, own in zip(runs, results, strict=True))
     pairs = []
     for expected, *disturbed in zip(true, *others, strict=True):
         spread = (torch.stack(disturbed) - expected).square().mean(0)

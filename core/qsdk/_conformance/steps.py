@@ -115,7 +115,7 @@ def _past(cache: Tensor, angles: Tensor) -> Past:
 
 
 def check_steps(case: Case, target: Target) -> str:
-    """Gives who served it. The step is followed by a norm, as a decoder's last is, when the case says so."""
+    """Gives who served it. The step runs alone, and then with a norm after it, as a decoder's last has."""
     entry = current().requested[0]
     if not implements(entry.backend, NATIVE) and entry.name != REFERENCE:
         raise NotRun("the backend has no fused steps")
@@ -123,7 +123,8 @@ def check_steps(case: Case, target: Target) -> str:
     step = maker.attention() if case.operator == "attention" else maker.feed_forward()
     x, last = maker.x(step), maker.norm(case.k)
     cache, angles, visible = maker.past(step) if isinstance(step, Attention) else (None, None, None)
-    wanted = expected_and_bounds(step, x, None if cache is None or angles is None else _past(cache, angles), visible)
+    past = None if cache is None or angles is None else _past(cache, angles)
+    *wanted, wanted_normed = expected_and_bounds(step, x, past, visible, then=last)
 
     def place(part: Any) -> Any:
         return arena.place("a step's tensor", part) if isinstance(part, Tensor) else arena.place_weight(part)
@@ -138,6 +139,7 @@ def check_steps(case: Case, target: Target) -> str:
     with target.guarded(arena):
         got = bind_steps([own_step], x.dtype)(own_x, pasts, own_visible).cpu()
         normed = bind_steps([own_step, own_last], x.dtype)(own_x, pasts, own_visible).cpu()
+        only_normed = bind_steps([own_last], x.dtype)(own_x, [], None).cpu()
     results = {"the result": got}
     if written is not None and cache is not None:
         new = slice(1 + case.n, -3)
@@ -146,7 +148,9 @@ def check_steps(case: Case, target: Target) -> str:
             raise Failure("it wrote to the cache outside the places of the new tokens")
     for (name, result), (expected, bound) in zip(results.items(), wanted, strict=True):
         _expect(name, result, expected, bound, x.dtype)
-    _expect("the result of a norm after it", normed, *expected_and_bounds(last, got, None, None)[0], x.dtype)
+    _expect("the result of a norm alone", only_normed, *expected_and_bounds(last, x)[0], x.dtype)
+    # This need not be the norm of `got`: how a step rounds may depend on what it is fused with.
+    _expect("the result of a norm after it", normed, *wanted_normed, x.dtype)
     return "own" if explain_step(own_step, x.dtype).kernel == NATIVE else "composed"
 
 
