@@ -129,6 +129,7 @@ def _standard() -> Iterator[Case]:
     yield from _kernels("format", few=1, weight=list(RECIPES), size=[(129, 77), (64, 256)], layout="fenced")
     far = ["int2-asym", "int3-asym", "int4-asym", "gptq"]
     yield from _kernels("format", weight=far, dtype=dtypes, data="one-sign", size=(64, 256))
+    yield from _kernels("format", weight=core, dtype=["bf16", "fp32"], data="faint-inputs")
     groups = [8, 16, 32, 64, 128, 256, -1]
     yield from _kernels("format", weight=[*core, "int4-asym"], group=groups, dtype=dtypes, size=(66, 576))
     yield from _kernels("format", few=1, weight=["nf4", "int3", "int8-asym"], group=[1, 4, 7, 24, 48, 96, 100], k=300)

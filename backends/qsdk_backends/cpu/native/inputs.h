@@ -76,7 +76,8 @@ bool normalize(float* values, int64_t count, float& gain) {
   }
   // A float sum that is not yet scaled could overflow where the result does not, so a huge row is scaled down.
   int shift = peak >> 23 > 127 + 96 ? 32 : 0;
-  if ((ROUNDED || DIGITS) && peak && peak >> 23 < 127 - 64) shift = -64;  // or 127 / peak would overflow
+  // A faint one is scaled up, or 127 / peak would overflow, and the bfloat16 product would flush such a sum to zero.
+  if (peak && peak >> 23 < 127 - 64) shift = -64;
   // int16 holds any bfloat16 within eight binades. They end some four above the typical input's, or at the peak.
   if (FIXED) shift = counted ? max(-126, min(peak >> 23, (4 * total + 15 * counted) / (4 * counted)) - 127 - 14) : 0;
   gain = power_of_two(shift);

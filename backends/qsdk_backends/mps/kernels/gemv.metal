@@ -7,6 +7,9 @@
 #define STRIP 32u
 #define TEAM (STRIP / 4u)
 #define SIMD_GROUPS (THREADS / 32u)
+// The GPU flushes subnormals, and an unscaled sum of faint inputs can be one though the result is not. Only with
+// integer levels and 16-bit inputs is that loss within the contract.
+#define SCALES_FIRST (HAS_TABLE || sizeof(Real) == 4)
 
 static_assert(ROWS * STRIP <= THREADS, "a thread writes one result");
 
@@ -47,7 +50,7 @@ kernel void gemv(
   for (uint block = index / TEAM; block <= (k - 1u) / BLOCK; block += THREADS / TEAM) {
 #pragma unroll
     for (uint run = 0; run < BLOCK; run += RUN) {
-      // The scale and the offset are applied once for the run.
+      // The offset is applied once for the run, and so is the scale where that is safe.
       const Group group = read_group(weight, block * BLOCK + run);
       float4 dots[ROWS];
       float totals[ROWS];
@@ -62,7 +65,8 @@ kernel void gemv(
         const ulong stored = ulong(block) * BLOCK + i;
         if (RAGGED && stored >= k) continue;
         const ulong column = true_column(permutation, stored, k);
-        const float4 values = unscaled(weight, read_chunk(weight, block, i / CHUNK), i % CHUNK, group.zero);
+        float4 values = unscaled(weight, read_chunk(weight, block, i / CHUNK), i % CHUNK, group.zero);
+        if (SCALES_FIRST) values = values * group.scale;
 #pragma unroll
         for (uint r = 0; r < ROWS; r++) {
           const float input = float(x[starts[r] + column]);
@@ -72,7 +76,7 @@ kernel void gemv(
       }
 #pragma unroll
       for (uint r = 0; r < ROWS; r++) {
-        sums[r] = fma(dots[r], group.scale, sums[r]);
+        sums[r] = SCALES_FIRST ? sums[r] + dots[r] : fma(dots[r], group.scale, sums[r]);
         if (HAS_OFFSETS) sums[r] = fma(float4(totals[r]), group.offset, sums[r]);
       }
     }
