@@ -442,7 +442,7 @@ class KeepsTheLastWeight(Right):
         return super().values(w)
 
 
-@wrong("output buffer is reused")
+@wrong("output buffer is reused", start="/repeat/")
 class ReusesItsOutput(Right):
     def __init__(self):
         self.buffers = {}
