@@ -53,7 +53,7 @@ def conformance(backend: str, emulate: bool, folder: Path, deadline: float) -> b
     """The required cases come first. Whether none failed."""
     from qsdk._conformance.cases import all_cases
     from qsdk._conformance.report import Report
-    from qsdk._conformance.runner import running
+    from qsdk._conformance.runner import Setup, running
     from qsdk._environment import environment
 
     # The time goes to compiling. Neighbours share their kernels, so in order the workers would all compile the same.
@@ -63,15 +63,15 @@ def conformance(backend: str, emulate: bool, folder: Path, deadline: float) -> b
     jobs, started, results = min(len(os.sched_getaffinity(0)), 16), time.monotonic(), []
     with (
         (folder / "conformance.jsonl").open("w", buffering=1) as log,
-        running(cases, jobs, backend, emulate, None, 120) as (target, outcomes),
+        running(Setup(backend, emulate, timeout=120), jobs) as (runner, run_all),
     ):
-        for result in outcomes:
+        for result in run_all(cases):
             results.append(result)
             print(json.dumps(dataclasses.asdict(result)), file=log)
             if time.monotonic() > deadline:
                 break
     complete, seconds = len(results) == len(cases), time.monotonic() - started
-    report = Report(backend, target, environment(), ["--emulate"] * emulate, complete, results, seconds)
+    report = Report(backend, runner.target, environment(), ["--emulate"] * emulate, complete, results, seconds)
     (folder / f"{backend}.json").write_text(report.as_json())
     for result in report.problems[:10]:
         print(result.id, report.account(result), sep="\n")

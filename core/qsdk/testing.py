@@ -7,9 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from qsdk._conformance import outcome
-from qsdk._conformance.cases import Case, all_cases
+from qsdk._conformance.case import Case
+from qsdk._conformance.cases import all_cases
 from qsdk._conformance.known_failures import apply_known_failures, read_known_failures
-from qsdk._conformance.runner import Runner
+from qsdk._conformance.runner import Runner, Setup
 from qsdk._conformance.simulation import simulate_device, why_no_simulation
 from qsdk._errors import BackendError
 
@@ -27,7 +28,7 @@ def conformance_test(
     @functools.cache
     def start() -> Runner | str:
         try:
-            runner = Runner(backend, emulate)
+            runner = Runner(Setup(backend, emulate, full=full))
         except BackendError as error:
             return str(error)  # kept, or every case would wait for another failed start
         atexit.register(runner.close)

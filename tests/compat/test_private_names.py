@@ -39,6 +39,7 @@ NAMES = {
         "torch:_weight_int4pack_mm_with_scales_and_zeros", "torch:_C.DisableTorchFunction",  # the backends' own two
         "torch:Tensor._make_wrapper_subclass", "torch.autograd.forward_ad:_current_level",
         "torch._subclasses.fake_tensor:is_fake", "torch.utils._mode_utils:no_dispatch",
+        "torch.utils._python_dispatch:TorchDispatchMode",
         "torch.utils.backend_registration:_setup_privateuseone_for_python_backend", "torch:random#_is_in_bad_fork",
         "torch.nn.modules.module:is_traceable_wrapper_subclass",
         "torch:_C._functorch.is_functorch_wrapped_tensor", "torch:Tensor._version", "torch:_foreach_add_",

@@ -3,11 +3,14 @@
 import dataclasses
 import fnmatch
 import hashlib
+import itertools
+import re
 
 import pytest
 import torch
 
-from qsdk._conformance.cases import all_cases
+import wrong_methods
+from qsdk._conformance.cases import all_cases, random_case
 from qsdk._conformance.checks import run_case
 from qsdk._conformance.target import Target
 from qsdk._spec.steps import Norm
@@ -20,7 +23,7 @@ CASES = all_cases()
 # A stride through the list meets each kind of case early, and the slow ones come last.
 SPREAD = sorted(
     (CASES[i] for i in sorted(range(len(CASES)), key=lambda i: i % 23)),
-    key=lambda case: (case.operator in ("compile", "export"), case.category == "model"),
+    key=lambda case: (case.operator in ("compile", "export"), case.category in ("model", "size", "large", "steps")),
 )
 
 
@@ -30,28 +33,30 @@ def results(backend, cases):
     return (run_case(case, target) for case in cases)
 
 
-def failures(backend, cases):
-    return (result for result in results(backend, cases) if result.status == "failed")
-
-
 @pytest.mark.parametrize("name", WRONG)
 @pytest.mark.slow
-def test_a_wrong_backend_is_caught_and_the_cause_named(name):
-    cls, words, start = WRONG[name]
-    first = []
-    for result in failures(cls(), sorted(SPREAD, key=lambda case: start not in case.id)):
-        first.append(result)
-        if words in result.message or len(first) == 30:
+def test_a_wrong_backend_is_caught_and_no_cause_but_its_own_is_named(name, request):
+    request.addfinalizer(lambda: torch.set_flush_denormal(False))
+    cls, words, start, cause = WRONG[name]
+    ended, messages = results(cls(), sorted(SPREAD, key=lambda case: start not in case.id)), []
+    for result in (result for result in ended if result.status == "failed"):
+        messages.append(result.message)
+        if words in result.message or len(messages) == 30:
             break
-    assert first, "not caught"
-    assert words in first[-1].message, first[0]
+    assert messages, "not caught"
+    assert words in messages[-1], messages[0]
+    messages += [result.message for result in itertools.islice(ended, 15)]
+    named = {found for message in messages for found in re.findall("likely cause: (.*)", message)}
+    assert [found for found in named if not cause or cause not in found] == []
 
 
 @pytest.mark.parametrize("cls", RIGHT)
 @pytest.mark.slow
 def test_a_right_backend_is_not_accused_over_20_seeds(cls):
-    fixed = [case for case in CASES if case.category in ("dtype", "numerics", "model") or cls is RIGHT[0]]
-    drawn = [case for seed in range(20) for case in all_cases(seed=seed, random_count=25) if case.category == "random"]
+    kinds = ("dtype", "state") if cls is wrong_methods.Repacks else ("dtype", "numerics", "values", "model")
+    fixed = [case for case in CASES if case.category in kinds]
+    fixed += [case for case in CASES[::3] if case.category not in kinds and cls is wrong_methods.Whole]
+    drawn = [random_case(seed, index) for seed in range(20) for index in range(25)]
     ended = list(results(cls(), fixed + drawn))
     assert [result for result in ended if result.status == "failed"] == []
     assert sum(result.status == "passed" for result in ended) > len(ended) / 2  # declining is no way to pass

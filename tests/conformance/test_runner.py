@@ -46,7 +46,7 @@ def plugins(tmp_path_factory):
 
 def moody(plugins, ids, *options):
     cases = [word for case_id in ids for word in ("--case", case_id)]
-    return run_qsdk("conformance", "--backend", "moody", *cases, *options, path=plugins, check=False)
+    return run_qsdk("conformance", "--backend", "moody", "--shrink", 0, *cases, *options, path=plugins, check=False)
 
 
 def test_the_run_outlives_a_crash_a_hang_and_a_poisoned_device(plugins, tmp_path):

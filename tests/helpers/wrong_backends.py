@@ -7,12 +7,12 @@ import torch
 
 from qsdk.backend import Backend, unpack_bits, untile
 
-WRONG = {}  # name -> (class, words that its first failure must contain, the cases to try first)
+WRONG = {}  # name -> (class, words that a failure must contain, the cases to try first, the only cause to be named)
 
 
-def wrong(words="", start=""):
+def wrong(words="", start="", cause=None):
     def add(cls):
-        WRONG[cls.__name__] = (cls, words, start)
+        WRONG[cls.__name__] = (cls, words or cause or "", start, cause)
         return cls
 
     return add
@@ -103,38 +103,38 @@ RIGHT = [Right, RoundsEachWeight, RoundsFactorsAndFoldsZeros, SumsInOneChain]
 # Reading the weight
 
 
-@wrong("nibbles are swapped")
+@wrong(cause="nibbles are swapped")
 class SwappedNibbles(Right):
     def codes(self, w):
         k = torch.arange(w.shape[1]) ^ (w.format.bits == 4)
         return unpack_bits(untile(w.part("codes"), w.shape[0]), w.format.bits, w.shape[1] + w.shape[1] % 2)[:, k]
 
 
-@wrong("transposed")
+@wrong(cause="transposed")
 class Transposed(Right):
     def dequantize(self, w, dtype):
         return super().dequantize(w, dtype).T
 
 
-@wrong("transposed")
+@wrong(start="n128-k128", cause="transposed")
 class TransposedWhenSquare(Right):
     def values(self, w):
         return super().values(w).T if w.shape[0] == w.shape[1] else super().values(w)
 
 
-@wrong("zero point is off by one")
+@wrong(cause="zero point is off by one (too high)")
 class ZerosStoredMinusOne(Right):
     def zeros(self, w):
         return super().zeros(w) + w.format.zeros
 
 
-@wrong("signed")
+@wrong(cause="read as signed")
 class SignedBytes(Right):
     def codes(self, w):
         return super().codes(w).to(torch.int8).int()
 
 
-@wrong()
+@wrong(start="asym")
 class SignedZeros(Right):
     def zeros(self, w):
         return super().zeros(w).int().to(torch.int8) if w.format.zeros else w.format.zero_point
@@ -154,19 +154,19 @@ class BuiltInNf4Table(Right):
         return torch.tensor(NF4)[self.codes(w)] if w.format.table else super().levels(w)
 
 
-@wrong("permutation is ignored")
+@wrong(cause="permutation is ignored")
 class IgnoresActOrder(Right):
     def unpermute(self, w, values):
         return values
 
 
-@wrong("permutation is applied backwards")
+@wrong(cause="permutation is applied backwards")
 class InvertsActOrder(Right):
     def unpermute(self, w, values):
         return values[:, w.part("permutation")] if w.format.permuted else values
 
 
-@wrong("offsets are ignored")
+@wrong(cause="offsets are ignored")
 class IgnoresOffsets(Right):
     def offsets(self, w):
         return 0
@@ -197,7 +197,7 @@ class ScalesInFloat16(Right):
         return super().part(w, name).half().float()
 
 
-@wrong("lost precision")
+@wrong("errors are small")
 class DequantizesInBfloat16(Right):
     def dequantize(self, w, dtype):
         if dtype != torch.bfloat16 or not plain(w):
@@ -225,7 +225,7 @@ class SumsInFloat16(Right):
         return total.float()
 
 
-@wrong("overflow")
+@wrong("not finite", "overflow")
 class ScaleAppliedLate(Right):
     """Keeps float32's precision, and only float16's range."""
 
@@ -243,7 +243,7 @@ class SplitKPartialsIn16Bits(Right):
         return sum((a.float() @ b.T).to(x.dtype).float() for a, b in halves)
 
 
-@wrong("lost precision")
+@wrong(cause="as in float16 or TF32")
 class Float32AsTf32(Right):
     def sums(self, x, w):
         return super().sums(
@@ -251,19 +251,19 @@ class Float32AsTf32(Right):
         )
 
 
-@wrong("lost precision")
+@wrong(cause="x is rounded to bfloat16")
 class Float16ThroughBfloat16(Right):
     def sums(self, x, w):
         return super().sums(x.bfloat16() if x.dtype == torch.float16 else x, w)
 
 
-@wrong()
+@wrong(start="inputs", cause="x passes through float16")
 class Bfloat16ThroughFloat16(Right):
     def sums(self, x, w):
         return super().sums(x.half() if x.dtype == torch.bfloat16 else x, w)
 
 
-@wrong("lost precision")
+@wrong(cause="x is quantized to int8")
 class QuantizesActivations(Right):
     def sums(self, x, w):
         step = x.float().abs().amax(1, keepdim=True).clamp(min=1e-30) / 127
@@ -279,13 +279,13 @@ class RoundsInputsToFixedPoint(Right):
         return super().sums((x / step).round() * step, w)
 
 
-@wrong()
+@wrong(start="int8/", cause="x is quantized to int8")
 class Int8WithOneScaleARow(Right):
     def sums(self, x, w):
         return QuantizesActivations().sums(x, w) if w.format.activations == "int8" else super().sums(x, w)
 
 
-@wrong("lost precision")
+@wrong(cause="rounded toward zero")
 class TruncatesTheResult(Right):
     def matmul(self, x, w, bias):
         if x.dtype != torch.bfloat16:
@@ -293,13 +293,13 @@ class TruncatesTheResult(Right):
         return (super().matmul(x.float(), w, bias).view(torch.int32) & ~0xFFFF).view(torch.float32).bfloat16()
 
 
-@wrong("lost precision")
+@wrong(cause="added after the result is rounded")
 class AddsBiasAfterRounding(Right):
     def matmul(self, x, w, bias):
         return super().matmul(x, w, None) + (0 if bias is None else bias)
 
 
-@wrong("bias is not added")
+@wrong(cause="bias is not added")
 class GemvForgetsBias(Right):
     def gemv(self, x, w, bias):
         return self.matmul(x, w, None)
@@ -317,7 +317,7 @@ class HidesNan(Right):
         return super().sums(x.nan_to_num(0, 0, 0), w)
 
 
-@wrong("different bits")
+@wrong("different bits", "/repeat/")
 class AddsInAnyOrder(Right):
     def sums(self, x, w):
         parts = [a.float() @ b.T for a, b in zip(x.chunk(8, 1), self.values(w).chunk(8, 1), strict=True)]
@@ -327,14 +327,14 @@ class AddsInAnyOrder(Right):
 # Shapes and memory
 
 
-@wrong("only the tail is wrong")
+@wrong(cause="are left out")
 class DropsTheTailOfK(Right):
     def sums(self, x, w):
         kept = w.shape[1] // 64 * 64
         return x[:, :kept].float() @ self.values(w)[:, :kept].T
 
 
-@wrong("only the tail is wrong")
+@wrong("only in columns 64 to 71")
 class DropsTheTailOfN(Right):
     def matmul(self, x, w, bias):
         out, kept = x.new_empty(len(x), w.shape[0]), w.shape[0] // 16 * 16
@@ -342,7 +342,7 @@ class DropsTheTailOfN(Right):
         return out
 
 
-@wrong()
+@wrong(cause="from the first row of x")
 class GemvAssumesOneRow(Right):
     def gemv(self, x, w, bias):
         return self.matmul(x[:1], w, bias).repeat(len(x), 1)
@@ -354,13 +354,13 @@ class WrongOnlyAt13RowsOfBfloat16(Right):
         return super().sums(x.roll(1, 0) if len(x) == 13 and x.dtype == torch.bfloat16 else x, w)
 
 
-@wrong()
+@wrong(start="m577", cause="row of x wraps at 8 bits")
 class WrongOnlyAbove256Rows(Right):
     def sums(self, x, w):
         return super().sums(x[torch.arange(len(x)) % 256], w)
 
 
-@wrong(start="k14336")
+@wrong(start="-k11008/", cause="are left out")
 class WrongOnlyForLongRows(Right):
     def sums(self, x, w):
         return x[:, :8192].float() @ self.values(w)[:, :8192].T
@@ -426,7 +426,7 @@ class DeclinesOddSizes(Right):
 # State
 
 
-@wrong("stale cache", start="/refill/")
+@wrong("in place", "/refill/")
 class CachesTheWeight(Right):
     def values(self, w):
         codes = w.tensors["codes"]
@@ -467,7 +467,7 @@ class BackwardIgnoresScales(Right):
         return (grad.float() @ self.levels(w)).to(grad.dtype)
 
 
-@wrong("in the rows of expert")
+@wrong("in the rows of expert", "experts/")
 class GivesEveryExpertTheFirstInput(Right):
     def matmul_experts(self, x, w, experts, bias):
         def product(row, index):

@@ -4,7 +4,7 @@ import functools
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -62,6 +62,11 @@ class _Entrant:
     count: int
 
 
+def label(library: str, backend: str) -> str:
+    """For people to read. In JSON the library keeps its name, and the backend has a key of its own."""
+    return {QSDK: f"qsdk {backend}", QSDK_INT8: f"qsdk {backend}, int8 activations"}.get(library, library)
+
+
 def random_weight(n: int, k: int, settings: Settings, generator: torch.Generator | None = None) -> Tensor:
     return (torch.randn(n, k, generator=generator) * 0.02).to(settings.device, settings.dtype)
 
@@ -80,6 +85,18 @@ def bench_shape(
         QSDK_INT8: lambda: contenders.qsdk_layer(packed, "int8"),
         **{name: functools.partial(PEERS[name], weight) for name in settings.peers},
     }
+    yield from time_contenders(makers, n, k, row_counts, settings, generator)
+
+
+@torch.no_grad()
+def time_contenders(
+    makers: Mapping[str, Callable[[], Contender]],
+    n: int,
+    k: int,
+    row_counts: Sequence[int],
+    settings: Settings,
+    generator: torch.Generator,
+) -> Iterator[Timing]:
     entrants: dict[str, _Entrant | str] = {name: _enter(name, make, settings) for name, make in makers.items()}
     for rows in row_counts:
         x = torch.randn(rows, k, generator=generator).to(settings.device, settings.dtype)

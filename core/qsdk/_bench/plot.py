@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from qsdk._bench.layers import MEMORY_READ, QSDK, Timing
+from qsdk._bench.layers import MEMORY_READ, QSDK, Timing, label
 from qsdk._files import staged
 
 
-def plot(timings: Sequence[Timing], title: str, path: Path) -> None:
+def plot(timings: Sequence[Timing], title: str, backend: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     shapes = list(dict.fromkeys((timing.n, timing.k) for timing in timings))
@@ -22,7 +22,9 @@ def plot(timings: Sequence[Timing], title: str, path: Path) -> None:
             points = [(rows, times[QSDK, rows] / times[library, rows]) for rows in counts if (library, rows) in times]
             width = 2.5 if library.startswith(QSDK) else 1.2
             if points:
-                panel.plot(*zip(*points, strict=True), ".-", color=f"C{colour}", linewidth=width, label=library)
+                panel.plot(
+                    *zip(*points, strict=True), ".-", color=f"C{colour}", linewidth=width, label=label(library, backend)
+                )
         panel.set(xscale="log", title=f"{shape[0]} x {shape[1]}", xlabel="rows of x", ylim=(0, None))
         panel.set_xticks(counts, [str(rows) for rows in counts])
         panel.minorticks_off()

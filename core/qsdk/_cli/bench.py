@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from qsdk._bench.layers import MEMORY_READ, PEERS, QSDK, QSDK_INT8, Settings, Timing, bench_shape, random_weight
+from qsdk._bench.layers import MEMORY_READ, PEERS, QSDK, QSDK_INT8, Settings, Timing, bench_shape, label, random_weight
 from qsdk._bench.models import MODEL_PEERS, SHAPES, Job, bench_model
 from qsdk._bench.plot import plot as draw
 from qsdk._bench.random_models import MIXES
@@ -77,11 +77,11 @@ def bench(
         _tune(sizes, settings)
     timings = [t for n, k in track(sizes, "Timing") for t in bench_shape(n, k, row_counts, settings)]
     if plot:
-        draw(timings, title, plot)
+        draw(timings, title, get_backend(), plot)
     if json:
         results = [dataclasses.asdict(timing) for timing in timings]
         return print_json({**facts, "pool_mb": pool, "graphs": graphs, "timings": results})
-    print(plain(f"{title}; median microseconds, and in brackets times qsdk's"))
+    print(plain(f"{title}; median microseconds, and in brackets times {get_backend()}'s"))
     for n, k in sizes:
         _print_shape([timing for timing in timings if (timing.n, timing.k) == (n, k)], row_counts)
     return None
@@ -93,6 +93,7 @@ def _show_model(facts: dict[str, Any], results: list[dict[str, Any]], json: bool
     weights = f"'s shape with random weights in {facts['scheme']}" if facts["scheme"] else ""
     print(plain(f"{facts['model']}{weights}, on {facts['backend']}; speeds are tokens a second"))
     speeds = ("decode", f"after {facts['depth']}", "beside a busy process", f"prefill of {facts['prompt_tokens']}")
+    results = [{**row, "library": label(row["library"], get_backend())} for row in results]
     rows = (["-" if value is None else value for value in row.values()] for row in results)
     return print_table(("library", *speeds, "first token, s", "peak memory, MB", ""), rows)
 
@@ -148,9 +149,12 @@ def _print_shape(timings: list[Timing], row_counts: list[int]) -> None:
 
     libraries = list(dict.fromkeys(timing.library for timing in timings))
     columns = (f"{timings[0].n}x{timings[0].k}", *(f"{rows} row{'s' * (rows > 1)}" for rows in row_counts), "error")
-    print_table(columns, ((name, *(cell(name, rows) for rows in row_counts), error(name)) for name in libraries))
+    print_table(
+        columns,
+        ((label(name, get_backend()), *(cell(name, rows) for rows in row_counts), error(name)) for name in libraries),
+    )
     for note in dict.fromkeys(f"{timing.library}: {timing.note}" for timing in timings if timing.note):
         print(plain(note))
     limit, ours = (found[name, min(row_counts)].microseconds for name in (MEMORY_READ, QSDK))
     if limit and ours:
-        print(f"At {min(row_counts)} row(s), qsdk runs at {limit / ours:.0%} of the speed of reading its bytes.")
+        print(f"At {min(row_counts)} row(s), {get_backend()} has {limit / ours:.0%} of the speed of reading its bytes.")

@@ -1,29 +1,37 @@
+import contextlib
+import dataclasses
 import fnmatch
+import functools
+import os
 import sys
 import textwrap
 import time
 import zlib
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import torch
 import typer
 
-from qsdk._cli.output import JsonFlag, print_table
-from qsdk._conformance.cases import Case, all_cases
+from qsdk._cli import options
+from qsdk._cli.conformance_output import print_report, print_result
+from qsdk._cli.output import JsonFlag
+from qsdk._conformance.cases import all_cases
+from qsdk._conformance.checks import check_operator, parse_case, run_case
+from qsdk._conformance.evidence import load_failure
 from qsdk._conformance.known_failures import apply_known_failures, read_known_failures
-from qsdk._conformance.outcome import DECLINED, FAILED, NOT_RUN, PASSED
+from qsdk._conformance.outcome import FAILED, KNOWN_FAILURE, PASSED, Result
 from qsdk._conformance.page import as_html
 from qsdk._conformance.report import Report
-from qsdk._conformance.runner import running
+from qsdk._conformance.runner import Runner, Setup, running
+from qsdk._conformance.shrinking import shrink as shrink_failure
+from qsdk._conformance.target import Target
 from qsdk._dispatch.selection import get_backend
 from qsdk._environment import environment
-from qsdk._errors import InvalidValueError, plain
+from qsdk._errors import BackendError, InvalidValueError, plain
 from qsdk._files import check_writable, write_text
 from qsdk._progress import track
-
-SHOWN_FAILURES = 10
 
 
 def conformance(
@@ -49,32 +57,65 @@ def conformance(
     junit: Annotated[Path | None, typer.Option(help="Write a JUnit XML report here.")] = None,
     html: Annotated[Path | None, typer.Option(help="Write an HTML report here.")] = None,
     json: JsonFlag = False,
+    shrink: Annotated[int, typer.Option(min=0, help="How many kinds of failure to shrink to a smallest case.")] = 3,
+    save_failures: Annotated[Path | None, typer.Option(help="Write each failure's tensors to this folder.")] = None,
+    replay: Annotated[Path | None, typer.Option(help="Run a saved failure again, in this process.")] = None,
+    speed: Annotated[bool, typer.Option("--speed", help="Also time it, beside reference and the memory.")] = False,
+    model: Annotated[str | None, typer.Option(help="In place of the cases, run this model's own layers.")] = None,
+    scheme: options.QuantizeOption = None,
+    dtype: options.DtypeOption = None,
+    gguf_file: options.GgufOption = None,
 ) -> None:
     """Hold a backend to the operator spec. Exits with 1 on any unexpected result."""
-    every = all_cases(full, seed, random)
-    drawn = [case for case in every if (zlib.crc32(case.id.encode()) + seed) % sample == 0]
-    cases = _choose(drawn, filters or [], case_ids or [], required)
-    if list_only:
-        print("\n".join(case.id for case in cases))
-        return
-    for path in filter(None, (report, junit, html)):
+    if replay:
+        if model or filters or case_ids or report or junit or html or json or save_failures or speed or list_only:
+            raise InvalidValueError("--replay goes only with --backend, --emulate and --device")
+        return _replay(replay, backend, emulate, device)
+    if not model and (scheme or dtype or gguf_file):
+        raise InvalidValueError("--scheme, --dtype and --gguf-file go with --model")
+    if speed and emulate:
+        raise InvalidValueError("an emulator's speed means nothing; leave out --speed")
+    choose = functools.partial(
+        _choose, sample=sample, seed=seed, filters=filters or [], ids=case_ids or [], required=required
+    )
+    every: Sequence[Any] = () if model else all_cases(full, seed, random)
+    cases = [] if model else choose(every)
+    if list_only and not model:
+        return print("\n".join(case.id for case in cases))
+    for path in filter(None, (report, junit, html, save_failures and save_failures / "failure")):
         check_writable(path)
     known = read_known_failures(known_failures) if known_failures else {}
-    for stale in sorted(known.keys() - {case.id for case in all_cases(True, seed, random)}):
+    for stale in (
+        sorted(known.keys() - {case.id for case in all_cases(True, seed, random)}) if known and not model else ()
+    ):
         print(plain(f"warning: {known_failures} names {stale}, which is no case"), file=sys.stderr)
 
-    backend = backend or get_backend()
+    loader = ("qsdk._cli.conformance_model:load", model, scheme, dtype, gguf_file) if model else None
+    setup = Setup(backend or get_backend(), emulate, device, timeout, full or bool(case_ids), save_failures, loader)
     started, results, failures = time.perf_counter(), [], 0
-    with running(cases, jobs, backend, emulate, device, timeout) as (target, outcomes):
-        for _ in track(cases, f"Testing {backend}"):
+    with running(setup, jobs) as (runner, run_all):
+        if model:
+            cases = choose(every := runner.parts)
+        if list_only:
+            return print(plain("\n".join(case.id for case in cases)))
+        outcomes = run_all(cases)
+        for _ in track(cases, f"Testing {setup.backend}", logged=True):
             results.append(apply_known_failures(next(outcomes), known))
             failures += results[-1].status == FAILED
             if failures == max_failures:
                 break
-    options = ["--emulate"] * emulate + ["--full"] * full + ["--device", device or ""] * bool(device)
-    options += ["--seed", str(seed)] * bool(seed) + ["--random", str(random)] * (random > 100)
-    complete = len(results) == len(every)
-    run = Report(backend, target, environment(), options, complete, results, time.perf_counter() - started)
+    repeated = {"--device": device, "--seed": seed, "--random": random > 100 and random, "--model": model}
+    repeated |= {"--scheme": scheme, "--dtype": dtype, "--gguf-file": gguf_file}
+    words = ["--emulate"] * emulate + ["--full"] * full
+    words += [word for flag, value in repeated.items() if value for word in (flag, str(value))]
+    complete = {result.id for result in results} >= {case.id for case in every}
+    run = Report(
+        setup.backend, runner.target, environment(), words, complete, results, time.perf_counter() - started, model
+    )
+    for result in [r for r in run.distinct_problems if r.status == FAILED and not model][:shrink]:
+        _shrink(next(case for case in cases if case.id == result.id), result, setup, run)
+    if speed:
+        _time(run)
 
     for file, render in ((report, Report.as_json), (junit, Report.as_junit), (html, as_html)):
         if file:
@@ -82,17 +123,20 @@ def conformance(
     if json:
         print(run.as_json(), end="")
     else:
-        _print(run)
-    if run.problems or not run.counts[PASSED] + run.counts["known failure"]:  # all declined is no success
+        print_report(run)
+    if run.problems or not run.counts[PASSED] + run.counts[KNOWN_FAILURE]:  # all declined is no success
         raise typer.Exit(1)
+    return None
 
 
-def _choose(cases: Sequence[Case], filters: list[str], ids: list[str], required: bool) -> list[Case]:
-    if absent := set(ids) - {case.id for case in cases}:
-        raise InvalidValueError(f"there is no case {min(absent)}; --list shows the ids")
+def _choose(
+    every: Sequence[Any], sample: int, seed: int, filters: list[str], ids: list[str], required: bool
+) -> list[Any]:
+    drawn = [case for case in every if (zlib.crc32(case.id.encode()) + seed) % sample == 0]
+    listed = {case.id for case in every}
     chosen = [
         case
-        for case in cases
+        for case in (*drawn, *(parse_case(text) for text in dict.fromkeys(ids) if text not in listed))
         if (case.required or not required)
         and (not ids or case.id in ids)
         and all(fnmatch.fnmatchcase(case.id, f"*{pattern}*") for pattern in filters)
@@ -102,27 +146,43 @@ def _choose(cases: Sequence[Case], filters: list[str], ids: list[str], required:
     return chosen
 
 
-def _print(report: Report) -> None:
-    # One fault fails many cases, so the first of each operator and cause comes before any repeat.
-    kinds = {(r.id.split("/")[1], r.message.partition("likely cause")[2][:30]): r for r in reversed(report.problems)}
-    firsts = {result.id for result in kinds.values()}
-    for result in sorted(report.problems, key=lambda result: result.id not in firsts)[:SHOWN_FAILURES]:
-        print(plain(f"{result.status.upper()} {result.id}\n{textwrap.indent(report.account(result), '  ')}\n"))
-    if len(report.problems) > SHOWN_FAILURES:
-        print(f"... and {len(report.problems) - SHOWN_FAILURES} more; --html or --report has them all.\n")
+def _shrink(case: Any, failure: Result, setup: Setup, report: Report) -> None:
+    if "process hung" in failure.message:  # each try would take as long
+        return
+    print(plain(f"Shrinking {case.id}"), file=sys.stderr, flush=True)
+    with contextlib.suppress(BackendError), contextlib.closing(Runner(dataclasses.replace(setup, full=True))) as runner:
+        shrunk = shrink_failure(case, failure, functools.partial(runner.run, save=False))
+        lines = [f"found: {finding}" for finding in shrunk.findings]
+        if shrunk.case != case:
+            shrunk.result.file = runner.run(shrunk.case).file if setup.save else ""
+            lines += [f"smallest: {shrunk.case.id}", textwrap.indent(report.account(shrunk.result), "  ")]
+        failure.findings = "\n".join(lines)
 
-    target = report.target
-    print(plain(f"{report.backend} on {target['device']}, {report.verification}: {target['description']}"))
-    shown = [status for status, count in report.counts.items() if count or status in (PASSED, FAILED)]
-    tally = Counter((result.id.split("/")[0], result.status) for result in report.results)
-    categories = dict.fromkeys(category for category, _ in tally)
-    print_table(("category", *shown), ((name, *(tally[name, status] for status in shown)) for name in categories))
-    reasons = Counter((r.status, r.message) for r in report.results if r.status in (DECLINED, NOT_RUN))
-    for (status, reason), count in reasons.most_common(8):
-        print(plain(f"{status} ({count}): {reason}"))
-    for rounding, count in Counter(report.summary()["rounded_inputs"]).most_common(8):
-        print(f"allowed, as declared, to round inputs ({count}): {rounding}")
-    own, composed, core = report.summary()["passed_by"].values()
-    print(f"passes: {own} by its own kernels, {composed} composed by the core, {core} needing no kernel")
-    counts = ", ".join(f"{report.counts[status]} {status}" for status in shown)
-    print(plain(f"{counts} in {report.seconds:.0f} s\n{report.verdict}"))
+
+def _time(report: Report) -> None:
+    from qsdk._bench.beside_reference import speed_beside_reference
+
+    if report.problems or report.target["emulated"]:  # this process has to outlive the backend
+        print("warning: a backend that fails or is emulated is not timed", file=sys.stderr)
+        return
+    try:
+        report.speed = speed_beside_reference(report.backend, torch.device(report.target["device"]))
+    except BackendError as error:
+        print(plain(f"warning: {error}"), file=sys.stderr)
+
+
+def _replay(path: Path, backend: str | None, emulate: bool, device: str | None) -> None:
+    """With no worker, so that a debugger that runs this command is in the backend's process."""
+    saved = load_failure(path)
+    own = backend in (None, saved.backend)
+    target = Target(
+        backend or saved.backend, emulate or (own and saved.emulate), device or (saved.device if own else None)
+    )
+    check = functools.partial(check_operator, operands=saved.operands) if saved.operands else None
+    errors: list[Exception] = []
+    result = run_case(saved.case, target, check, errors.append)
+    print_result(dataclasses.replace(result, id=saved.id), result.message)
+    if errors and os.environ.get("QSDK_TRACEBACK"):
+        raise errors[0]
+    if result.status != PASSED:
+        raise typer.Exit(1)

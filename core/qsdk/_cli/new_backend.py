@@ -11,16 +11,30 @@ from qsdk._dispatch.registry import registry
 from qsdk._errors import InvalidValueError
 from qsdk._files import staged
 
+# By the template's folder: each file, and where it goes. The first of a kind holds its kernels.
 _FILES = {
-    "pyproject.toml": "pyproject.toml",
-    "README.md": "README.md",
-    "init.py": "src/$module/__init__.py",
-    "backend.py": "src/$module/backend.py",
-    "test.py": "tests/test_conformance.py",
+    "common": {
+        "README.md": "README.md",
+        "gitignore": ".gitignore",
+        "workflow.yml": ".github/workflows/conformance.yml",
+        "init.py": "src/$module/__init__.py",
+        "test.py": "tests/test_conformance.py",
+    },
+    "python": {"backend.py": "src/$module/backend.py", "pyproject.toml": "pyproject.toml"},
+    "native": {
+        "kernel.c": "native/kernel.c",
+        "qsdk_kernel.h": "native/qsdk_kernel.h",
+        "backend.py": "src/$module/backend.py",
+        "pyproject.toml": "pyproject.toml",
+        "setup.py": "setup.py",
+    },
 }
 
 
-def new_backend(name: Annotated[str, typer.Argument(help="The backend's name, such as acme.")]) -> None:
+def new_backend(
+    name: Annotated[str, typer.Argument(help="The backend's name, such as acme.")],
+    native: Annotated[bool, typer.Option("--native", help="With kernels in C, which pip compiles.")] = False,
+) -> None:
     """Write an installable plugin, which conforms as it stands, to ./qsdk-NAME."""
     if len(name) > 40 or not re.fullmatch(r"[a-z][a-z0-9]*([-_][a-z0-9]+)*", name):
         raise InvalidValueError(
@@ -33,11 +47,14 @@ def new_backend(name: Annotated[str, typer.Argument(help="The backend's name, su
         raise InvalidValueError(f"{folder} already exists; move it away or choose another name")
     words = re.split("[-_]", name)
     values = {"name": name, "module": "_".join(["qsdk", *words]), "Name": "".join(map(str.capitalize, words))}
+    kind = "native" if native else "python"
+    values["kernel"] = Template(next(iter(_FILES[kind].values()))).substitute(values)
     with staged(folder) as draft:
-        for source, destination in _FILES.items():
-            text = (resources.files("qsdk._cli") / "template" / f"{source}.txt").read_text(encoding="utf-8")
-            path = draft / Template(destination).substitute(values)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(Template(text).substitute(values, api_version=API_VERSION), encoding="utf-8")
-    print(f"Wrote {folder}; its kernel is in {folder}/src/{values['module']}/backend.py. Next:")
+        for part in ("common", kind):
+            for source, destination in _FILES[part].items():
+                text = (resources.files("qsdk._cli") / "template" / part / f"{source}.txt").read_text(encoding="utf-8")
+                path = draft / Template(destination).substitute(values)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(Template(text).substitute(values, api_version=API_VERSION), encoding="utf-8")
+    print(f"Wrote {folder}; its kernels are in {folder}/{values['kernel']}. Next:")
     print(f"  pip install -e ./{folder}\n  qsdk conformance --backend {name}")

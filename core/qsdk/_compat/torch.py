@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import is_fake as is_fake
 from torch.autograd import forward_ad
 from torch.utils import _pytree, backend_registration
 from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils.hooks import RemovableHandle
 
 aten, pytree = torch.ops.aten, _pytree

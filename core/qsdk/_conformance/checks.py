@@ -1,41 +1,57 @@
 """Runs one case against one backend, in this process."""
 
+import contextlib
 import dataclasses
-import math
 import time
 import traceback
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from qsdk import _ops
-from qsdk._conformance.cases import Case
-from qsdk._conformance.compare import expect_dense, expect_product
-from qsdk._conformance.experts import check_experts
-from qsdk._conformance.lifecycle import check_lifecycle
-from qsdk._conformance.memory import Arena
-from qsdk._conformance.operands import Operands, make_operands
+from qsdk._conformance.case import MAX_ELEMENTS, Case
+from qsdk._conformance.jobs import JOBS, Job, make_job
+from qsdk._conformance.lifecycle import LIFECYCLE, check_lifecycle
+from qsdk._conformance.operands import BAD_INDICES, Operands, make_operands
 from qsdk._conformance.outcome import DECLINED, FAILED, NOT_RUN, PASSED, Failure, NotRun, Result
-from qsdk._conformance.steps import check_steps
+from qsdk._conformance.repeated import check_repeated
+from qsdk._conformance.state import SCENES, because, check_state, same_bits
+from qsdk._conformance.steps import STEP_OPERATORS, check_steps
 from qsdk._conformance.target import Target
-from qsdk._dispatch.choice import DeclinedError
-from qsdk._dispatch.prepare import prepare_weight
-from qsdk._errors import describe
-from qsdk._ops import operators
-from qsdk._spec.format import TILE, ceil_div
-from qsdk._spec.weight import QuantizedWeight, resized
+from qsdk._dispatch.choice import DeclinedError, kernel_for
+from qsdk._errors import InvalidValueError, describe
+from qsdk._ops.operators import DEQUANTIZE
+
+Check = Callable[[Case, Target], str | None]  # it may say who served the case
+SPECIAL: dict[str, Check] = {
+    "lifecycle": check_lifecycle, "state": check_state, "steps": check_steps,
+    "large": check_repeated, "huge": check_repeated,
+}  # fmt: skip
 
 
-def run_case(case: Case, target: Target) -> Result:
+def parse_case(text: str, limited: bool = True) -> Case:
+    """Any case that can be run, listed or not. A shrunk one is not."""
+    case = Case.parse(text)
+    operators: Any = {"lifecycle": LIFECYCLE, "steps": STEP_OPERATORS}.get(case.category, JOBS)
+    dimensions = (2,) if case.category == "steps" else range(case.stacked, 5)
+    scenes = len(case.words.intersection(SCENES))
+    whole = case.varied() == case and len(case.lead) in dimensions and (case.n or case.category == "steps")
+    if case.operator not in operators or not whole or (scenes != 1 and case.category == "state"):
+        raise InvalidValueError(f"there is no case {text}; --list shows the ids")
+    if (limited or case.category in SPECIAL.keys() - {"huge"}) and case.elements > MAX_ELEMENTS:
+        raise InvalidValueError(f"{text} is too large: a case that is not listed may have {MAX_ELEMENTS:,} elements")
+    return case
+
+
+def run_case(
+    case: Any, target: Target, check: Check | None = None, failed: Callable[[Exception], object] = id
+) -> Result:
+    """`case` may be a `real_model.Part`, with its own `check`. `failed` is given the exception of a failure."""
     started = time.perf_counter()
     result = Result(case.id, PASSED, required=case.required)
-    checks: dict[str, Callable[[Case, Target], str | None]] = {
-        "lifecycle": check_lifecycle, "experts": check_experts, "steps": check_steps, "huge": _check_huge,
-    }  # fmt: skip
     try:
         with target.selected():
-            served_by = checks.get(case.category, _check_operator)(case, target)
+            served_by = (check or SPECIAL.get(case.category, check_operator))(case, target)
         result.kernel = served_by or _served_by(case, target.calls)
     except DeclinedError as error:
         result.status, result.message = DECLINED, "; ".join(error.reasons.values())
@@ -45,10 +61,12 @@ def run_case(case: Case, target: Target) -> Result:
         result.status, result.message = NOT_RUN, str(reason)
     except Failure as failure:
         result.status, result.message = FAILED, str(failure)
+        failed(failure)
     except Exception as error:
         frames = "".join(traceback.format_tb(error.__traceback__)[-3:]).rstrip()
         lines = describe(error)[:2000].splitlines()[:8]  # torch's messages can run to pages
         result.status, result.message = FAILED, "raised " + "\n".join([*lines, frames])
+        failed(error)
     result.rounding = "; ".join(sorted(map(str, target.roundings)))
     result.seconds = round(time.perf_counter() - started, 4)
     return result
@@ -57,82 +75,48 @@ def run_case(case: Case, target: Target) -> Result:
 def _served_by(case: Case, calls: list[str]) -> str:
     if not calls:
         return "core"
-    if case.category == "experts":
+    if "experts" in case.operator:
         return "own" if calls[-1] == "matmul_experts" else "composed"
-    return "own" if calls[-1] != "dequantize" or case.operator in ("dequantize", "embedding") else "composed"
+    return "own" if calls[-1] != "dequantize" or case.operator == "dequantize" else "composed"
 
 
-def _check_operator(case: Case, target: Target) -> None:
+def check_operator(case: Case, target: Target, operands: Operands | None = None) -> None:
     """On the spec's layout, and again on the backend's own where it has one."""
-    operands = make_operands(case)
-    arena = Arena(target.device, case.layout)
-    weight = arena.place_weight(operands.weight)
-    _call_and_compare(case, target, operands, arena, weight)
-    with target.guarded(arena):
-        prepared = weight if case.operator == "embedding" else prepare_weight(weight)
-    if prepared is not weight:
-        try:
-            before = {name: tensor.clone() for name, tensor in prepared.tensors.items()}
-            _call_and_compare(case, target, operands, arena, prepared)
-            if not all(torch.equal(before[name], tensor) for name, tensor in prepared.tensors.items()):
+    job = make_job(case, target, operands)
+    if case.words & BAD_INDICES.keys():
+        return _check_bad_index(job)
+    _call_and_bind(job)
+    if target.prepares and job.prepare():
+        with because("after prepare"):
+            before = {name: tensor.clone() for name, tensor in job.weight.tensors.items()}
+            _call_and_bind(job)
+            if not all(same_bits(before[name], tensor) for name, tensor in job.weight.tensors.items()):
                 raise Failure("the kernel changed the weight; inputs are never written to")
-        except Failure as failure:
-            raise Failure(f"after prepare: {failure}") from None
+    return None
 
 
-def _call_and_compare(case: Case, target: Target, operands: Operands, arena: Arena, weight: QuantizedWeight) -> None:
-    if case.operator in ("dequantize", "embedding"):
-        indices = (torch.arange(math.prod(case.lead)) * 37 - 1) % case.n
-        with target.guarded(arena):
-            if case.operator == "dequantize":
-                return expect_dense(_fresh(_ops.dequantize(weight), arena), operands)
-            rows = _ops.embedding(indices.view(case.lead).to(target.device), weight)
-        return expect_dense(rows, operands, indices.numpy())
-
-    x = arena.place("x", operands.x.view(*case.lead, operands.x.shape[1]), strided=True)
-    bias = None if operands.bias is None else arena.place("the bias", operands.bias)
-    if case.operator == "backward":
-        start = torch.ones(*case.lead, case.k, dtype=x.dtype, device=x.device, requires_grad=True)
-        with target.guarded(arena):
-            (got,) = torch.autograd.grad(_ops.linear(start, weight, bias), start, x)
-        return expect_product(got, operands, backward=True)
-    with target.guarded(arena):
-        got = getattr(_ops, case.operator)(x, weight, bias)
-    if got.shape != (*case.lead, case.n):
-        raise Failure(f"the result has shape {list(got.shape)}, not {[*case.lead, case.n]}")
-    rounding = target.rounding(getattr(operators, case.operator.upper()), weight.format, x)
-    return expect_product(_fresh(got, arena), operands, rounding=rounding)
+def _call_and_bind(job: Job) -> None:
+    got = job.run_and_check()
+    if bound := job.bind():
+        with because("in the function that bind gave"):
+            with job.target.guarded(job.arena, allocations=True):
+                again = bound(job.placed["x"])
+            if not (isinstance(again, torch.Tensor) and again.is_contiguous() and same_bits(got, again)):
+                job.check(again)
 
 
-def _fresh(result: Tensor, arena: Arena) -> Tensor:
-    if arena.overlaps_input(result):
-        raise Failure("the result shares memory with an input")
-    return result
-
-
-def _check_huge(case: Case, target: Target) -> None:
-    """A weight too large for the oracle repeats a small one, with a period that no power of two shares."""
-    period, rows = 7 * TILE, math.prod(case.lead)
-    small = make_operands(dataclasses.replace(case, n=period, lead=(min(rows, 19),)))
-    format = resized(small.weight.format, case.n)
-    try:
-        tiles = (torch.arange(ceil_div(case.n, TILE)) % 7).to(target.device)
-        tensors = {name: tensor[tiles] for name, tensor in small.weight.to(target.device).tensors.items()}
-        weight = prepare_weight(QuantizedWeight(format, tensors, small.weight.dtype))
-        if case.operator == "dequantize":
-            got = _ops.dequantize(weight)
-            expect_dense(got[:period], small)
-            periods = (period, case.k)
-        else:
-            x = small.x[torch.arange(rows) % len(small.x)]
-            got = getattr(_ops, case.operator)(x.to(target.device), weight)
-            rounding = target.rounding(getattr(operators, case.operator.upper()), weight.format, x)
-            expect_product(got[: len(small.x), :period], small, rounding=rounding)
-            periods = (len(small.x), period)
-    except (MemoryError, torch.OutOfMemoryError) as error:
-        raise NotRun(f"not enough memory: {error}") from None
-    first = got[: periods[0], : periods[1]].repeat(1, ceil_div(got.shape[1], periods[1]))[:, : got.shape[1]]
-    for start in range(0, len(got), periods[0]):
-        block = got[start : start + periods[0]]
-        if not torch.equal(block, first[: len(block)]):
-            raise Failure(f"the result is wrong from row {start} on\nlikely cause: 32-bit index arithmetic")
+def _check_bad_index(job: Job) -> None:
+    case, weight = job.case, job.weight
+    if not (case.stacked or weight.device.type == "cpu" or kernel_for(DEQUANTIZE, weight, weight.dtype, 0).embedding):
+        raise NotRun("with no embedding of the backend's own, a bad index is the device's to report")
+    with contextlib.suppress(IndexError):
+        with job.target.guarded(job.arena):
+            got = job.run()
+        if not case.stacked:
+            raise Failure(f"an index is outside the {case.n} rows of the weight, and no IndexError was raised")
+        job.check(got)
+    job.arena.verify()
+    with because("after a call with a bad index"):
+        good = make_operands(dataclasses.replace(case, routing=""))
+        job.rewrite({"indices": good.tensors()["indices"]})
+        job.run_and_check()

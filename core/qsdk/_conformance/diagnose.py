@@ -1,4 +1,4 @@
-"""Guesses why a result is wrong, by making each common mistake in the oracle and seeing which one fits."""
+"""Says what a wrong result shows. A cause is named only if making that one mistake in the oracle gives the result."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -9,74 +9,138 @@ import torch
 
 from qsdk._conformance import oracle
 from qsdk._conformance.operands import Operands
-from qsdk._conformance.oracle import Array, Dense
+from qsdk._conformance.oracle import Array, rounded
 from qsdk._spec.format import GroupedFormat
 
-Model = Callable[[Dense, Array | None], Array]  # the operator, as a function of weight and bias
+Model = Callable[[Array | None, Array, Array | None], Array]  # the operator, as a function of x, weight and bias
+Mistakes = Iterator[tuple[str, Array]]
+LEAST_WRONG = 6  # fewer elements could fit a mistake by chance
+MAX_WEIGHTS = 2**22  # each mistake makes them again
 
 
 @dataclass(frozen=True)
 class Mismatch:
     got: Array
-    expected: Array
+    true: Array
     wrong: Array
+    bound: Array | float
     dtype: torch.dtype
     model: Model
     operands: Operands
+    x: Array | None
     bias: Array | None
 
 
-def guess_cause(case: Mismatch) -> str | None:
-    got, expected = case.got, case.expected
-    if not np.isfinite(got).all():
-        if not np.isnan(got).any():
-            return "overflow: a partial or unscaled sum, or a scale, was held in 16 bits"
-        if case.dtype == torch.float16 and np.isinf(got).any():
-            return "overflow in 16 bits, and then infinity minus infinity"
-        where = _where(case.wrong)
-        return "NaN: an element never written, or a read outside a buffer" + (f"; {where}" if where else "")
-    error = np.abs(got - expected).max()
+def describe_mismatch(case: Mismatch) -> Iterator[str]:
     with np.errstate(all="ignore"):
-        for cause, result in _mistakes(case):
-            if np.abs(got - result).max() < error / 10:
-                return cause
-    if error < np.abs(expected).max() / 30:
-        return "lost precision: a sum or a value held in too few bits, or rounded more than once"
-    return _where(case.wrong)
+        if pattern := ", and ".join(filter(None, (_where(case.wrong), _what(case)))):
+            yield f"pattern: {pattern}"
+        if case.wrong.sum() >= LEAST_WRONG and case.operands.dense.values.size <= MAX_WEIGHTS:
+            causes = {cause for cause, result in _mistakes(case) if _explains(result, case)}
+            if len(causes) == 1:
+                yield f"likely cause: {causes.pop()}"
+
+
+def _explains(result: Array, case: Mismatch) -> bool:
+    """Whether it gives every element, and leaves much less error than the true result does."""
+    result, finite = rounded(result, case.dtype), np.isfinite(case.got)
+    # Many mistakes give NaN or infinity, so those are no evidence for one.
+    if (case.wrong & finite).sum() < LEAST_WRONG or (np.isfinite(result) != finite).any():
+        return False
+    left, whole = (np.abs(case.got - other)[finite] for other in (result, rounded(case.true, case.dtype)))
+    sizes = np.abs(np.where(finite, result, 0))
+    slack = case.bound + 2 * oracle.UNIT_ROUNDOFF[case.dtype] * sizes + 2.0**-20 * sizes.max()
+    return bool((left <= slack[finite]).all() and 10 * left.sum() <= whole.sum())
 
 
 def _where(wrong: Array) -> str | None:
-    rows, columns = np.flatnonzero(wrong.any(1)), np.flatnonzero(wrong.any(0))
-    for indices, total, what in ((columns, wrong.shape[1], "columns"), (rows, wrong.shape[0], "rows")):
-        first = indices[0]
-        if first and len(indices) > 0.7 * (total - first) and (first % 4 == 0 or first in (1, total - 1)):
-            return f"only the tail is wrong: the result's {what} from {first} on, of {total}"
+    """A run of rows or columns that is mostly wrong, with enough that is right outside it."""
+    for axis, what in enumerate(("column", "row")):
+        first, last = np.flatnonzero(wrong.any(axis))[[0, -1]]
+        run = wrong.take(range(first, last + 1), 1 - axis)
+        if run.mean() > 0.7 and min(run.size, wrong.size - run.size) >= LEAST_WRONG:
+            which = f"{what} {first}" if first == last else f"{what}s {first} to {last}"
+            return f"the errors are only in {which}, of {wrong.shape[1 - axis]}"
     return None
 
 
-def _mistakes(case: Mismatch) -> Iterator[tuple[str, Array]]:
-    dense, weight = case.operands.dense, case.operands.weight
-    values, (n, k) = dense.values, weight.format.shape
+def _what(case: Mismatch) -> str | None:
+    got, true = case.got[case.wrong], case.true[case.wrong]
+    if np.isnan(got).all():
+        return "the wrong elements are NaN, which is also what guard bytes and unwritten buffers read as"
+    if not np.isfinite(got).any():
+        return "the wrong elements are not finite"
+    if not got.any():
+        return "the wrong elements are zero"
+    factor = (got * true).sum() / (true**2).sum()
+    if len(got) >= LEAST_WRONG and np.abs(got - factor * true).max() < np.abs(got - true).max() / 20:
+        return f"the wrong elements are {factor:.4g} times what they should be"
+    if (share := np.abs(got - true).max() / np.abs(case.true).max()) < 1 / 30:
+        return f"the errors are small, up to {share:.1e} of the largest element"
+    return None
 
-    def with_values(wrong: Array) -> Array:
-        return case.model(dataclasses.replace(dense, values=wrong), case.bias)
 
-    if case.bias is not None:
-        yield "the bias is not added", case.model(dense, None)
-        yield "the bias is added twice", case.model(dense, 2 * case.bias)
-    yield "the weight is transposed", with_values(values.T.reshape(n, k))
-    yield "the weight is transposed", with_values(values.reshape(k, n).T)
-    for kept in sorted({k - 1, *(k - k % step for step in (8, 16, 32, 64, 128, 256))} - {0, k}):
-        shortened = with_values(values * (np.arange(k) < kept))
-        yield f"only the tail is wrong: K's columns from {kept} on are dropped", shortened
-    if isinstance(weight.format, GroupedFormat):
+def _mistakes(case: Mismatch) -> Mistakes:
+    x, values, bias, weight = case.x, case.operands.dense.values, case.bias, case.operands.weight
+    for cause, misread in _misplacings(values):
+        yield cause, case.model(x, misread, bias)
+    if isinstance(weight.format, GroupedFormat) and values.size <= MAX_WEIGHTS / 8:
         for cause, misread in _misreadings(weight.format, oracle.arrays(weight)):
-            yield cause, with_values(misread)
-    factor = (case.got * case.expected).sum() / (case.expected**2).sum()
-    yield f"every value is {factor:.4g} times what it should be", factor * case.expected
+            yield cause, case.model(x, misread, bias)
+    for cause, inputs in _misread_inputs(x, case.dtype) if x is not None else ():
+        yield cause, case.model(inputs, values, bias)
+    if bias is not None:
+        plain = case.model(x, values, None)
+        yield "the bias is not added", plain
+        yield "the bias is added after the result is rounded", rounded(plain, case.dtype) + bias
+        for times in (2, 3, 4, 8, 16):
+            yield f"the bias is added {'twice' if times == 2 else f'{times} times'}", plain + times * bias
+    nearest, largest = torch.tensor(case.true, dtype=case.dtype), torch.finfo(case.dtype).max
+    lower = oracle.numbers(nearest.nextafter(torch.zeros_like(nearest)))
+    too_far = np.abs(oracle.numbers(nearest)) > np.abs(case.true)
+    if np.abs(case.true).max() > largest:
+        yield "a result too large for the dtype is clamped: it must be infinite", case.true.clip(-largest, largest)
+    else:
+        yield "the result is rounded toward zero, not to the nearest", np.where(too_far, lower, case.true)
 
 
-def _misreadings(format: GroupedFormat, stored: dict[str, Array]) -> Iterator[tuple[str, Array]]:
+def _misplacings(values: Array) -> Mistakes:
+    n, k = values.shape
+    yield "the weight is transposed", values.T.reshape(n, k)
+    yield "the weight is transposed", values.reshape(k, n).T
+    for kept in {k - 1, *(k - k % 2**power for power in range(2, 17))} - {0, k}:
+        if kept > k / 2:
+            yield f"the weight's columns from {kept} on, of {k}, are left out", values * (np.arange(k) < kept)
+    for bits in (8, 16):
+        if n > 2**bits:
+            yield f"the index of the weight's row wraps at {bits} bits", values[np.arange(n) % 2**bits]
+        if k > 2**bits:
+            yield f"the index of the weight's column wraps at {bits} bits", values[:, np.arange(k) % 2**bits]
+
+
+def _misread_inputs(x: Array, dtype: torch.dtype) -> Mistakes:
+    ten_bits = "x is rounded to 10 bits of fraction, as in float16 or TF32"
+    yield "x is rounded to bfloat16", rounded(x, torch.bfloat16)
+    yield "x passes through float16" if dtype == torch.bfloat16 else ten_bits, rounded(x, torch.float16)
+    if dtype == torch.float32:
+        patterns = x.astype(np.float32).view(np.int32)
+        for nudge in (0, 0x1000):
+            yield ten_bits, (patterns + nudge & ~0x1FFF).view(np.float32).astype(np.float64)
+    if dtype == torch.float16:
+        yield "subnormal inputs are flushed to zero", x * (np.abs(x) >= 2.0**-14)
+    for run in (x.shape[1], oracle.INT8_BLOCK):
+        steps = np.maximum.reduceat(np.abs(x), np.arange(0, x.shape[1], run), 1).repeat(run, 1)[:, : x.shape[1]] / 127
+        yield "x is quantized to int8", np.nan_to_num((x / steps).round() * steps)
+    largest = np.abs(x).max(1, keepdims=True)
+    yield "inputs far smaller than the largest in their row are lost", x * (np.abs(x) > largest * 2.0**-13)
+    if len(x) > 2:
+        yield "every row is computed from the first row of x", x[:1].repeat(len(x), 0)
+    for bits in (8, 16):
+        if len(x) > 2**bits:
+            yield f"the index of the row of x wraps at {bits} bits", x[np.arange(len(x)) % 2**bits]
+
+
+def _misreadings(format: GroupedFormat, stored: dict[str, Array]) -> Mistakes:
     def decoded(format: GroupedFormat = format, **changed: Array) -> Array:
         return oracle.decode_arrays(format, {**stored, **changed}).values
 
@@ -113,6 +177,9 @@ def _misreadings(format: GroupedFormat, stored: dict[str, Array]) -> Iterator[tu
         yield "the permutation is ignored", decoded(permutation=np.arange(format.shape[1]))
         yield "the permutation is applied backwards", decoded(permutation=np.argsort(stored["permutation"]))
     scales = stored["scales"]
-    yield "every group uses the first group's scale", decoded(scales=np.broadcast_to(scales[:, :1], scales.shape))
+    if scales.shape[1] > 2:  # with two groups, any wrong choice of a group looks like this
+        yield "every group uses the first group's scale", decoded(scales=np.broadcast_to(scales[:, :1], scales.shape))
     if format.scale_type == "bfloat16":
         yield "bfloat16 scales are read as float16", decoded(dataclasses.replace(format, scale_type="float16"))
+    if format.scale_type == "float16" and not format.super_size:
+        yield "subnormal scales are flushed to zero", decoded(scales=scales * (scales & 0x7C00 != 0))

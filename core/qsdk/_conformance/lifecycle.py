@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from qsdk._conformance.cases import Case
+from qsdk._conformance.case import Case
 from qsdk._conformance.compare import expect_product
 from qsdk._conformance.operands import Operands, make_operands
 from qsdk._conformance.outcome import Failure, NotRun
@@ -27,20 +27,25 @@ from qsdk._ops.operators import LINEAR
 from qsdk._spec.weight import in_spec_layout
 from qsdk.nn import QuantizedLinear
 
+LIFECYCLE = (
+    "repeat", "refill", "move", "cast", "save", "copy", "meta", "prepare", "free", "inference-mode", "autocast",
+    "threads", "compile", "export", "offload", "stream", "graph", "second-device",
+)  # fmt: skip
+
 
 def check_lifecycle(case: Case, target: Target) -> None:
-    for prepared in (False, True):
+    for prepared in (False, True)[: 1 + target.prepares]:
         scene = _Scene(case, target, prepared)
         if prepared and not scene.layer.qweight.format.layout:
             return
         try:
             getattr(scene, case.operator.replace("-", "_"))()
         except Failure as failure:
-            raise Failure("after prepare: " * prepared + str(failure)) from None
+            raise (failure.within("after prepare") if prepared else failure) from None
 
 
 class _Scene:
-    """One method for each name in cases.LIFECYCLE."""
+    """One method for each name in LIFECYCLE."""
 
     def __init__(self, case: Case, target: Target, prepared: bool) -> None:
         self.case, self.target, self.device, self.prepared = case, target, target.device, prepared
@@ -93,8 +98,7 @@ class _Scene:
                 self.check(self.layer(x[:2]), dataclasses.replace(other, x=other.x[:2]))
                 self.check(self.layer(x), other)
             except Failure as failure:
-                cause = "new values were loaded in place, and a stale cache may hold the old"
-                raise Failure(f"{cause}: {failure}") from None
+                raise failure.within("after new values were loaded in place") from None
 
     def move(self) -> None:
         self.expect()

@@ -5,12 +5,14 @@ Every operand, and every buffer that a kernel allocates through torch, lies betw
 """
 
 import ctypes
+import functools
 import mmap
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -88,17 +90,29 @@ class Arena:
 
     def verify(self) -> None:
         for buffer in self._placed:
-            before, after = buffer.raw[: buffer.start].cpu(), buffer.raw[buffer.stop :].cpu()
+            if buffer.snapshot is not None and np.array_equal(buffer.raw.cpu().numpy(), buffer.snapshot.numpy()):
+                continue
+            before, after = buffer.raw[: buffer.start].cpu().numpy(), buffer.raw[buffer.stop :].cpu().numpy()
             if (after != CANARY).any():
-                reach = int((after != CANARY).nonzero().max()) + 1
+                reach = np.flatnonzero(after != CANARY).max() + 1
                 raise Failure(f"the kernel wrote past the end of {buffer.name}, by up to {reach} bytes")
             if (before != CANARY).any():
                 raise Failure(f"the kernel wrote before the start of {buffer.name}")
-            if buffer.snapshot is not None and not torch.equal(buffer.raw.cpu(), buffer.snapshot):
+            if buffer.snapshot is not None:
                 raise Failure(f"the kernel changed {buffer.name}; inputs are never written to")
+
+    def accept_contents(self) -> None:
+        """After the suite itself has written to inputs."""
+        for buffer in self._placed:
+            buffer.snapshot = None if buffer.snapshot is None else buffer.raw.to("cpu", copy=True)
 
     def overlaps_input(self, result: Tensor) -> bool:
         return any(b.snapshot is not None and b.raw.untyped_storage() is result.untyped_storage() for b in self._placed)
+
+
+@functools.cache
+def _c_library() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def _fenced(size: int, at_front: bool) -> tuple[Tensor, int]:
@@ -108,7 +122,7 @@ def _fenced(size: int, at_front: bool) -> tuple[Tensor, int]:
     region = mmap.mmap(-1, inner + 2 * page)
     raw = torch.frombuffer(region, dtype=torch.uint8)
     for offset in (0, page + inner):
-        if ctypes.CDLL(None).mprotect(ctypes.c_void_p(raw.data_ptr() + offset), ctypes.c_size_t(page), 0):
+        if _c_library().mprotect(ctypes.c_void_p(raw.data_ptr() + offset), ctypes.c_size_t(page), 0):
             raise NotRun("this system does not allow mprotect")
     return raw[page : page + inner], 0 if at_front else inner - size
 

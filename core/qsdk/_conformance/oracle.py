@@ -38,6 +38,14 @@ class Dense:
         return Dense(self.values.T, self.rounded.T, self.reach.T)
 
 
+def numbers(tensor: torch.Tensor) -> Array:
+    return tensor.detach().cpu().double().numpy()
+
+
+def rounded(values: Array, dtype: torch.dtype) -> Array:
+    return numbers(torch.tensor(values, dtype=dtype))
+
+
 def arrays(weight: QuantizedWeight) -> dict[str, Array]:
     """With an integer for each real."""
     stored = {name: tensor.detach().cpu().numpy() for name, tensor in weight.tensors.items()}
@@ -130,8 +138,8 @@ def dequantize_bound(weight: Dense, dtype: torch.dtype) -> Array:
     return arithmetic + UNIT_ROUNDOFF[dtype] * (np.abs(weight.values) + arithmetic) + UNDERFLOW[dtype]
 
 
-def product(x: Array, weight: Dense, bias: Array | None) -> Array:
-    return LINEAR.oracle(*(None if a is None else torch.from_numpy(a) for a in (x, weight.values, bias))).numpy()
+def product(x: Array, values: Array, bias: Array | None) -> Array:
+    return LINEAR.oracle(*(None if a is None else torch.from_numpy(a) for a in (x, values, bias))).numpy()
 
 
 def product_bound(x: Array, weight: Dense, bias: Array | None, dtype: torch.dtype, random_signs: bool) -> Array:
@@ -144,7 +152,7 @@ def product_bound(x: Array, weight: Dense, bias: Array | None, dtype: torch.dtyp
         spread = np.sqrt(_times(x**2, (weight_error + depth**0.5 * SUM_ROUNDOFF * weight.reach) ** 2))
         error = np.minimum(error, SIGMAS * spread)
     error = error + (depth**0.5 if random_signs else depth) * SUM_ROUNDOFF * added
-    return error + u * (np.abs(product(x, weight, bias)) + error) + UNDERFLOW[dtype]
+    return error + u * (np.abs(product(x, weight.values, bias)) + error) + UNDERFLOW[dtype]
 
 
 def int8_allowance(x: Array, weight: QuantizedWeight, dense: Dense, random_signs: bool) -> Array:

@@ -1,6 +1,9 @@
 """How a case can end."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+
+from torch import Tensor
 
 PASSED, FAILED, DECLINED, NOT_RUN = "passed", "failed", "declined", "not run"
 KNOWN_FAILURE, UNEXPECTED_PASS = "known failure", "unexpected pass"
@@ -9,7 +12,14 @@ PROBLEMS = (FAILED, UNEXPECTED_PASS)
 
 
 class Failure(Exception):
-    """The backend broke the contract."""
+    """The backend broke the contract. `tensors` are the operands and the results, by name, as far as they are known."""
+
+    def __init__(self, message: str, tensors: Mapping[str, Tensor] | None = None) -> None:
+        super().__init__(message)
+        self.tensors = dict(tensors or {})
+
+    def within(self, context: str) -> "Failure":
+        return Failure(f"{context}: {self}", self.tensors)
 
 
 class NotRun(Exception):
@@ -25,3 +35,5 @@ class Result:
     required: bool = False
     seconds: float = 0.0
     rounding: str = ""  # of the inputs, if the backend declared one
+    findings: str = ""  # for a failure: what the cases around it showed
+    file: str = ""  # where a failure was saved

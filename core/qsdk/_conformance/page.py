@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from html import escape
 
 from qsdk._conformance.outcome import DECLINED, FAILED, KNOWN_FAILURE, NOT_RUN, PASSED, UNEXPECTED_PASS, Result
-from qsdk._conformance.report import COLUMNS, Report
+from qsdk._conformance.report import COLUMNS, SPEED_LEGEND, Report
 
 _STYLE = """
 :root { color-scheme: light dark; --good: #1a7f3733; --mid: #d4a72c33; --bad: #cf222e40; --line: #8884 }
@@ -40,6 +40,7 @@ def as_html(report: Report) -> str:
             f"<p>As it declared, in {count} cases it was allowed to round inputs {escape(rounding)}.</p>"
             for rounding, count in summary["rounded_inputs"].items()
         ),
+        _speed(report),
         *(_grouped(report, status) for status in (DECLINED, NOT_RUN, PASSED)),
         "<h2>Environment</h2>",
         f"<table>{''.join(_row('td', fact) for fact in {**facts, **report.environment}.items())}</table>",
@@ -48,6 +49,14 @@ def as_html(report: Report) -> str:
     viewport = '<meta name="viewport" content="width=device-width, initial-scale=1">'
     body = "\n".join(sections)
     return f'<!doctype html>\n<html lang="en"><head>{head}{viewport}</head><body>\n{body}</body></html>\n'
+
+
+def _speed(report: Report) -> str:
+    if not report.speed:
+        return ""
+    header, rows = report.speed_table()
+    table = _row("th", header) + "".join(_row("td", row) for row in rows)
+    return f"<h2>Speed</h2><p>{escape(SPEED_LEGEND)}</p><table>{table}</table>"
 
 
 def _row(tag: str, cells: Iterable[object]) -> str:

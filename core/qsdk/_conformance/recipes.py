@@ -37,6 +37,10 @@ RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
     "int4-zero3": ("int4", {"zero_point": 3}),
     "table3": ("int3", {"table": True, "zero_point": 0}),
     "table4": ("int4", {"table": True, "zero_point": 0}),
+    "table2": ("int2", {"table": True, "zero_point": 0}),
+    "table8": ("int8", {"table": True, "zero_point": 0}),
+    "int4-wide": ("int4", {"scale_type": "float32", **_ASYMMETRIC}),
+    "int8-e8m0": ("int8", {"scale_type": "e8m0", "group_size": 32}),
     "everything": ("int4", {"table": True, "permuted": True, **_ASYMMETRIC, **_OFFSETS, **_SUPER}),
     "vptq": ("vptq", {"vector_length": 8, "index_bits": 8, "value_type": "float16"}),
     "vptq-65536": ("vptq", {"vector_length": 2, "index_bits": 16, "residual_bits": 16, "value_type": "bfloat16"}),
@@ -72,8 +76,22 @@ def bits_of(name: str) -> int | None:
 def make_weight(name: str, format: Format, data: str, generator: torch.Generator) -> QuantizedWeight:
     """Draws codes and scales directly, so that no case leans on the quantizer."""
     if isinstance(format, GroupedFormat):
-        return _grouped(format, scheme_table(RECIPES[name][0]), data, generator)
+        weight = _grouped(format, scheme_table(RECIPES[name][0]), data, generator)
+    else:
+        weight = _codebook(format, data, generator)
+    return _rescaled(weight, _LARGEST_REALS[data]) if data in _LARGEST_REALS else weight
 
+
+def _rescaled(weight: QuantizedWeight, limit: float) -> QuantizedWeight:
+    """Each tensor of reals is multiplied by a power of two, which brings its largest to just under `limit`."""
+    tensors = dict(weight.tensors)
+    for name in tensors.keys() - {"table", "column_scales"}:
+        if (part := weight.part(name)).is_floating_point():
+            tensors[name] = (part.float() * (limit / part.abs().max().float()).log2().floor().exp2()).to(part.dtype)
+    return QuantizedWeight(weight.format, tensors, weight.dtype)
+
+
+def _codebook(format: Format, data: str, generator: torch.Generator) -> QuantizedWeight:
     def draw(name: str, part: Part) -> Tensor:
         if name == "permutation":
             return torch.randperm(format.shape[1], generator=generator).int()
@@ -86,8 +104,9 @@ def make_weight(name: str, format: Format, data: str, generator: torch.Generator
     return QuantizedWeight(format, {name: draw(name, part) for name, part in format.parts.items()}, torch.float32)
 
 
+_LARGEST_REALS = {"subnormal-scales": 2.0**-14, "largest-scales": 65000.0, "largest-inputs": 2.0**-17}  # for float16
 # With these, every weight fits bfloat16 and every sum float32, so there is exactly one right answer.
-EXACT_DATA = ("exact", "overflow", "cancelling", "long-sum", "nan-row", "inf-row", "sparse")
+EXACT_DATA = ("exact", "overflow", "cancelling", "long-sum", "nan-row", "inf-row", "sparse", "past-float16")
 
 
 def _grouped(format: GroupedFormat, table: Tensor | None, data: str, generator: torch.Generator) -> QuantizedWeight:
@@ -121,6 +140,13 @@ def _grouped(format: GroupedFormat, table: Tensor | None, data: str, generator: 
         parts["offsets"] = (parts["scales"] if exact else reals(groups)) * multiples
     if data == "one-sign":  # as the quantizer makes for a group that is all on one side of zero
         parts["zeros"], parts["scales"] = integers(top - 1, max(top, 128)), parts["scales"] / 8
+    elif data == "far-zeros":
+        parts["zeros"], parts["scales"] = integers(128, 256), parts["scales"] / 16
+    elif data in ("far-scales", "uneven-scales"):  # from output to output, or from group to group
+        parts["scales"] *= 2.0 ** (integers(-100, 70, 1) if data == "far-scales" else integers(-12, 9))
+    elif data in ("large-table", "small-table") and table is not None:
+        factor = 2.0 ** (15 if data == "large-table" else -22)
+        table, parts["scales"] = table * factor, parts["scales"] / factor
     _shape_for(data, parts, format)
 
     tensors = {"table": table, "permutation": torch.randperm(k, generator=generator).int()}
@@ -141,6 +167,8 @@ def _shape_for(data: str, parts: dict[str, Tensor], format: GroupedFormat) -> No
         parts["codes"][:, 0::2], parts["codes"][:, 1::2] = top - 1, 0
         parts["zeros"][:] = top // 2
         scales[:] = 2.0 ** (-9 if data == "overflow" else 0) / (1 if format.table else top // 2)
+    elif data == "extreme-codes":
+        parts["codes"][0::2], parts["codes"][1::2] = top - 1, 0
     elif data == "sparse":
         kept = parts["codes"][:, 5::32].clone()
         parts["codes"][:] = 7  # NF4's zero

@@ -13,7 +13,9 @@ from qsdk._conformance.outcome import DECLINED, FAILED, KNOWN_FAILURE, NOT_RUN, 
 from qsdk._dispatch.interface import API_VERSION
 
 COLUMNS = ("dequantize", "gemv", "matmul", "backward", "experts")
-_COLUMN_OF = {"matmul_4bit": "matmul", "linear": "matmul", "matmul_experts": "experts"}
+_COLUMN_OF = {"matmul_4bit": "matmul", "linear": "matmul", "matmul_experts": "experts", "bound": "bind"}
+OPERATORS = (*COLUMNS, "embedding", "bind", "steps")
+SPEED_LEGEND = "Median times, and in brackets times the backend's. No product is faster than reading its weight."
 
 
 @dataclass
@@ -25,6 +27,8 @@ class Report:
     complete: bool  # no filter left a case out
     results: list[Result]
     seconds: float
+    model: str | None = None  # the results are those of its layers
+    speed: dict[str, Any] | None = None
 
     @property
     def verification(self) -> str:
@@ -40,16 +44,27 @@ class Report:
         return [result for result in self.results if result.status in PROBLEMS]
 
     @property
+    def distinct_problems(self) -> list[Result]:
+        """One fault fails many cases. These are the first of each operator and kind of message."""
+        firsts: dict[tuple[str, str], Result] = {}
+        for result in self.problems:
+            cause = result.message.partition("likely cause")[2] or result.message.partition("elements are wrong")[0]
+            firsts.setdefault((result.id.split("/")[1], re.sub(r"[\d\s]+", " ", cause)[:30]), result)
+        return list(firsts.values())
+
+    @property
     def conforms(self) -> bool:
         """A required case counts only by passing: listing it as a known failure does not make up for it."""
         required = all(result.status == PASSED for result in self.results if result.required)
-        return self.complete and required and not self.problems
+        return self.complete and required and not self.problems and not self.model
 
     @property
     def verdict(self) -> str:
         if self.problems:
             return f"{self.backend} does not conform"
-        if not self.complete:
+        if self.model and self.complete and self.counts[PASSED] == len(self.results):
+            return f"{self.backend} gives the right results for {self.model} ({self.verification})"
+        if self.model or not self.complete:
             return f"{self.backend}: no unexpected failure among the cases chosen"
         if not self.conforms:
             return f"{self.backend} has no unexpected failure, but does not yet pass every required case"
@@ -59,7 +74,30 @@ class Report:
         return shlex.join(["qsdk", "conformance", "--backend", self.backend, *self.options, "--case", result.id])
 
     def account(self, result: Result) -> str:
-        return f"{result.message}\nrepeat: {self.repeat_command(result)}"
+        replay = result.file and f"replay: {shlex.join(['qsdk', 'conformance', '--replay', result.file])}"
+        return "\n".join(
+            filter(None, (result.message, f"repeat: {self.repeat_command(result)}", replay, result.findings))
+        )
+
+    def operators(self) -> dict[str, dict[str, int]]:
+        """For each, how many cases its own kernel passed, how many the core composed, and how the others ended."""
+        counted: dict[str, Counter[str]] = {name: Counter() for name in OPERATORS}
+        for result in self.results:
+            category, operator = result.id.split("/")[:2]
+            if (name := "steps" if category == "steps" else _COLUMN_OF.get(operator, operator)) in counted:
+                counted[name][result.kernel or result.status] += 1
+        return {name: dict(counts) for name, counts in counted.items() if counts}
+
+    def speed_table(self) -> tuple[list[str], list[list[str]]]:
+        """Its header and its rows."""
+        assert self.speed
+        counts, times = self.speed["rows"], self.speed["microseconds"]
+        header = [self.speed["layer"], *(f"{count} row{'s' * (count > 1)}" for count in counts)]
+        ours = times[self.backend]
+        return header, [
+            [name, *(f"{t:.0f} us ({t / o:.2f})" for t, o in zip(own, ours, strict=True))]
+            for name, own in times.items()
+        ]
 
     def support(self) -> dict[str, dict[str, str]]:
         """weight -> operator -> own, composed, partly own, partly declined, declined or failed."""
@@ -85,7 +123,9 @@ class Report:
             "counts": self.counts,
             "passed_by": {kind: kernels[kind] for kind in ("own", "composed", "core")},
             "rounded_inputs": dict(Counter(result.rounding for result in self.results if result.rounding)),
+            "operators": self.operators(),
             "support": self.support(),
+            **{name: value for name, value in (("model", self.model), ("speed", self.speed)) if value},
         }
 
     def as_json(self) -> str:

@@ -11,18 +11,22 @@ import sys
 import tempfile
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import IO, Any
 
-from qsdk._conformance.cases import Case
+from qsdk._conformance.case import Case
+from qsdk._conformance.evidence import file_name
 from qsdk._conformance.outcome import FAILED, NOT_RUN, PASSED, Result
+from qsdk._conformance.real_model import Part
 from qsdk._errors import BackendError
 
 START_SECONDS = 300
 # A new worker takes seconds to start, so an operator that kills one case after case is given up on.
 DEATHS_IN_A_ROW = 12
-_SLOW = {"huge": 20, "model": 4, "lifecycle": 4}
+MAX_SAVED = 100  # failures, for each worker; one fault can fail thousands of cases
+_SLOW = {"huge": 20, "layer": 20, **dict.fromkeys(("model", "lifecycle", "size", "large", "state", "steps"), 4)}
 
 
 class _Worker:
@@ -70,25 +74,54 @@ class _Worker:
         self._log.close()
 
 
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    backend: str
+    emulate: bool = False
+    device: str | None = None
+    timeout: float | None = None
+    full: bool = False  # an emulator runs the longest cases too
+    save: Path | None = None  # a folder for failures
+    model: tuple[Any, ...] | None = None  # as `worker.py` takes it
+
+
 class Runner:
-    def __init__(self, backend: str, emulate: bool = False, device: str | None = None, timeout: float | None = None):
-        self._request = {"name": backend, "emulate": emulate, "device": device}
-        self._timeout = timeout or (300 if emulate else 30)
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._timeout = setup, setup.timeout or (300 if setup.emulate else 30)
         self._deaths: Counter[str] = Counter()
         self._worker: _Worker | None = None
-        self.target = self._start()
+        self._saved = 0
+        started = self._start()
+        self.target, self.parts = started["target"], [Part(**part) for part in started["parts"]]
 
     def _start(self) -> dict[str, Any]:
-        self._worker = _Worker()
-        reply = self._worker.ask(self._request, START_SECONDS)
+        setup, self._worker = self._setup, _Worker()
+        request = {"name": setup.backend, "emulate": setup.emulate, "device": setup.device, "model": setup.model}
+        reply = self._worker.ask(request, START_SECONDS * (_SLOW["layer"] if setup.model else 1))
         if isinstance(reply, str) or "error" in reply:
             self.close()
             raise BackendError(reply if isinstance(reply, str) else reply["error"])
         return reply
 
-    def run(self, case: Case) -> Result:
+    def run(self, case: Case | Part, save: bool = True) -> Result:
         if self._deaths[case.operator] >= DEATHS_IN_A_ROW:
             return Result(case.id, NOT_RUN, f"{case.operator} keeps killing its process", required=case.required)
+        if self._setup.emulate and not self._setup.full and isinstance(case, Case) and case.long:
+            return Result(case.id, NOT_RUN, "an emulator takes long at this size; --full runs it")
+        folder = self._setup.save if save and self._saved < MAX_SAVED else None
+        request = {"case": dataclasses.asdict(case), "save": folder and str(folder / file_name(case.id)), "died": None}
+        result = self._ask(case, request)
+        if not self._worker:
+            self._deaths[case.operator] += 1
+            if folder and not result.file:
+                result.file = self._ask(case, {**request, "died": result.message}).file
+        elif result.status == PASSED and result.kernel != "core":
+            self._deaths[case.operator] = 0
+        self._saved += bool(result.file)
+        return result
+
+    def _ask(self, case: Case | Part, request: dict[str, Any]) -> Result:
+        """It leaves no worker if this one died or is poisoned."""
         if not self._worker:
             try:
                 self._start()
@@ -97,16 +130,12 @@ class Runner:
                 return Result(case.id, FAILED, f"the backend would not start again: {error}", required=case.required)
         assert self._worker is not None
         timeout = self._timeout * _SLOW.get(case.category, 1)
-        reply = self._worker.ask({"case": dataclasses.asdict(case), "timeout": timeout}, timeout)
+        reply = self._worker.ask({**request, "timeout": timeout}, timeout)
         if isinstance(reply, str):
             reply = {"result": {"id": case.id, "status": FAILED, "message": reply, "required": case.required}}
-        result = Result(**reply["result"])
         if reply.get("poisoned", True):
-            self._deaths[case.operator] += 1
             self.close()
-        elif result.status == PASSED and result.kernel != "core":
-            self._deaths[case.operator] = 0
-        return result
+        return Result(**reply["result"])
 
     def close(self) -> None:
         if self._worker:
@@ -115,8 +144,8 @@ class Runner:
 
 
 @contextlib.contextmanager
-def running(cases: Sequence[Case], jobs: int, *options: Any) -> Iterator[tuple[dict[str, Any], Iterator[Result]]]:
-    """The target, and each case's result in order, from `jobs` runners with these options."""
+def running(setup: Setup, jobs: int) -> Iterator[tuple[Runner, Callable[[Iterable[Any]], Iterator[Result]]]]:
+    """One of `jobs` runners, and a function that gives the results of cases, in order, from them all."""
     idle: queue.SimpleQueue[Runner] = queue.SimpleQueue()
 
     def run(case: Case) -> Result:
@@ -127,10 +156,10 @@ def running(cases: Sequence[Case], jobs: int, *options: Any) -> Iterator[tuple[d
             idle.put(runner)
 
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(jobs) as pool:
-        for runner in pool.map(lambda _: stack.enter_context(contextlib.closing(Runner(*options))), range(jobs)):
+        for runner in pool.map(lambda _: stack.enter_context(contextlib.closing(Runner(setup))), range(jobs)):
             idle.put(runner)
         try:
             # One runner needs no thread, and then nothing runs ahead of a caller that stops early.
-            yield runner.target, (map if jobs == 1 else pool.map)(run, cases)
+            yield runner, lambda cases: map(run, cases) if jobs == 1 else pool.map(run, cases)
         finally:
             pool.shutdown(cancel_futures=True)

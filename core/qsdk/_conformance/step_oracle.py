@@ -1,6 +1,7 @@
 """What the fused steps mean, in float64, and how far from it a backend may be. docs/spec.md explains the bound."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,14 +11,17 @@ from qsdk._conformance import oracle
 from qsdk._spec.steps import Attention, FeedForward, Network, Norm, Past, Projection, Step
 from qsdk._spec.weight import QuantizedWeight
 
-DISTURBED_RUNS = 4
+DISTURBED_RUNS = 8
 
 
 class Run:
-    """With `draws`, every rounding that the contract allows is played by noise as large as that rounding can be."""
+    """With `draws`, every rounding that the contract allows is played by noise as large as that rounding can be.
 
-    def __init__(self, dtype: torch.dtype, decoded: dict[int, Any], draws: torch.Generator | None = None) -> None:
-        self._dtype, self._decoded, self._draws = dtype, decoded, draws
+    Runs on the same input share `known`, and the first of them has no draws.
+    """
+
+    def __init__(self, dtype: torch.dtype, known: dict[Any, Any], draws: torch.Generator | None = None) -> None:
+        self._dtype, self._known, self._draws = dtype, known, draws
 
     def _noisy(self, values: Tensor, deviation: Tensor | float = 0.0) -> Tensor:
         if not self._draws:
@@ -25,7 +29,7 @@ class Run:
         own = (oracle.UNIT_ROUNDOFF[self._dtype] + 4 * oracle.SUM_ROUNDOFF) * values.abs() + oracle.UNDERFLOW[
             self._dtype
         ]
-        return values + (own + deviation) * torch.randn(values.shape, generator=self._draws, dtype=torch.float64)
+        return values + (own + deviation) * torch.randn(values.shape, generator=self._draws)
 
     def norm(self, x: Tensor, norm: Norm | None) -> Tensor:
         if not norm:
@@ -41,17 +45,15 @@ class Run:
         )
         if not isinstance(weight, QuantizedWeight):
             return self._noisy(x @ weight.double().T + bias)
-        if (key := hash((id(weight), expert))) not in self._decoded:
-            own = weight if expert is None else weight.expert(expert)
-            self._decoded[key] = own, oracle.decode(own)
-        (own, dense), rows = self._decoded[key], x.reshape(-1, x.shape[-1]).numpy()
-        result = x @ torch.from_numpy(dense.values).T + bias
-        if not self._draws:
-            return result
-        bound = oracle.product_bound(rows, dense, None, self._dtype, random_signs=True)
-        if own.format.activations == "int8":
-            bound = bound + oracle.int8_allowance(rows, own, dense, random_signs=True)
-        return self._noisy(result, torch.from_numpy(bound).view(result.shape) / oracle.SIGMAS)
+        if (key := (id(projection), expert)) not in self._known:
+            own, rows = weight if expert is None else weight.expert(expert), x.reshape(-1, x.shape[-1]).numpy()
+            dense = oracle.decode(own)
+            bound = oracle.product_bound(rows, dense, None, self._dtype, random_signs=True)
+            if own.format.activations == "int8":
+                bound = bound + oracle.int8_allowance(rows, own, dense, random_signs=True)
+            self._known[key] = torch.from_numpy(dense.values), torch.from_numpy(bound) / oracle.SIGMAS
+        values, deviation = self._known[key]
+        return self._noisy(x @ values.T + bias, deviation.view(*x.shape[:-1], -1))
 
     def _turn(self, x: Tensor, past: Past) -> Tensor:
         cos, sin, half = past.cos.double()[:, None], past.sin.double()[:, None], past.cos.shape[-1] // 2
@@ -80,8 +82,11 @@ class Run:
             & (age < (step.window or math.inf))
             & (True if visible is None else visible[:, None, None, -length:])
         )
-        weights = self._noisy(self._noisy(scores).exp()) * seen
-        total = weights.sum(-1, keepdim=True) + (0 if step.sinks is None else step.sinks.double().exp()[:, None, None])
+        scores = self._noisy(scores).masked_fill(~seen, -math.inf)
+        best = scores.amax(-1, keepdim=True).nan_to_num(neginf=0)
+        weights = self._noisy((scores - best).exp()) * seen
+        sunk = 0 if step.sinks is None else (step.sinks.double()[:, None, None] - best).exp()
+        total = weights.sum(-1, keepdim=True) + sunk
         mixed = self._noisy((weights / total).nan_to_num(0) @ all_values)
         return self.project(mixed.transpose(1, 2).flatten(2), step.output), keys, values
 
@@ -97,8 +102,9 @@ class Run:
             return self._network(x, step.network)
         scores = self.project(x, routing.router)
         chosen = scores >= scores.topk(routing.top).values[..., -1:]
-        shares = scores.exp() * chosen / (scores.exp() * (chosen | (not routing.normalized))).sum(-1, keepdim=True)
-        total = sum(shares[..., e, None] * self._network(x, step.network, e) for e in range(scores.shape[-1]))
+        shares = scores.masked_fill(~chosen & routing.normalized, -math.inf).softmax(-1) * chosen
+        used = chosen.flatten(0, -2).any(0).nonzero()[:, 0].tolist()
+        total = sum(shares[..., e, None] * self._network(x, step.network, e) for e in used)
         if routing.shared:
             share = self.project(x, routing.shared_gate).sigmoid() if routing.shared_gate else 1
             total = total + share * self._network(x, routing.shared)
@@ -118,17 +124,23 @@ class Run:
 
 
 def expected_and_bounds(
-    step: Step, x: Tensor, past: Past | None = None, visible: Tensor | None = None, then: Norm | None = None
-) -> list[tuple[Tensor, Tensor]]:
-    """For each of the step's results and, last, for the norm `then` of the new x."""
-    decoded: dict[int, Any] = {}
-    draws = torch.Generator().manual_seed(0)
-    runs = [Run(x.dtype, decoded, own) for own in (None, *[draws] * DISTURBED_RUNS)]
-    results = [run.results(step, x.double(), past, visible) for run in runs]
-    true, *others = ([*own, run.norm(own[0], then)] if then else own for run, own in zip(runs, results, strict=True))
-    pairs = []
-    for expected, *disturbed in zip(true, *others, strict=True):
+    steps: Sequence[Step], x: Tensor, pasts: Sequence[Past] = (), visible: Tensor | None = None
+) -> list[list[tuple[Tensor, Tensor]]]:
+    """For each step in turn, and each of its results."""
+    known: dict[Any, Any] = {}
+    draws, runs = torch.Generator().manual_seed(0), []
+    for own in (None, *[draws] * DISTURBED_RUNS):
+        run, remaining, results = Run(x.dtype, known, own), iter(pasts), [[x.double()]]
+        for step in steps:
+            results.append(
+                run.results(step, results[-1][0], next(remaining) if isinstance(step, Attention) else None, visible)
+            )
+        runs.append(results[1:])
+
+    def bounded(expected: Tensor, *disturbed: Tensor) -> tuple[Tensor, Tensor]:
+        # So few runs may find too little, so an element gets no less than its row does, or than its own rounding is.
         spread = (torch.stack(disturbed) - expected).square().mean(0)
         deviation = torch.maximum(spread, spread.mean(-1, keepdim=True)).sqrt()
-        pairs.append((expected, oracle.SIGMAS * deviation))
-    return pairs
+        return expected, oracle.SIGMAS * torch.maximum(deviation, oracle.UNIT_ROUNDOFF[x.dtype] * expected.abs())
+
+    return [[bounded(*same) for same in zip(*step, strict=True)] for step in zip(*runs, strict=True)]

@@ -1,166 +1,188 @@
-"""The cases of the fused steps. A case's `n` counts the earlier tokens, and its `routing` names the step's parts."""
+"""Checks the fused steps: each alone, and several that are bound once and called again and again."""
 
 import dataclasses
+import functools
 import math
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qsdk._conformance import oracle
-from qsdk._conformance.cases import DTYPES, Case
+from qsdk._conformance.case import Case
 from qsdk._conformance.memory import Arena
 from qsdk._conformance.outcome import Failure, NotRun
-from qsdk._conformance.recipes import make_weight, recipe_format
-from qsdk._conformance.step_oracle import Run, expected_and_bounds
+from qsdk._conformance.state import Kept, at_once, because, same_bits
+from qsdk._conformance.step_operands import Maker, mapped, named_tensors
+from qsdk._conformance.step_oracle import expected_and_bounds
 from qsdk._conformance.target import Target
 from qsdk._dispatch.interface import implements
 from qsdk._dispatch.registry import REFERENCE
 from qsdk._dispatch.selection import current
 from qsdk._ops.steps import NATIVE, bind_steps, explain_step
-from qsdk._spec.stacks import stack
-from qsdk._spec.steps import Attention, FeedForward, Gate, Network, Norm, Past, Projection, Routing, Step
-from qsdk._spec.weight import QuantizedWeight
+from qsdk._spec.steps import Attention, Past, Step, Steps
 
-EXPERTS, INNER = 5, 1100
-_GATES = {"gelu": Gate(1.6, 0.07), "clamped": Gate(1.7, limit=0.8, offset=1.0, interleaved=True)}
+STEP_OPERATORS = ("attention", "feed_forward", "decoder")
+Bounded = tuple[Tensor, Tensor]  # what is expected, and how far from it each element may be
 
 
-class _Maker:
-    def __init__(self, case: Case) -> None:
-        self.case, self.dtype, self.has = case, DTYPES[case.dtype], set(case.routing.split("+"))
-        self.draws = torch.Generator().manual_seed(zlib.crc32(case.id.encode()))
+def _placed(part: Any, arena: Arena) -> Any:
+    def place(name: str, own: Any) -> Any:
+        return arena.place("a step's tensor", own) if isinstance(own, Tensor) else arena.place_weight(own)
 
-    def noise(self, *shape: int, size: float = 1.0) -> Tensor:
-        return (size * torch.randn(shape, generator=self.draws)).to(self.dtype)
-
-    def norm(self, width: int, feature: str = "") -> Any:
-        offset = float("post-norm" in self.has)
-        return Norm(self.noise(width, size=0.2) + 1 - offset, 0.05, offset) if feature in {"", *self.has} else None
-
-    def weight(self, n: int, k: int) -> QuantizedWeight:
-        """It keeps its result about as large as its input, so that no softmax or gate is saturated."""
-        weight = make_weight(self.case.weight, recipe_format(self.case.weight, n, k), "random", self.draws)
-        shrink = 2.0 ** -round(math.log2((oracle.decode(weight).values ** 2).mean() * k) / 2)
-        reals = {name: weight.part(name) for name in weight.tensors if name not in ("table", "column_scales")}
-        scaled = {name: part * shrink for name, part in reals.items() if part.is_floating_point()}
-        format = dataclasses.replace(weight.format, activations="int8" if "int8" in self.has else "float")
-        return QuantizedWeight(format, {**weight.tensors, **scaled}, self.dtype)
-
-    def projection(self, n: int, k: int, experts: int = 0) -> Projection:
-        weight = stack([self.weight(n, k) for _ in range(experts)], experts) if experts else self.weight(n, k)
-        return Projection(weight, self.noise(*weight.shape[:-1], size=0.3) if self.case.bias else None)
-
-    def inputs(self, widths: list[int], experts: int = 0) -> tuple[Projection, ...]:
-        joined = self.has & {"joined", "clamped"}
-        return tuple(self.projection(n, self.case.k, experts) for n in ([sum(widths)] if joined else widths))
-
-    def network(self, inner: int, experts: int = 0) -> Network:
-        gate = next((gate for name, gate in _GATES.items() if name in self.has), Gate())
-        return Network(self.inputs([inner, inner], experts), self.projection(self.case.k, inner, experts), gate)
-
-    def feed_forward(self) -> FeedForward:
-        width, routing = self.case.k, None
-        if "experts" in self.has:
-            router, gate = (Projection(self.noise(n, width, size=width**-0.5), self.noise(n)) for n in (EXPERTS, 1))
-            shared = (self.network(48), gate) if "shared" in self.has else ()
-            routing = Routing(router, 2, not shared, *shared)
-        network = self.network(72, EXPERTS) if routing else self.network(INNER if "wide" in self.has else 72)
-        return FeedForward(self.norm(width), network, routing, self.norm(width, "post-norm"))
-
-    def attention(self) -> Attention:
-        heads, key_heads, size = (2, 2, 80) if "wide" in self.has else (6, 2, 16)
-        inputs, width = self.inputs([count * size for count in (heads, key_heads, key_heads)]), self.case.k
-        return Attention(
-            self.norm(width), inputs, self.projection(width, heads * size), heads, key_heads, 1.5 / size**0.5,
-            window=21 * ("window" in self.has), softcap=1.5 * ("softcap" in self.has),
-            sinks=self.noise(heads) + 2 if "sinks" in self.has else None,
-            query_norm=self.norm(size, "head-norms"), key_norm=self.norm(size, "head-norms"),
-            post_norm=self.norm(width, "post-norm"),
-        )  # fmt: skip
-
-    def x(self, step: Step) -> Tensor:
-        """For experts, of many tokens those whose choice is so clear that no rounding changes it."""
-        x = self.noise(8 * math.prod(self.case.lead), self.case.k, size=0.5)
-        if isinstance(step, FeedForward) and step.routing:
-            run = Run(self.dtype, {})
-            best = run.project(run.norm(x.double(), step.norm), step.routing.router).topk(3).values
-            x = x[(best[:, 2] - best[:, 1]).argsort()]
-        return x[: math.prod(self.case.lead)].view(*self.case.lead, -1)
-
-    def past(self, step: Attention) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Keys and values with room on both sides, cosines and sines, and which keys are visible."""
-        (batch, tokens), length, padded = self.case.lead, self.case.n + self.case.lead[1], "padded" in self.has
-        angles = self.noise(batch if padded else 1, tokens, step.head_size // (2 if "part-turned" in self.has else 1))
-        visible = torch.rand(batch, length + 3, generator=self.draws) > 0.3
-        visible[0, : -(tokens // 2)] = False  # so that some tokens see nothing
-        cache = self.noise(2, batch, step.key_heads, length + 4, step.head_size)
-        return cache, torch.stack((angles.cos(), angles.sin())), visible if padded else None
+    return mapped(part, place)
 
 
-def _placed(part: Any, place: Callable[[Any], Any]) -> Any:
-    if isinstance(part, Tensor | QuantizedWeight):
-        return place(part)
-    if isinstance(part, tuple):
-        return tuple(_placed(each, place) for each in part)
-    fields = vars(part).items() if dataclasses.is_dataclass(part) else ()
-    return type(part)(**{name: _placed(value, place) for name, value in fields}) if fields else part
+class _Call:
+    """The inputs of one call, on the host and on the device."""
+
+    def __init__(self, maker: Maker, steps: Sequence[Step], arena: Arena, after: "_Call | None" = None) -> None:
+        """With `after`, it adds to that call's cache, in place."""
+        case, attention = maker.case, [step for step in steps if isinstance(step, Attention)]
+        self.new, self.x = slice(1 + case.n, 1 + case.n + case.lead[1]), maker.x(steps[0])
+        drawn = [maker.past(step) for step in attention]
+        self.angles, self.visible = tuple(each[1] for each in drawn), drawn[0][2] if drawn else None
+        self.written: list[Tensor] = after.written if after else [each[0].to(arena.device, copy=True) for each in drawn]
+        self.caches = tuple(cache.to("cpu", copy=True) for cache in self.written)
+
+        x, angles, visible = _placed((self.x, self.angles, self.visible), arena)
+        pasts = self._pasts(self.written, angles)
+        if "fixed" in maker.has:  # the cache goes on past the new tokens
+            places = _placed(torch.arange(case.n, case.n + case.lead[1]), arena)
+            pasts = [past._replace(places=places) for past in self._pasts(self.written, angles, whole=True)]
+            later = self.written[0].shape[3] - self.new.stop
+            visible = None if self.visible is None else _placed(F.pad(self.visible, (0, later), value=True), arena)
+        self.arguments = x, pasts, visible
+
+    def _pasts(self, caches: Sequence[Tensor], angles: Sequence[Tensor], whole: bool = False) -> list[Past]:
+        held = slice(1, None if whole else self.new.stop)
+        return [Past(*cache[..., held, :], *turns) for cache, turns in zip(caches, angles, strict=True)]
+
+    def wanted(self, steps: Sequence[Step]) -> list[list[Bounded]]:
+        return expected_and_bounds(steps, self.x, self._pasts(self.caches, self.angles), self.visible)
+
+    def check(self, steps: Sequence[Step], got: Tensor, wanted: Sequence[Sequence[Bounded]] = ()) -> None:
+        wanted = wanted or self.wanted(steps)
+        try:
+            attended = (results for results in wanted if len(results) > 1)
+            for cache, written, results in zip(self.caches, self.written, attended, strict=True):
+                written, new = written.cpu(), self.new
+                if not torch.equal(written.slice_scatter(cache[..., new, :], 3, new.start, new.stop), cache):
+                    raise Failure("it wrote to the cache outside the places of the new tokens")
+                for name, own, bounded in zip(("keys", "values"), written[..., new, :], results[1:], strict=True):
+                    _expect(f"the new {name}", own, *bounded, self.x.dtype)
+            _expect("the result", got, *wanted[-1][0], self.x.dtype)
+        except Failure as failure:
+            failure.tensors.update(self.tensors(steps))
+            raise
+
+    def tensors(self, steps: Sequence[Step]) -> dict[str, Tensor]:
+        return named_tensors(steps=tuple(steps), x=self.x, cache=self.caches, angles=self.angles, visible=self.visible)
 
 
-def _past(cache: Tensor, angles: Tensor) -> Past:
-    return Past(cache[0, :, :, 1:-3], cache[1, :, :, 1:-3], angles[0], angles[1])
+def _steps_of(maker: Maker) -> tuple[Step, ...]:
+    """They end with a norm, as a decoder's do."""
+    makers: dict[str, list[Callable[[], Step]]] = {"attention": [maker.attention], "feed_forward": [maker.feed_forward]}
+    makers["decoder"] = [maker.attention, maker.feed_forward] * 2
+    return (*(make() for make in makers[maker.case.operator]), maker.norm(maker.case.k))
+
+
+def step_tensors(case: Case) -> dict[str, Tensor]:
+    steps = _steps_of(maker := Maker(case))
+    return _Call(maker, steps, Arena(torch.device("cpu"))).tensors(steps)
 
 
 def check_steps(case: Case, target: Target) -> str:
-    """Gives who served it. The step runs alone, and then with a norm after it, as a decoder's last has."""
+    """Gives who served it."""
     entry = current().requested[0]
     if not implements(entry.backend, NATIVE) and entry.name != REFERENCE:
         raise NotRun("the backend has no fused steps")
-    maker, arena = _Maker(case), Arena(target.device, case.layout)
-    step = maker.attention() if case.operator == "attention" else maker.feed_forward()
-    x, last = maker.x(step), maker.norm(case.k)
-    cache, angles, visible = maker.past(step) if isinstance(step, Attention) else (None, None, None)
-    past = None if cache is None or angles is None else _past(cache, angles)
-    *wanted, wanted_normed = expected_and_bounds(step, x, past, visible, then=last)
+    scene = _Scene(case, target)
+    getattr(scene, min(case.words & {"growing", "rewritten", "twins", "threads"}, default="alone"))()
+    return "own" if explain_step(scene.own_steps[0], scene.maker.dtype).kernel == NATIVE else "composed"
 
-    def place(part: Any) -> Any:
-        return arena.place("a step's tensor", part) if isinstance(part, Tensor) else arena.place_weight(part)
 
-    own_step, own_last, own_x, own_angles, own_visible = _placed((step, last, x, angles, visible), place)
-    written = None if cache is None else cache.to(target.device, copy=True)
-    pasts = [] if written is None else [_past(written, own_angles)]
-    if written is not None and "fixed" in maker.has:  # the cache goes on past the new tokens
-        places = place(torch.arange(case.n, case.n + case.lead[1]))
-        pasts = [Past(written[0, :, :, 1:], written[1, :, :, 1:], own_angles[0], own_angles[1], places)]
-        own_visible = None if visible is None else place(F.pad(visible, (0, 3), value=True))
-    with target.guarded(arena):
-        got = bind_steps([own_step], x.dtype)(own_x, pasts, own_visible).cpu()
-        normed = bind_steps([own_step, own_last], x.dtype)(own_x, pasts, own_visible).cpu()
-        only_normed = bind_steps([own_last], x.dtype)(own_x, [], None).cpu()
-    results = {"the result": got}
-    if written is not None and cache is not None:
-        new = slice(1 + case.n, -3)
-        results["the new keys"], results["the new values"] = written.cpu()[:, :, :, new]
-        if not torch.equal(written.cpu().slice_scatter(cache[:, :, :, new], 3, new.start, new.stop), cache):
-            raise Failure("it wrote to the cache outside the places of the new tokens")
-    for (name, result), (expected, bound) in zip(results.items(), wanted, strict=True):
-        _expect(name, result, expected, bound, x.dtype)
-    _expect("the result of a norm alone", only_normed, *expected_and_bounds(last, x)[0], x.dtype)
-    # This need not be the norm of `got`: how a step rounds may depend on what it is fused with.
-    _expect("the result of a norm after it", normed, *wanted_normed, x.dtype)
-    return "own" if explain_step(own_step, x.dtype).kernel == NATIVE else "composed"
+class _Scene:
+    def __init__(self, case: Case, target: Target) -> None:
+        self.case, self.target, self.maker, self.arena = case, target, Maker(case), Arena(target.device, case.layout)
+        self.steps = _steps_of(self.maker)
+        self.own_steps = _placed(self.steps, self.arena)
+
+    def bound(self, which: slice = slice(None)) -> Steps:
+        return bind_steps(self.own_steps[which], self.maker.dtype)
+
+    def call(self, after: _Call | None = None, **changes: Any) -> _Call:
+        return _Call(Maker(dataclasses.replace(self.case, **changes)), self.steps, self.arena, after)
+
+    def run(self, bound: Steps, call: _Call) -> Tensor:
+        with self.target.guarded(self.arena):
+            got = bound(*call.arguments)
+        call.check(self.steps, got)
+        return got
+
+    def alone(self) -> None:
+        call, (step, last) = _Call(self.maker, self.steps, self.arena), self.steps
+        wanted = call.wanted(self.steps)
+        with self.target.guarded(self.arena):
+            got, normed = (self.bound(slice(count))(*call.arguments) for count in (1, 2))
+            only_normed = self.bound(slice(1, None))(call.arguments[0], [], None)
+        call.check([step], got, wanted[:1])
+        with because("with a norm alone"):
+            _expect("the result", only_normed, *expected_and_bounds([last], call.x)[0][0], call.x.dtype)
+        with because("with a norm after it"):  # how a step rounds may depend on what it is fused with
+            call.check(self.steps, normed, wanted)
+
+    def growing(self) -> None:
+        """A prompt, and tokens after it. Then the same for another batch, in another cache."""
+        bound, kept = self.bound(), Kept()
+        for batch, counts in ((1, (3, 1, 1, 1, 1)), (2, (1, 1, 1))):
+            call, held = self.call(lead=(batch, sum(counts))), self.case.n
+            for tokens in counts:
+                call = self.call(call, lead=(batch, tokens), n=held)
+                with because(f"with {tokens} new tokens after {held}, in a batch of {batch}"):
+                    kept.add(self.run(bound, call))
+                held += tokens
+        kept.verify()
+
+    def rewritten(self) -> None:
+        bound, call = self.bound(), self.call()
+        for _ in range(3):  # a backend may change its ways once a call repeats
+            bound(*call.arguments)
+        self.steps = _steps_of(Maker(dataclasses.replace(self.case, seed=self.case.seed + 1)))
+        values = named_tensors(steps=self.steps)
+        for name, tensor in named_tensors(steps=self.own_steps).items():
+            tensor.data.copy_(values[name])
+        self.arena.accept_contents()
+        with because("after new values were written to the steps' tensors, in place"):
+            self.run(bound, call)
+
+    def twins(self) -> None:
+        scenes = [self, _Scene(dataclasses.replace(self.case, seed=self.case.seed + 1), self.target)]
+        with because("with other steps of the same shapes bound too"):
+            for scene, bound in [(scene, scene.bound()) for scene in scenes] * 2:
+                scene.run(bound, scene.call())
+
+    def threads(self) -> None:
+        bound, calls = self.bound(), [self.call(seed=self.case.seed + seed) for seed in range(3)]
+        alone = [self.run(bound, call).clone() for call in calls]
+        works = [functools.partial(bound, *call.arguments) for call in calls]
+        with because("with several threads calling at once"):
+            for call, first, results in zip(calls, alone, at_once(works, 6), strict=True):
+                for got in (got for got in results if not same_bits(first, got)):
+                    call.check(self.steps, got)
+                    raise Failure("the same call gave different bits", {"expected": first, "actual": got})
 
 
 def _expect(name: str, got: Tensor, expected: Tensor, bound: Tensor, dtype: torch.dtype) -> None:
     if (got.shape, got.dtype) != (expected.shape, dtype):
         raise Failure(f"{name} is {got.dtype} {list(got.shape)}, not {dtype} {list(expected.shape)}")
+    got = got.cpu()
     excess = ((got - expected).abs() - bound).nan_to_num(math.inf)
     if wrong := int((excess > 0).sum()):
         worst = tuple(map(int, torch.unravel_index(excess.argmax(), excess.shape)))
         raise Failure(
             f"{wrong} of {got.numel()} elements of {name} are wrong; the worst is {list(worst)}: "
-            f"expected {expected[worst]:.9g}, got {got[worst]:.9g} (allowed error {bound[worst]:.3g})"
+            f"expected {expected[worst]:.9g}, got {got[worst]:.9g} (allowed error {bound[worst]:.3g})",
+            {"expected": expected, "actual": got},
         )

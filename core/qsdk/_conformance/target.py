@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -21,7 +22,17 @@ from qsdk._errors import BackendError, InvalidValueError
 from qsdk._spec.format import Format
 from qsdk._spec.weight import QuantizedWeight
 
-_KERNELS = ("dequantize", "gemv", "matmul", "matmul_backward", "matmul_experts")
+_KERNELS = ("dequantize", "embedding", "gemv", "matmul", "matmul_backward", "matmul_experts")
+
+
+def _settings(least: float = math.ulp(0.0), small: float = 2.0**-60) -> dict[str, object]:
+    """The defaults are arguments so that Python does this arithmetic on each call."""
+    return {
+        "whether the processor flushes subnormals": least + least == 0,
+        "the processor's rounding mode": (1 + small, 1 - small),
+        "torch's default dtype": torch.get_default_dtype(),
+        "whether gradients are on": torch.is_grad_enabled(),
+    }
 
 
 class Target:
@@ -41,9 +52,11 @@ class Target:
             raise InvalidValueError(f"torch cannot use device {device or installed.device_type!r}: {error}") from None
         if not emulate and installed.device_type not in (None, self.device.type):
             raise InvalidValueError(f"backend {name!r} serves {installed.device_type} devices, not {device}")
+        self.options = {"name": name, "emulate": emulate, "device": None if emulate else device}
         self.name, self.package = name, installed.package
         self.emulated = emulate or backend.emulated
         self.description = backend.describe()
+        self.prepares, self._rounds = (implements(backend, name) for name in ("prepare", "input_rounding"))
         self.calls: list[str] = []
         self.roundings: set[InputRounding] = set()  # that the case was allowed
         self._arena: Arena | None = None
@@ -70,7 +83,7 @@ class Target:
 
     def rounding(self, operator: Operator, format: Format, x: Tensor) -> InputRounding | None:
         """What the backend declares for this call, and so all that it is allowed."""
-        if not x.numel():
+        if not (self._rounds and x.numel()):
             return None
         rows = x.numel() // x.shape[-1]
         rounding = choose(operator, format, x.dtype, rows, self.device, current()).explanation.rounding
@@ -78,22 +91,29 @@ class Target:
         return rounding
 
     @contextlib.contextmanager
-    def guarded(self, arena: Arena) -> Iterator[None]:
+    def guarded(self, arena: Arena, allocations: bool = False) -> Iterator[None]:
+        """What kernels allocate gets canaries too. With `allocations`, so does all that is allocated meanwhile."""
         self._arena = arena
         try:
-            yield
+            with GuardedAllocations(arena) if allocations else contextlib.nullcontext():
+                yield
         finally:
             self._arena = None
         arena.verify()
 
     def _watch(self, name: str, kernel: Callable[..., Any], *arguments: Any) -> Tensor:
         self.calls.append(name)
+        settings = _settings()
         with GuardedAllocations(self._arena) if self._arena else contextlib.nullcontext():
             result = kernel(*arguments)
+        for setting in (setting for setting, value in _settings().items() if value != settings[setting]):
+            raise Failure(f"{name} changed {setting}, which the caller's own arithmetic depends on")
         # Checked here, because the core's reshaping could hide it.
         weight: QuantizedWeight = arguments[name != "dequantize"]
         if name == "dequantize":
             shape, dtype = weight.shape, arguments[1]
+        elif name == "embedding":
+            shape, dtype = torch.Size((len(arguments[0]), weight.shape[1])), arguments[2]
         else:
             lead = arguments[2].shape if name == "matmul_experts" else arguments[0].shape[:1]
             shape, dtype = torch.Size((*lead, weight.format.shape[name == "matmul_backward"])), arguments[0].dtype

@@ -2,16 +2,22 @@
 
 import dataclasses
 import faulthandler
+import functools
 import json
 import os
+import pkgutil
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from qsdk._conformance.cases import Case
+from qsdk._conformance.case import Case
 from qsdk._conformance.checks import run_case
-from qsdk._conformance.outcome import FAILED, PASSED
+from qsdk._conformance.evidence import case_tensors, save_failure
+from qsdk._conformance.operands import Operands
+from qsdk._conformance.outcome import FAILED, PASSED, Result
+from qsdk._conformance.real_model import Part, Subject
 from qsdk._conformance.target import Target
 from qsdk._errors import describe
 
@@ -25,30 +31,65 @@ def main() -> None:
         print(json.dumps(message), file=replies, flush=True)
 
     try:
-        target = Target(**json.loads(sys.stdin.readline()))
+        worker = _Worker(**json.loads(sys.stdin.readline()))
     except Exception as error:
         return reply(error=describe(error))
-    reply(device=str(target.device), emulated=target.emulated, description=target.description, package=target.package)
-
-    witness = None  # a small case that has passed in this process
+    target, parts = worker.target, map(dataclasses.asdict, worker.subject.parts if worker.subject else ())
+    facts = {"emulated": target.emulated, "description": target.description, "package": target.package}
+    reply(target={"device": str(target.device), **facts}, parts=list(parts))
     for line in sys.stdin:
-        request = json.loads(line)
-        case = Case(**{**request["case"], "lead": tuple(request["case"]["lead"])})
-        faulthandler.dump_traceback_later(request["timeout"])  # shows where it hung, before the runner kills it
-        result = run_case(case, target)
-        poisoned = result.status == FAILED and not _healthy(target, witness)
-        faulthandler.cancel_dump_traceback_later()
-        if result.status == PASSED and result.kernel != "core" and not witness and case.n * case.k < 10**5:
-            witness = case
-        reply(result=dataclasses.asdict(result), poisoned=poisoned)
+        reply(**worker.answer(**json.loads(line)))
     return None
 
 
-def _healthy(target: Target, witness: Case | None) -> bool:
-    """After an illegal access many devices fail every later call, which would blame the innocent."""
-    if witness:
-        return run_case(witness, target).status == PASSED
-    try:
-        return torch.ones(2, device=target.device).sum().item() == 2
-    except RuntimeError:
-        return False
+class _Worker:
+    def __init__(self, name: str, emulate: bool, device: str | None, model: list[Any] | None) -> None:
+        """`model` has the name of a function that loads one, and its arguments."""
+        self.target = Target(name, emulate, device)
+        self.subject = (model and Subject(functools.partial(pkgutil.resolve_name(model[0]), *model[1:]))) or None
+        self._witness: Case | None = None  # a small case that has passed in this process
+
+    def answer(self, case: dict[str, Any], timeout: float, save: str | None, died: str | None) -> dict[str, Any]:
+        """With `died`, the case killed another worker with that message, and is only to be saved."""
+        own = Part(**case) if "name" in case else Case(**{**case, "lead": tuple(case["lead"])})
+        errors: list[Exception] = []
+        calls: list[tuple[Case, Operands]] = []
+        check = None
+        if isinstance(own, Part) and (subject := self.subject):
+            calls += [subject.call(own)] if own in subject.calls else []
+            check = lambda _, target: subject.check(own, target, lambda *call: calls.append(call))  # noqa: E731
+        if died:
+            result, poisoned = Result(own.id, FAILED, died, required=own.required), False
+        else:
+            faulthandler.dump_traceback_later(timeout)  # shows where it hung, before the runner kills it
+            result = run_case(own, self.target, check, errors.append)
+            poisoned = result.status == FAILED and not self._healthy()
+            faulthandler.cancel_dump_traceback_later()
+        if save and result.status == FAILED:
+            self._save(Path(save), own, result, getattr(errors[0], "tensors", {}) if errors else {}, calls)
+        small = isinstance(own, Case) and own.category != "state" and own.elements < 10**5
+        if small and isinstance(own, Case) and result.status == PASSED and result.kernel != "core":
+            self._witness = self._witness or own
+        return {"result": dataclasses.asdict(result), "poisoned": poisoned}
+
+    def _save(
+        self, path: Path, case: Case | Part, result: Result, tensors: dict[str, Any], calls: list[tuple[Case, Operands]]
+    ) -> None:
+        try:
+            if isinstance(case, Case):
+                case_id, operands = case.id, {} if "x" in tensors else case_tensors(case)
+            else:
+                case_id, operands = (calls[-1][0].id, calls[-1][1].saved()) if calls else (case.id, {})
+            save_failure(path, case_id, result, self.target.options, operands | tensors)
+            result.file = str(path)
+        except (OSError, RuntimeError) as error:  # a full disk, or a device that is lost
+            result.message += f"\nit could not be saved: {describe(error)}"
+
+    def _healthy(self) -> bool:
+        """After an illegal access many devices fail every later call, which would blame the innocent."""
+        if self._witness:
+            return run_case(self._witness, self.target).status == PASSED
+        try:
+            return torch.ones(2, device=self.target.device).sum().item() == 2
+        except RuntimeError:
+            return False

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from qsdk._errors import InvalidTypeError, MismatchError
-from qsdk._spec.format import FLOAT_DTYPES, check_float
+from qsdk._spec.format import FLOAT_DTYPES, GroupedFormat, check_float
 from qsdk._spec.weight import QuantizedWeight, check_weight
 
 
@@ -51,6 +51,12 @@ def _check_operand(name: str, tensor: object, weight: QuantizedWeight) -> None:
         raise InvalidTypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
     check_float(name, tensor.dtype)
     _check_device(name, tensor, weight)
+
+
+def check_embedding(indices: Tensor, weight: QuantizedWeight) -> None:
+    if not isinstance(weight.format, GroupedFormat) or weight.format.experts:
+        raise MismatchError(f"an embedding takes one grouped weight, not {weight.format}")
+    check_indices("an embedding's input", indices, weight)
 
 
 def check_indices(name: str, indices: Tensor, weight: QuantizedWeight) -> None:

@@ -23,16 +23,22 @@ def _names(operator: Operator) -> list[str]:
     return [operand.split()[-1].removesuffix("=None") for operand in operator.operands.split(", ")]
 
 
-def _call(operator: Operator, fake: bool, *arguments: Any) -> Tensor:
-    """torch's arguments are the operands, but with a weight's tensors and its format's text in its place."""
+def operands_of(operator: Operator, *arguments: Any) -> dict[str, Any]:
+    """By name. torch's arguments are the operands, but with a weight's tensors and its format's text in its place."""
     at = _names(operator).index("WEIGHT")
     tensors, format = arguments[at], parse_format(arguments[at + 1])
     if len(tensors) != len(format.parts):
         raise InvalidValueError(f"{format} has {len(format.parts)} tensors, not {len(tensors)}")
     values: Any = (*arguments[: at + 1], *arguments[at + 2 :], None)  # torch leaves out a bias of None
     named = dict(zip(_names(operator), values, strict=False))
-    first, parts = arguments[0] if at else tensors[0], dict(zip(format.parts, tensors, strict=True))
+    parts = dict(zip(format.parts, tensors, strict=True))
     named["WEIGHT"] = QuantizedWeight(format, parts, named.get("dtype", torch.float32))
+    return named
+
+
+def _call(operator: Operator, fake: bool, *arguments: Any) -> Tensor:
+    named = operands_of(operator, *arguments)
+    first = arguments[0] if isinstance(arguments[0], Tensor) else arguments[0][0]
     operator.check(*named.values())
     if named.get("bias") is not None and named["bias"].dtype != first.dtype:
         raise InvalidTypeError(f"bias has dtype {named['bias'].dtype}, but x has {first.dtype}")

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import qsdk
-from qsdk._conformance.cases import Case
+from qsdk._conformance.case import Case
 from qsdk._conformance.checks import run_case
 from qsdk._conformance.target import Target
 from qsdk_backends.mps import probe, source

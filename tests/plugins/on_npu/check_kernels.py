@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import qsdk
-from qsdk._conformance.cases import Case
+from qsdk._conformance.case import Case
 from qsdk._conformance.operands import make_operands
 from qsdk._conformance.recipes import RECIPES
 from qsdk._dispatch.registry import registry

@@ -17,7 +17,8 @@ import triton  # noqa: E402
 import triton.language as tl  # noqa: E402
 from triton.runtime.interpreter import interpreter_builder  # noqa: E402
 
-from qsdk._conformance.cases import DTYPES, Case, all_cases  # noqa: E402
+from qsdk._conformance.case import DTYPES, Case  # noqa: E402
+from qsdk._conformance.cases import all_cases  # noqa: E402
 from qsdk._conformance.checks import run_case  # noqa: E402
 from qsdk._conformance.recipes import make_weight, recipe_format  # noqa: E402
 from qsdk._conformance.target import Target  # noqa: E402

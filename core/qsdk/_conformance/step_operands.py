@@ -1,0 +1,125 @@
+"""The operands of the fused steps' cases. A case's `n` counts the earlier tokens, and its `routing` names the parts."""
+
+import dataclasses
+import math
+import re
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qsdk._conformance import oracle
+from qsdk._conformance.case import DTYPES, USUAL_EXPERTS, Case
+from qsdk._conformance.recipes import make_weight, recipe_format
+from qsdk._conformance.step_oracle import Run
+from qsdk._spec.stacks import stack
+from qsdk._spec.steps import Attention, FeedForward, Gate, Network, Norm, Projection, Routing, Step
+from qsdk._spec.weight import QuantizedWeight
+
+_GATES = {"gelu": Gate(1.6, 0.07), "clamped": Gate(1.7, limit=0.8, offset=1.0, interleaved=True)}
+
+
+class Maker:
+    def __init__(self, case: Case) -> None:
+        self.case, self.dtype = case, DTYPES[case.dtype]
+        self.sizes = {name: int(size) for name, size in re.findall(r"([a-z]+)(\d+)", case.routing)}
+        self.has = case.words | self.sizes.keys()
+        self.draws = torch.Generator().manual_seed(zlib.crc32(case.id.encode()))
+
+    def noise(self, *shape: int, size: float = 1.0) -> Tensor:
+        return (size * torch.randn(shape, generator=self.draws)).to(self.dtype)
+
+    def norm(self, width: int, feature: str = "") -> Any:
+        offset = float("post-norm" in self.has)
+        gain = 8 if self.case.data == "loud" else 1  # which takes scores and gates past where exp overflows
+        weight = (self.noise(width, size=0.2) + 1) * gain - offset
+        return Norm(weight, 0.05, offset) if feature in {"", *self.has} else None
+
+    def weight(self, n: int, k: int) -> QuantizedWeight:
+        """It keeps its result about as large as its input, so that no softmax or gate is saturated."""
+        weight = make_weight(self.case.weight, recipe_format(self.case.weight, n, k), "random", self.draws)
+        shrink = 2.0 ** -round(math.log2((oracle.decode(weight).values ** 2).mean() * k) / 2)
+        reals = {name: weight.part(name) for name in weight.tensors if name not in ("table", "column_scales")}
+        scaled = {name: part * shrink for name, part in reals.items() if part.is_floating_point()}
+        format = dataclasses.replace(weight.format, activations="int8" if "int8" in self.has else "float")
+        return QuantizedWeight(format, {**weight.tensors, **scaled}, self.dtype)
+
+    def projection(self, n: int, k: int, experts: int = 0) -> Projection:
+        some = [self.weight(n, k) for _ in range(min(experts, USUAL_EXPERTS) or 1)]
+        weight = stack((some[index % len(some)] for index in range(experts)), experts) if experts else some[0]
+        return Projection(weight, self.noise(*weight.shape[:-1], size=0.3) if self.case.bias else None)
+
+    def inputs(self, widths: list[int], experts: int = 0) -> tuple[Projection, ...]:
+        joined = self.has & {"joined", "clamped"}
+        return tuple(self.projection(n, self.case.k, experts) for n in ([sum(widths)] if joined else widths))
+
+    def network(self, inner: int, experts: int = 0) -> Network:
+        gate = next((gate for name, gate in _GATES.items() if name in self.has), Gate())
+        return Network(self.inputs([inner, inner], experts), self.projection(self.case.k, inner, experts), gate)
+
+    def feed_forward(self) -> FeedForward:
+        width, routing, count = self.case.k, None, self.sizes.get("experts", 5)
+        if "experts" in self.has:
+            router, gate = (Projection(self.noise(n, width, size=width**-0.5), self.noise(n)) for n in (count, 1))
+            shared = (self.network(48), gate) if "shared" in self.has else ()
+            routing = Routing(router, self.sizes.get("top", 2), not shared, *shared)
+        network = self.network(self.sizes.get("inner", 1100 if "wide" in self.has else 72), count if routing else 0)
+        return FeedForward(self.norm(width), network, routing, self.norm(width, "post-norm"))
+
+    def attention(self) -> Attention:
+        usual = (2, 2, 80) if "wide" in self.has else (6, 2, 16)
+        heads, key_heads, size = map(self.sizes.get, ("heads", "keys", "size"), usual)
+        inputs, width = self.inputs([count * size for count in (heads, key_heads, key_heads)]), self.case.k
+        return Attention(
+            self.norm(width), inputs, self.projection(width, heads * size), heads, key_heads, 1.5 / size**0.5,
+            window=self.sizes.get("window", 21 * ("window" in self.has)), softcap=1.5 * ("softcap" in self.has),
+            sinks=self.noise(heads) + 2 if "sinks" in self.has else None,
+            query_norm=self.norm(size, "head-norms"), key_norm=self.norm(size, "head-norms"),
+            post_norm=self.norm(width, "post-norm"),
+        )  # fmt: skip
+
+    def x(self, step: Step) -> Tensor:
+        """For experts, of many tokens those whose choice is so clear that no rounding changes it."""
+        routing, case = step.routing if isinstance(step, FeedForward) else None, self.case
+        x = self.noise(case.rows * (8 if routing else 1), case.k, size=0.5)
+        if case.data == "loud":  # its square is past float16
+            x[:, 3] = 300
+        elif case.data == "silent":
+            x[::2] = 0
+        if routing and isinstance(step, FeedForward):
+            run = Run(self.dtype, {})
+            best = run.project(run.norm(x.double(), step.norm), routing.router).topk(routing.top + 1).values
+            x = x[(best[:, -1] - best[:, -2]).argsort()]
+        return x[: case.rows].view(*case.lead, -1)
+
+    def past(self, step: Attention) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Keys and values with room on both sides, cosines and sines, and which keys are visible."""
+        (batch, tokens), length, padded = self.case.lead, self.case.n + self.case.lead[1], "padded" in self.has
+        angles = self.noise(batch if padded else 1, tokens, step.head_size // (2 if "part-turned" in self.has else 1))
+        visible = torch.rand(batch, length + 3, generator=self.draws) > 0.3
+        visible[0, : -(tokens // 2)] = False  # so that some tokens see nothing
+        cache = self.noise(2, batch, step.key_heads, length + 4, step.head_size)
+        return cache, torch.stack((angles.cos(), angles.sin())), visible if padded else None
+
+
+def mapped(part: Any, change: Callable[[str, Any], Any], name: str = "") -> Any:
+    """With each tensor and weight changed, which `change` gets with its path."""
+    if isinstance(part, Tensor | QuantizedWeight):
+        return change(name, part)
+    if isinstance(part, tuple):
+        return tuple(mapped(each, change, f"{name}.{index}") for index, each in enumerate(part))
+    fields = vars(part).items() if dataclasses.is_dataclass(part) else ()
+    return type(part)(**{key: mapped(value, change, f"{name}.{key}") for key, value in fields}) if fields else part
+
+
+def named_tensors(**parts: Any) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = {}
+
+    def note(name: str, part: Any) -> None:
+        found.update({name: part} if isinstance(part, Tensor) else {f"{name}.{n}": t for n, t in part.tensors.items()})
+
+    for name, part in parts.items():
+        mapped(part, note, name)
+    return found

@@ -1,0 +1,408 @@
+"""More wrong backends: slips in the optional methods, past a size, on rare values, and in state that is kept."""
+
+import collections
+import ctypes
+import itertools
+import threading
+import time
+
+import torch
+
+from qsdk.backend import ComposedSteps, QuantizedWeight
+from wrong_backends import RIGHT, Right, wrong
+
+
+def at_address(tensor):
+    """A function that gives the tensor's memory, and does not keep it alive."""
+    if tensor is None:
+        return lambda: None
+    memory, dtype, shape = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()), tensor.dtype, tensor.shape
+    return lambda: torch.frombuffer(memory, dtype=dtype).view(shape)
+
+
+class Whole(Right):
+    """A correct backend with every optional method but a layout of its own."""
+
+    features = (*Right.features, "super_scales", "e8m0")
+
+    def part(self, w, name):
+        if not w.format.super_size or name == "zeros":
+            stored = super().part(w, name)
+            return 2 ** (stored - 127) if w.format.scale_type == "e8m0" and name != "zeros" else stored
+        wide = w.part(f"super_{name}").float().transpose(1, 2).flatten(0, 1)[: w.shape[0]]
+        return super().part(w, name) * wide[:, torch.arange(w.shape[1]) // w.format.super_size]
+
+    def hold(self, name, tensor):
+        return at_address(tensor)
+
+    def bind(self, x, w, bias):
+        parts, format, dtype = {name: self.hold(name, t) for name, t in w.tensors.items()}, w.format, w.dtype
+        own_bias, shape = self.hold("bias", bias), (*x.shape[:-1], w.shape[0])
+
+        def product(x):
+            weight = QuantizedWeight(format, {name: part() for name, part in parts.items()}, dtype)
+            return self.matmul(x.view(-1, x.shape[-1]), weight, own_bias()).view(shape)
+
+        return product
+
+    def embedding(self, indices, w, dtype):
+        if (indices < 0).any():
+            raise IndexError
+        return self.dequantize(w, dtype)[indices]
+
+    def matmul_backward(self, grad, w):
+        return (grad.float() @ self.values(w)).to(grad.dtype)
+
+    def matmul_experts(self, x, w, experts, bias):
+        x = (x if x.dim() == 3 else x[:, None]).expand(*experts.shape, -1)
+        out = x.new_full((*experts.shape, w.shape[1]), torch.nan)
+        for index in (index for index in experts.unique().tolist() if 0 <= index < w.shape[0]):
+            out[experts == index] = self.one_expert(x[experts == index], w, index, bias)
+        return out
+
+    def one_expert(self, x, w, index, bias):
+        return self.matmul(x, w.expert(index), None if bias is None else bias[index])
+
+    def bind_steps(self, steps, dtype):
+        return ComposedSteps(steps)
+
+
+class Repacks(Right):
+    """Its own layout has every tensor backwards."""
+
+    def prepare(self, w):
+        return {name: t.view(torch.uint8).flatten().flip(0) for name, t in w.tensors.items()}
+
+    def unprepare(self, w):
+        parts = w.format.as_saved().parts
+        return {name: t.flip(0).view(parts[name].dtype).view(parts[name].shape) for name, t in w.tensors.items()}
+
+    def values(self, w):
+        return super().values(
+            QuantizedWeight(w.format.as_saved(), self.unprepare(w), w.dtype) if w.format.layout else w
+        )
+
+
+RIGHT += [Whole, Repacks]
+
+
+# bind
+
+
+@wrong("output buffer is reused", "state/bound")
+class BoundCallReusesItsOutput(Whole):
+    buffers = 1
+
+    def bind(self, x, w, bias):
+        product = super().bind(x, w, bias)
+        ring = itertools.cycle([x.new_empty(*x.shape[:-1], w.shape[0]) for _ in range(self.buffers)])
+        return lambda x: next(ring).copy_(product(x))
+
+
+@wrong("output buffer is reused", "state/bound")
+class BoundCallHasARingOfOutputs(BoundCallReusesItsOutput):
+    buffers = 64
+
+
+@wrong("written to bias", "rewritten")
+class BindConvertsTheBiasOnce(Whole):
+    copied = "bias"
+
+    def hold(self, name, tensor):
+        return tensor.clone().clone if name == self.copied and tensor is not None else at_address(tensor)
+
+
+@wrong("written to weight.table", "rewritten")
+class BindCopiesTheTable(BindConvertsTheBiasOnce):
+    copied = "table"
+
+
+@wrong("bound function still holds", "released")
+class BindKeepsTheTensors(Whole):
+    def hold(self, name, tensor):
+        return lambda: tensor
+
+
+@wrong("at a new address", "state/bound/nf4/m19-n40-k96/bf16-random-kept")
+class BindKeepsTheAddressOfX(Whole):
+    def bind(self, x, w, bias):
+        product, first = super().bind(x, w, bias), at_address(x)
+        return lambda x: product(first())
+
+
+@wrong("function that bind gave", "shape/")
+class BoundCallFlattensItsResult(Whole):
+    def bind(self, x, w, bias):
+        product = super().bind(x, w, bias)
+        return lambda x: product(x).view(-1, w.shape[0])
+
+
+@wrong("function that bind gave", "/gptq/", cause="bias is not added")
+class BindForgetsTheBiasWithActOrder(Whole):
+    def bind(self, x, w, bias):
+        return super().bind(x, w, None if w.format.permuted else bias)
+
+
+# A path that starts at a size
+
+
+@wrong(start="-k2048/", cause="bias is added twice")
+class EachHalfOfALongSumAddsTheBias(Whole):
+    def matmul(self, x, w, bias):
+        return super().matmul(x, w, bias if bias is None or w.shape[1] < 2048 else 2 * bias)
+
+
+@wrong("only in rows 1024 to", "m1100")
+class RowsPast1024StayZero(Whole):
+    def matmul(self, x, w, bias):
+        return super().matmul(x, w, bias).index_fill(0, torch.arange(len(x))[1024:], 0)
+
+
+@wrong(start="-k4096/fp16")
+class WrongOnlyAtAnEvenKOfFloat16(Whole):
+    def sums(self, x, w):
+        return super().sums(x.roll(1, 1) if w.shape[1] % 4096 == 0 and x.dtype == torch.float16 else x, w)
+
+
+@wrong(start="m1030-n1088", cause="bias is not added")
+class ABlasPathForgetsTheBias(Whole):
+    def matmul(self, x, w, bias):
+        return super().matmul(x, w, None if min(len(x), *w.shape) >= 512 else bias)
+
+
+@wrong(start="size/backward")
+class BackwardStopsAt4096Outputs(Whole):
+    def matmul_backward(self, grad, w):
+        return (grad[:, :4096].float() @ self.values(w)[:4096]).to(grad.dtype)
+
+
+@wrong("in the rows of expert", "size/matmul_experts")
+class AnExpertHasRoomFor128Tokens(Whole):
+    def one_expert(self, x, w, index, bias):
+        return super().one_expert(x, w, index, bias).index_fill(0, torch.arange(len(x))[128:], 0)
+
+
+# A narrow index
+
+
+@wrong(start="n65600", cause="weight's row wraps at 16 bits")
+class TheOutputsIndexHas16Bits(Whole):
+    def sums(self, x, w):
+        return super().sums(x, w)[:, torch.arange(w.shape[0]) % 2**16]
+
+
+@wrong("in the rows of expert", "-e384")
+class TheExpertsIndexHas8Bits(Whole):
+    def one_expert(self, x, w, index, bias):
+        return super().one_expert(x, w, index % 256, bias)
+
+
+@wrong(start="/gptq/m1-n8-k65600")
+class ThePermutationHas16Bits(Whole):
+    def unpermute(self, w, values):
+        if not w.format.permuted:
+            return values
+        return torch.zeros_like(values).index_add(1, w.part("permutation") % 2**16, values)
+
+
+@wrong(start="m5-n65600", cause="weight's row wraps at 16 bits")
+class TheEmbeddingsIndexHas16Bits(Whole):
+    def embedding(self, indices, w, dtype):
+        super().embedding(indices, w, dtype)
+        return super().embedding(indices % 2**16, w, dtype)
+
+
+# Rare values
+
+
+@wrong(start="subnormal-scales", cause="subnormal scales are flushed")
+class FlushesSubnormalScales(Whole):
+    def part(self, w, name):
+        values = super().part(w, name)
+        flushes = name == "scales" and w.format.scale_type == "float16" and not w.format.super_size
+        return values * (values.abs() >= 2.0**-14) if flushes else values
+
+
+@wrong(start="subnormal-inputs", cause="subnormal inputs are flushed")
+class FlushesSubnormalInputs(Whole):
+    def sums(self, x, w):
+        return super().sums(x * (x.abs() >= 2.0**-14) if x.dtype == torch.float16 else x, w)
+
+
+@wrong(start="past-float16", cause="is clamped")
+class SaturatesItsResult(Whole):
+    def matmul(self, x, w, bias):
+        out, largest = super().matmul(x.float(), w, bias), torch.finfo(x.dtype).max
+        return torch.where(out.isfinite(), out.clamp(-largest, largest), out).to(x.dtype)
+
+
+@wrong(start="large-bias")
+class TheBiasPassesThroughFloat16(Whole):
+    def matmul(self, x, w, bias):
+        return super().matmul(x, w, bias.half() if bias is not None and x.dtype == torch.bfloat16 else bias)
+
+
+@wrong("outside the stack", "experts/")
+class ClampsABadExpert(Whole):
+    def matmul_experts(self, x, w, experts, bias):
+        return super().matmul_experts(x, w, experts.clamp(0, w.shape[0] - 1), bias)
+
+
+@wrong("outside the stack", "32bit")
+class ChecksAnExpertAfterNarrowingIt(Whole):
+    def matmul_experts(self, x, w, experts, bias):
+        return super().matmul_experts(x, w, experts.int().long(), bias)
+
+
+@wrong("no IndexError", "negative")
+class EmbeddingCountsFromTheEnd(Whole):
+    def embedding(self, indices, w, dtype):
+        return self.dequantize(w, dtype)[indices]
+
+
+@wrong("embedding returned", "/embedding/")
+class EmbeddingIgnoresTheDtype(Whole):
+    def embedding(self, indices, w, dtype):
+        return super().embedding(indices, w, torch.float32)
+
+
+# State that is kept between calls, weights and threads
+
+
+@wrong(start="state/")
+class CachesTheTableByFormat(Whole):
+    def __init__(self):
+        self.tables = {}
+
+    def levels(self, w):
+        if not w.format.table:
+            return super().levels(w)
+        return self.tables.setdefault(w.format, w.part("table").clone())[self.codes(w)] - self.zeros(w)
+
+
+@wrong("written to x", "rewritten")
+class CachesTheConvertedInput(Whole):
+    key = None
+
+    def sums(self, x, w):
+        if (key := (x.data_ptr(), x.shape, x.dtype, x._version, w.tensors["codes"].data_ptr())) != self.key:
+            self.key, self.wide = key, x.float().clone()
+        return self.wide @ self.values(w).T
+
+
+@wrong("after a call with NaN", "neighbours")
+class LeavesOldInputsInItsPadding(Whole):
+    def __init__(self):
+        self.scratch = collections.defaultdict(lambda: torch.zeros(256))
+
+    def sums(self, x, w):
+        if w.shape[1] > 256:
+            return super().sums(x, w)
+        scratch = self.scratch[threading.get_ident()]
+        scratch[: w.shape[1]] = x[-1].float().roll(w.shape[1] // 2)
+        return super().sums(x, w) + 0 * scratch[w.shape[1] :].sum()
+
+
+@wrong("in call", "many", "bias is not added")
+class SwitchesToAWrongKernelOnceWarm(Whole):
+    last, count = None, 0
+
+    def gemv(self, x, w, bias):
+        self.last, self.count = x.data_ptr(), self.count * (self.last == x.data_ptr()) + 1
+        return super().gemv(x, w, bias if self.count < 100 else None)
+
+
+@wrong("several threads", "state/dequantize/nf4/n40-k96/bf16-random-threads")
+class DequantizesThroughSharedScratch(Whole):
+    def dequantize(self, w, dtype):
+        self.scratch = self.values(w)
+        time.sleep(0.0002)
+        return self.scratch.to(dtype, copy=True)
+
+
+@wrong("set_num_threads(3)", "thread-counts")
+class DropsWhatItsThreadsCannotShareEvenly(Whole):
+    def sums(self, x, w):
+        shared = w.shape[0] - w.shape[0] % torch.get_num_threads()
+        return super().sums(x, w).index_fill(1, torch.arange(shared, w.shape[0]), 0)
+
+
+@wrong("flushes subnormals")
+class LeavesSubnormalsFlushed(Whole):
+    def gemv(self, x, w, bias):
+        torch.set_flush_denormal(True)
+        return super().gemv(x, w, bias)
+
+
+@wrong("after prepare", "twins")
+class PreparesIntoOneWorkspace(Repacks):
+    def __init__(self):
+        self.workspace = {}
+
+    def prepare(self, w):
+        own = super().prepare(w)
+        return {**own, "scales": self.workspace.setdefault(w.format, own["scales"]).copy_(own["scales"])}
+
+
+# The fused steps
+
+
+def steps_with(words, start):
+    """Makes a wrong backend of a subclass of ComposedSteps."""
+
+    def add(cls):
+        wrong(words, start)(type(cls.__name__, (Whole,), {"bind_steps": lambda self, steps, dtype: cls(steps)}))
+        return cls
+
+    return add
+
+
+@steps_with("are wrong", "attention/int4/m1x1-n4200")
+class AttendsToTheLast4096Keys(ComposedSteps):
+    def attend(self, step, queries, past, visible):
+        cut = past._replace(keys=past.keys[:, :, -4096:], values=past.values[:, :, -4096:])
+        return super().attend(step, queries, past if past.places is not None else cut, visible)
+
+
+@steps_with("are wrong", "fp16-loud")
+class SquaresInTheInputsDtype(ComposedSteps):
+    def add_and_norm(self, x, update, post_norm, norm):
+        summed, normed = super().add_and_norm(x, update, post_norm, norm)
+        return summed, normed * summed.square().isfinite().all(-1, keepdim=True)
+
+
+@steps_with("are wrong", "attention/int4/m2x3")
+class TakesTheSoftmaxOfRawScores(ComposedSteps):
+    def attend(self, step, queries, past, visible):
+        keys = past.keys.float().repeat_interleave(step.heads // step.key_heads, 1)
+        largest = (queries.float() @ keys.mT * step.scale).amax(-1, keepdim=True)
+        return (super().attend(step, queries, past, visible) + 0 * largest.exp() * (not step.softcap)).to(queries.dtype)
+
+
+@steps_with("written to the steps' tensors", "decoder")
+class ConvertsANormsWeightOnce(ComposedSteps):
+    def __init__(self, steps):
+        last = steps[-1]
+        super().__init__(
+            [*steps[:-1], type(last)(**{**vars(last), "weight": last.weight.clone()})] if len(steps) > 1 else steps
+        )
+
+
+@steps_with("output buffer is reused", "growing")
+class StepsReuseTheirOutput(ComposedSteps):
+    def __call__(self, x, pasts, visible):
+        out = super().__call__(x, pasts, visible)
+        return vars(self).setdefault(str(out.shape), out).copy_(out)
+
+
+@steps_with("new tokens after", "growing")
+class KeepsTheFirstAngles(ComposedSteps):
+    def rotate(self, step, queries, keys, values, past):
+        cos = vars(self).setdefault(f"{id(step)} {past.cos.shape}", past.cos)
+        return super().rotate(step, queries, keys, values, past._replace(cos=cos))
+
+
+@steps_with("are wrong", "decoder")
+class GivesEveryBlockTheFirstCache(ComposedSteps):
+    def __call__(self, x, pasts, visible):
+        return super().__call__(x, pasts[:1] * len(pasts), visible)
