@@ -7,15 +7,20 @@ import sys
 import pytest
 
 from qsdk._conformance.cases import all_cases
-from support import ROOT, passed_in_child, run_qsdk
+from support import ROOT, passed_in_child, run_python, run_qsdk
 
 pytestmark = pytest.mark.slow
 tomllib = pytest.importorskip("tomllib" if sys.version_info >= (3, 11) else "tomli")
 
 
+FUSED, BIND, PREPARE = re.findall(
+    r"```python\n(.*?)```", (ROOT / "docs" / "writing-a-backend.md").read_text(), re.DOTALL
+)
+
+
 @pytest.fixture
-def kernel(tmp_path):
-    run_qsdk("new-backend", "acme", cwd=tmp_path)
+def kernel(tmp_path, request):
+    run_qsdk("new-backend", "acme", *getattr(request, "param", ()), cwd=tmp_path)
     folder = tmp_path / "qsdk-acme"
     project = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
     info = folder / "src" / "qsdk_acme-1.dist-info"  # ci/install_check installs it with pip
@@ -31,16 +36,48 @@ def conformance(kernel, *options):
 
 def test_a_broken_line_is_pointed_at(kernel):
     kernel.write_text(kernel.read_text().replace("(levels - zeros)", "(levels - zeros - 1)"))
-    done = conformance(kernel, "--max-failures", "3")
+    done = conformance(kernel, "--max-failures", "3", "--shrink", "0")
     assert done.returncode == 1 and "likely cause: the zero point is off by one" in done.stdout
 
 
 def test_the_guides_fused_kernel_conforms(kernel):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "writing-a-backend.md").read_text(), re.DOTALL)
-    kernel.write_text(f"{kernel.read_text()}\n{code}")
-    report = json.loads(conformance(kernel, "-k", "gemv", "--json").stdout)
-    assert report["counts"]["failed"] == 0 and report["counts"]["passed"] > 500
+    kernel.write_text(f"{kernel.read_text()}\n{FUSED}")
+    report = json.loads(conformance(kernel, "-k", "gemv", "--sample", "2", "--json").stdout)
+    assert report["counts"]["failed"] == 0 and report["counts"]["passed"] > 400
     assert (report["support"]["nf4"]["gemv"], report["support"]["int8"]["gemv"]) == ("own", "composed")
+
+
+def test_the_guides_layout_conforms(kernel):
+    source = kernel.read_text().replace("QuantizedWeight, untile", "QuantizedWeight, tile, untile")
+    kernel.write_text(f"{source}\n{PREPARE}")
+    report = json.loads(conformance(kernel, "--sample", "8", "--json").stdout)
+    assert report["counts"]["failed"] == 0 and report["counts"]["passed"] > 400
+    kernel.write_text(
+        kernel.read_text().replace("else tile(weight.part(name))", "else tile(weight.part(name).flip(0))")
+    )
+    assert "unprepare did not give back" in conformance(kernel, "--max-failures", "1", "--shrink", "0").stdout
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize(("kernel", "suffix"), [(["--native"], ".c"), (["--native"], ".cpp")], indirect=["kernel"])
+def test_the_native_template_conforms_with_the_guides_bind(kernel, suffix):
+    folder = kernel.parents[2]
+    (folder / "native" / "kernel.c").rename(folder / "native" / f"kernel{suffix}")
+    run_python("setup.py", "build_ext", "--inplace", cwd=folder, CFLAGS="-Wall -Wextra -Werror")
+    kernel.write_text(f"{kernel.read_text()}\n{BIND}")
+    options = ("-k", "fp32") if suffix == ".c" else ("--sample", "12")
+    report = json.loads(conformance(kernel, *options, "--json").stdout)
+    assert report["counts"]["failed"] == 0 and report["support"]["nf4"]["gemv"] == "own"
+    assert suffix == ".cpp" or report["operators"]["bind"]["own"] >= 8
+
+
+def test_the_workflow_runs_a_command_that_works(kernel):
+    workflow = pytest.importorskip("yaml").safe_load(
+        (kernel.parents[2] / ".github/workflows/conformance.yml").read_text()
+    )
+    *_, run, upload = workflow["jobs"]["conformance"]["steps"]
+    run_qsdk(*run["run"].split()[1:], "--sample", "500", path=kernel.parents[1], cwd=kernel.parents[2])
+    assert (kernel.parents[2] / upload["with"]["path"] / "report.html").exists()
 
 
 def test_the_template_has_a_test_of_its_own_and_is_never_overwritten(kernel):

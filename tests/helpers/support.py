@@ -33,7 +33,8 @@ def assert_product(got, x, weight, bias=None):
     added = None if bias is None else bias.detach().cpu().to(x.dtype).double().numpy()
     dense = oracle.decode(weight)
     error = abs(
-        got.detach().cpu().double().reshape(len(rows), weight.shape[0]).numpy() - oracle.product(rows, dense.values, added)
+        got.detach().cpu().double().reshape(len(rows), weight.shape[0]).numpy()
+        - oracle.product(rows, dense.values, added)
     )
     assert (error <= oracle.product_bound(rows, dense, added, x.dtype, random_signs=True)).all()
 

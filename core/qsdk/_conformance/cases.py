@@ -162,6 +162,8 @@ def _state() -> Iterator[Case]:
         yield from scene(routing=["rewritten", "twins"], weight=["int8", "q4_k", "vptq"], data="random", dtype="fp32")
         yield from scene(routing=["kept", "threads", "thread-counts"], weight="int4", size=(520, 544), dtype="fp32")
         yield from scene(routing=["kept", "threads"], weight="int4", size=(8, 4128))
+        if operator == "bound":  # a backend may bind only some dtypes
+            yield from scene(routing=list(state.SCENES), data="random", dtype=["fp16", "fp32"])
         if operator not in ("dequantize", "embedding", "backward"):
             yield from scene(routing=["rewritten+int8", "twins+int8", "threads+int8"], weight="int4", data="random")
 
@@ -182,6 +184,9 @@ def _steps() -> Iterator[Case]:
     weights = ["nf4", "int8", "gptq", "q4_k", "q6_k", "vptq"]
     for step in (attention, feed_forward):
         yield from step(routing=["plain", "int8"], weight=weights, lead=(1, 1), dtype="fp32", k=288)
+        others = ("q6_k", "int4-asym", "int4-zero3", "q4_0", "bnb", "gptq", "dense")
+        yield from step(routing=[f"beside-{name}" for name in others], lead=(1, 1), dtype="fp32")
+        yield from step(routing=["plain", "beside-int4", "beside-nf4"], weight="table4", lead=(1, 1), dtype="fp32")
         yield from step(routing=["plain", "post-norm"], data=["loud", "silent"], lead=(2, 3), dtype=["fp16", "fp32"])
     yield from feed_forward(routing=["gelu", "clamped", "experts"], data="loud", lead=(2, 3), dtype="fp32")
     yield from attention(routing=["softcap", "sinks", "head-norms"], data="loud", lead=(2, 3), dtype="fp32")
@@ -192,8 +197,9 @@ def _steps() -> Iterator[Case]:
         yield from step(routing="inner8+size8", lead=[(1, 1), (1, 9)], k=[1024, 4100, 16416], dtype="fp32")
     yield from attention(routing="heads1+keys1+size8", lead=(1, 530), n=5, k=32, dtype="fp32")
     yield from feed_forward(routing="inner8", lead=(1, 4200), k=32, dtype="fp32")
-    yield from attention(routing=["plain", "padded", "window1030"], lead=[(1, 1), (2, 9)], n=[1100, 4200], dtype="fp32")
-    yield from attention(routing="heads2+keys1", lead=(1, 1), n=[17000, 66000], dtype="fp32")
+    yield from attention(routing=["plain", "padded", "window1030"], lead=[(1, 1), (2, 9)], n=1100, dtype="fp32")
+    yield from attention(routing="plain", lead=(1, 1), n=4200, dtype="fp32")
+    yield from attention(routing="heads1+keys1+size8", lead=(1, 1), n=[17000, 66000], dtype="fp32")
     shapes = ["heads1+keys1", "heads7+keys1", "heads40+keys8", "heads260+keys130+size4"]
     shapes += [f"heads2+keys1+size{size}" for size in (64, 96, 128, 256, 520)]
     yield from attention(routing=shapes, lead=[(1, 1), (1, 9)], k=32, dtype="fp32")

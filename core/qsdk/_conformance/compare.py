@@ -100,6 +100,8 @@ def _expect(
     """With no bound, the result must be the true one rounded once. A row of x that is not finite gives any such row."""
     true = model(x, operands.dense.values, bias)
     got, expected = numbers(result).reshape(true.shape), rounded(true, result.dtype) if bound is None else true
+    if bound is None and np.array_equal(got, expected):
+        return
     with np.errstate(invalid="ignore"):
         excess = np.abs(got - expected) - (0 if bound is None else bound)
     wrong, broken = ~(excess <= 0) & (got != expected), ~np.isfinite(true)

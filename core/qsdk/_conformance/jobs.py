@@ -66,7 +66,7 @@ class Job:
     def bind(self) -> Callable[[Tensor], Tensor] | None:
         """As a layer does, after a call that `linear` would have made in the same way."""
         x = self.placed["x"]
-        if not x.numel() or not x.is_contiguous():
+        if not (self.target.binds and x.numel() and x.is_contiguous()):
             return None
         try:
             choice = kernel_for(operators.LINEAR, self.weight, x.dtype, self.case.rows)

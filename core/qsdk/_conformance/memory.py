@@ -4,11 +4,12 @@ Every operand, and every buffer that a kernel allocates through torch, lies betw
 0xFF, which is NaN in every float type: a stray read poisons the result, and so does an element left unwritten.
 """
 
+import contextlib
 import ctypes
 import functools
 import mmap
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ from qsdk._conformance.outcome import Failure, NotRun
 from qsdk._spec.weight import QuantizedWeight
 
 CANARY = 0xFF
+_M_PERTURB = -6
 MARGIN = 1024  # bytes on each side; a multiple of every allocator's alignment
 
 
@@ -113,6 +115,19 @@ class Arena:
 @functools.cache
 def _c_library() -> ctypes.CDLL:
     return ctypes.CDLL(None)
+
+
+@contextlib.contextmanager
+def poisoned_heap() -> Iterator[None]:
+    """Meanwhile, what a native kernel gets from glibc's malloc holds canary bytes too. Other C libraries lack this."""
+    if not (options := os.name == "posix" and getattr(_c_library(), "mallopt", None)):
+        yield
+        return
+    options(_M_PERTURB, 0x100 | CANARY ^ 0xFF)  # new memory gets the low byte's complement, and 0 means off
+    try:
+        yield
+    finally:
+        options(_M_PERTURB, 0)
 
 
 def _fenced(size: int, at_front: bool) -> tuple[Tensor, int]:

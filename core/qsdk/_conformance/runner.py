@@ -25,6 +25,8 @@ from qsdk._errors import BackendError
 START_SECONDS = 300
 # A new worker takes seconds to start, so an operator that kills one case after case is given up on.
 DEATHS_IN_A_ROW = 12
+# glibc would hand the oracle's arrays back to the system after each case, and fault them in again for the next.
+_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**29)}
 MAX_SAVED = 100  # failures, for each worker; one fault can fail thousands of cases
 _SLOW = {"huge": 20, "layer": 20, **dict.fromkeys(("model", "lifecycle", "size", "large", "state", "steps"), 4)}
 
@@ -36,7 +38,7 @@ class _Worker:
         # Not `-m`, which would let a folder in the working directory shadow a package.
         start = "import sys; sys.path[:] = filter(None, sys.path); from qsdk._conformance.worker import main; main()"
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
-        self._process = subprocess.Popen([sys.executable, "-c", start], text=True, **pipes)
+        self._process = subprocess.Popen([sys.executable, "-c", start], text=True, env=_HEAP | os.environ, **pipes)
         self._replies: queue.Queue[str | None] = queue.Queue()
         threading.Thread(target=self._listen, args=(self._process.stdout,), daemon=True).start()
 
@@ -109,7 +111,11 @@ class Runner:
         if self._setup.emulate and not self._setup.full and isinstance(case, Case) and case.long:
             return Result(case.id, NOT_RUN, "an emulator takes long at this size; --full runs it")
         folder = self._setup.save if save and self._saved < MAX_SAVED else None
-        request = {"case": dataclasses.asdict(case), "save": folder and str(folder / file_name(case.id)), "died": None}
+        request = {
+            "case": {field.name: getattr(case, field.name) for field in dataclasses.fields(case)},
+            "save": folder and str(folder / file_name(case.id)),
+            "died": None,
+        }
         result = self._ask(case, request)
         if not self._worker:
             self._deaths[case.operator] += 1

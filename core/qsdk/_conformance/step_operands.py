@@ -1,6 +1,8 @@
 """The operands of the fused steps' cases. A case's `n` counts the earlier tokens, and its `routing` names the parts."""
 
 import dataclasses
+import functools
+import itertools
 import math
 import re
 import zlib
@@ -21,11 +23,25 @@ from qsdk._spec.weight import QuantizedWeight
 _GATES = {"gelu": Gate(1.6, 0.07), "clamped": Gate(1.7, limit=0.8, offset=1.0, interleaved=True)}
 
 
+@functools.lru_cache(maxsize=64)
+def _weight(recipe: str, n: int, k: int, seed: int) -> QuantizedWeight:
+    """It keeps its result about as large as its input, so that no softmax or gate is saturated."""
+    weight = make_weight(recipe, recipe_format(recipe, n, k), "random", torch.Generator().manual_seed(seed % 2**63))
+    shrink = 2.0 ** -round(math.log2((oracle.decode(weight).values ** 2).mean() * k) / 2)
+    reals = {name: weight.part(name) for name in weight.tensors if name not in ("table", "column_scales")}
+    scaled = {name: part * shrink for name, part in reals.items() if part.is_floating_point()}
+    return QuantizedWeight(weight.format, {**weight.tensors, **scaled}, weight.dtype)
+
+
 class Maker:
     def __init__(self, case: Case) -> None:
         self.case, self.dtype = case, DTYPES[case.dtype]
-        self.sizes = {name: int(size) for name, size in re.findall(r"([a-z]+)(\d+)", case.routing)}
+        self.sizes = {name: int(size) for name, size in re.findall(r"(?:^|\+)([a-z]+)(\d+)", case.routing)}
         self.has = case.words | self.sizes.keys()
+        # As in a real file, one projection may differ from its neighbours: `beside-q6_k` makes every second one so.
+        other = next((word.removeprefix("beside-") for word in case.words if word.startswith("beside-")), None)
+        self._kinds = itertools.cycle([(case.weight, case.bias), *([(other, not case.bias)] if other else [])])
+        self._count = itertools.count()
         self.draws = torch.Generator().manual_seed(zlib.crc32(case.id.encode()))
 
     def noise(self, *shape: int, size: float = 1.0) -> Tensor:
@@ -37,19 +53,18 @@ class Maker:
         weight = (self.noise(width, size=0.2) + 1) * gain - offset
         return Norm(weight, 0.05, offset) if feature in {"", *self.has} else None
 
-    def weight(self, n: int, k: int) -> QuantizedWeight:
-        """It keeps its result about as large as its input, so that no softmax or gate is saturated."""
-        weight = make_weight(self.case.weight, recipe_format(self.case.weight, n, k), "random", self.draws)
-        shrink = 2.0 ** -round(math.log2((oracle.decode(weight).values ** 2).mean() * k) / 2)
-        reals = {name: weight.part(name) for name in weight.tensors if name not in ("table", "column_scales")}
-        scaled = {name: part * shrink for name, part in reals.items() if part.is_floating_point()}
+    def weight(self, recipe: str, n: int, k: int) -> QuantizedWeight:
+        weight = _weight(recipe, n, k, 1000 * self.case.seed + next(self._count))
         format = dataclasses.replace(weight.format, activations="int8" if "int8" in self.has else "float")
-        return QuantizedWeight(format, {**weight.tensors, **scaled}, self.dtype)
+        return QuantizedWeight(format, weight.tensors, self.dtype)
 
     def projection(self, n: int, k: int, experts: int = 0) -> Projection:
-        some = [self.weight(n, k) for _ in range(min(experts, USUAL_EXPERTS) or 1)]
+        recipe, biased = next(self._kinds)
+        if recipe == "dense":
+            return Projection(self.noise(n, k, size=k**-0.5), self.noise(n, size=0.3) if biased else None)
+        some = [self.weight(recipe, n, k) for _ in range(min(experts, USUAL_EXPERTS) or 1)]
         weight = stack((some[index % len(some)] for index in range(experts)), experts) if experts else some[0]
-        return Projection(weight, self.noise(*weight.shape[:-1], size=0.3) if self.case.bias else None)
+        return Projection(weight, self.noise(*weight.shape[:-1], size=0.3) if biased else None)
 
     def inputs(self, widths: list[int], experts: int = 0) -> tuple[Projection, ...]:
         joined = self.has & {"joined", "clamped"}
@@ -89,7 +104,7 @@ class Maker:
         elif case.data == "silent":
             x[::2] = 0
         if routing and isinstance(step, FeedForward):
-            run = Run(self.dtype, {})
+            run = Run(self.dtype)
             best = run.project(run.norm(x.double(), step.norm), routing.router).topk(routing.top + 1).values
             x = x[(best[:, -1] - best[:, -2]).argsort()]
         return x[: case.rows].view(*case.lead, -1)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,21 +14,19 @@ DISTURBED_RUNS = 8
 
 
 class Run:
-    """With `draws`, every rounding that the contract allows is played by noise as large as that rounding can be.
+    """Its batch is `copies` of the real one. In all but the first, noise plays each rounding that is allowed."""
 
-    Runs on the same input share `known`, and the first of them has no draws.
-    """
-
-    def __init__(self, dtype: torch.dtype, known: dict[Any, Any], draws: torch.Generator | None = None) -> None:
-        self._dtype, self._known, self._draws = dtype, known, draws
+    def __init__(self, dtype: torch.dtype, copies: int = 1) -> None:
+        self._dtype, self._copies, self._draws = dtype, copies, torch.Generator().manual_seed(0)
 
     def _noisy(self, values: Tensor, deviation: Tensor | float = 0.0) -> Tensor:
-        if not self._draws:
-            return values
-        own = (oracle.UNIT_ROUNDOFF[self._dtype] + 4 * oracle.SUM_ROUNDOFF) * values.abs() + oracle.UNDERFLOW[
-            self._dtype
-        ]
-        return values + (own + deviation) * torch.randn(values.shape, generator=self._draws)
+        """`deviation` is for one copy."""
+        copies = values.unflatten(0, (self._copies, -1))
+        unit = oracle.UNIT_ROUNDOFF[self._dtype] + 4 * oracle.SUM_ROUNDOFF
+        size = unit * copies[0].abs() + oracle.UNDERFLOW[self._dtype] + deviation
+        noise = torch.randn(copies.shape, generator=self._draws)
+        noise[0] = 0
+        return torch.addcmul(copies, size, noise).flatten(0, 1)
 
     def norm(self, x: Tensor, norm: Norm | None) -> Tensor:
         if not norm:
@@ -45,15 +42,13 @@ class Run:
         )
         if not isinstance(weight, QuantizedWeight):
             return self._noisy(x @ weight.double().T + bias)
-        if (key := (id(projection), expert)) not in self._known:
-            own, rows = weight if expert is None else weight.expert(expert), x.reshape(-1, x.shape[-1]).numpy()
-            dense = oracle.decode(own)
-            bound = oracle.product_bound(rows, dense, None, self._dtype, random_signs=True)
-            if own.format.activations == "int8":
-                bound = bound + oracle.int8_allowance(rows, own, dense, random_signs=True)
-            self._known[key] = torch.from_numpy(dense.values), torch.from_numpy(bound) / oracle.SIGMAS
-        values, deviation = self._known[key]
-        return self._noisy(x @ values.T + bias, deviation.view(*x.shape[:-1], -1))
+        own, true = weight if expert is None else weight.expert(expert), x[: len(x) // self._copies]
+        dense, rows = oracle.decode(own), true.reshape(-1, x.shape[-1]).numpy()
+        bound = oracle.product_bound(rows, dense, None, self._dtype, random_signs=True)
+        if own.format.activations == "int8":
+            bound = bound + oracle.int8_allowance(rows, own, dense, random_signs=True)
+        deviation = torch.from_numpy(bound).view(*true.shape[:-1], -1) / oracle.SIGMAS
+        return self._noisy(x @ torch.from_numpy(dense.values).T + bias, deviation)
 
     def _turn(self, x: Tensor, past: Past) -> Tensor:
         cos, sin, half = past.cos.double()[:, None], past.sin.double()[:, None], past.cos.shape[-1] // 2
@@ -127,20 +122,22 @@ def expected_and_bounds(
     steps: Sequence[Step], x: Tensor, pasts: Sequence[Past] = (), visible: Tensor | None = None
 ) -> list[list[tuple[Tensor, Tensor]]]:
     """For each step in turn, and each of its results."""
-    known: dict[Any, Any] = {}
-    draws, runs = torch.Generator().manual_seed(0), []
-    for own in (None, *[draws] * DISTURBED_RUNS):
-        run, remaining, results = Run(x.dtype, known, own), iter(pasts), [[x.double()]]
-        for step in steps:
-            results.append(
-                run.results(step, results[-1][0], next(remaining) if isinstance(step, Attention) else None, visible)
-            )
-        runs.append(results[1:])
+    copies = 1 + DISTURBED_RUNS
 
-    def bounded(expected: Tensor, *disturbed: Tensor) -> tuple[Tensor, Tensor]:
+    def repeated(tensor: Tensor) -> Tensor:
+        return tensor.expand(copies, len(x), *tensor.shape[1:]).flatten(0, 1)
+
+    def bounded(result: Tensor) -> tuple[Tensor, Tensor]:
         # So few runs may find too little, so an element gets no less than its row does, or than its own rounding is.
-        spread = (torch.stack(disturbed) - expected).square().mean(0)
+        expected, disturbed = result[: len(x)], result[len(x) :].unflatten(0, (DISTURBED_RUNS, -1))
+        spread = (disturbed - expected).square().mean(0)
         deviation = torch.maximum(spread, spread.mean(-1, keepdim=True)).sqrt()
         return expected, oracle.SIGMAS * torch.maximum(deviation, oracle.UNIT_ROUNDOFF[x.dtype] * expected.abs())
 
-    return [[bounded(*same) for same in zip(*step, strict=True)] for step in zip(*runs, strict=True)]
+    run, remaining = Run(x.dtype, copies), (Past(*map(repeated, past[:4])) for past in pasts)
+    results, seen = [[repeated(x.double())]], None if visible is None else repeated(visible)
+    for step in steps:
+        results.append(
+            run.results(step, results[-1][0], next(remaining) if isinstance(step, Attention) else None, seen)
+        )
+    return [list(map(bounded, own)) for own in results[1:]]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qsdk._conformance.memory import Arena, GuardedAllocations
+from qsdk._conformance.memory import Arena, GuardedAllocations, poisoned_heap
 from qsdk._conformance.outcome import Failure
 from qsdk._dispatch.choice import choose
 from qsdk._dispatch.interface import InputRounding, implements
@@ -56,7 +56,9 @@ class Target:
         self.name, self.package = name, installed.package
         self.emulated = emulate or backend.emulated
         self.description = backend.describe()
-        self.prepares, self._rounds = (implements(backend, name) for name in ("prepare", "input_rounding"))
+        self.prepares, self.binds, self._rounds = (
+            implements(backend, m) for m in ("prepare", "bind", "input_rounding")
+        )
         self.calls: list[str] = []
         self.roundings: set[InputRounding] = set()  # that the case was allowed
         self._arena: Arena | None = None
@@ -95,7 +97,7 @@ class Target:
         """What kernels allocate gets canaries too. With `allocations`, so does all that is allocated meanwhile."""
         self._arena = arena
         try:
-            with GuardedAllocations(arena) if allocations else contextlib.nullcontext():
+            with poisoned_heap(), GuardedAllocations(arena) if allocations else contextlib.nullcontext():
                 yield
         finally:
             self._arena = None

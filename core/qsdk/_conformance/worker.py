@@ -70,7 +70,7 @@ class _Worker:
         small = isinstance(own, Case) and own.category != "state" and own.elements < 10**5
         if small and isinstance(own, Case) and result.status == PASSED and result.kernel != "core":
             self._witness = self._witness or own
-        return {"result": dataclasses.asdict(result), "poisoned": poisoned}
+        return {"result": vars(result), "poisoned": poisoned}
 
     def _save(
         self, path: Path, case: Case | Part, result: Result, tensors: dict[str, Any], calls: list[tuple[Case, Operands]]
