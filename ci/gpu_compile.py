@@ -167,7 +167,7 @@ def fused_steps(dtype: torch.dtype, plain: bool) -> None:
     step = steps.Attention(norm, (projection,) * 3, projection, 32, 32, 1.0, **extras)
     past, runner = (
         steps.Past(cache, cache, angles, angles, option(new(1, kind=torch.int64))),
-        TritonSteps([], 132, ExitStack),
+        TritonSteps([], 132, ExitStack, lambda: None),
     )
     runner.add_and_norm(x, option(x), option(norm), norm)
     runner.attend(step, runner.rotate(step, heads, heads, heads, past), past, option(new(1, 512, kind=torch.bool)))

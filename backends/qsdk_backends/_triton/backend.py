@@ -122,7 +122,7 @@ class TritonBackend(Backend):
 
     def bind_steps(self, steps: Sequence[spec.Step], dtype: torch.dtype, /) -> spec.Steps:
         device = _first_norm(steps[0]).weight.device
-        return TritonSteps(steps, self.gpu(device).units, lambda: self._on(device))
+        return TritonSteps(steps, self.gpu(device).units, lambda: self._on(device), lambda: self._stream(device))
 
     def matmul_backward(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
         if self._lacks(grad.dtype, weight.device):
@@ -173,6 +173,12 @@ class TritonBackend(Backend):
     def _lacks(self, dtype: torch.dtype, device: torch.device) -> bool:
         """Then the kernels work in float32, and torch makes the one rounding."""
         return dtype == torch.bfloat16 and not self.gpu(device).bfloat16
+
+    def _stream(self, device: torch.device) -> int | None:
+        """None during a capture: the graph would go on using a tape's buffers after they are freed."""
+        if self.emulated or getattr(self.runtime, "is_current_stream_capturing", bool)():
+            return None
+        return triton.runtime.driver.active.get_current_stream(device.index)
 
     def _on(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
         """Triton launches on the current device's current stream, wherever the tensors are."""

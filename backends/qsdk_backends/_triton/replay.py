@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import Tensor
 
-from qsdk_backends._triton.launch import Fused
+from qsdk_backends._triton.launch import Fused, recording
 
 ALIGNMENT = 16  # Triton compiles a kernel for whether each pointer is a multiple of this
 
 
-def _addresses(value: Any) -> Any:
+def addresses(value: Any) -> Any:
     if isinstance(value, tuple):
-        return tuple(map(_addresses, value))
+        return tuple(map(addresses, value))
     return value.data_ptr() if isinstance(value, Tensor) else value
 
 
@@ -23,7 +23,8 @@ def replayer(product: Fused, shape: tuple[int, ...]) -> Callable[[Tensor], Tenso
     for launch in product.launches:
         # Which arguments change with each call, and to which of its tensors.
         changing = {i: j for i, given in enumerate(launch.arguments) for j, own in enumerate(fresh) if given is own}
-        steps.append((launch.compile()[(*launch.grid, 1, 1)[:3]], _addresses(launch.arguments), changing.items()))
+        compiled, grid = launch.compile(), (*launch.grid, 1, 1)[:3]
+        steps.append((compiled, grid, compiled[grid], addresses(launch.arguments), changing.items()))
     scratch = [(tensor.shape, tensor.dtype) for tensor in product.scratch]
 
     def run(x: Tensor) -> Tensor:
@@ -31,11 +32,13 @@ def replayer(product: Fused, shape: tuple[int, ...]) -> Callable[[Tensor], Tenso
             x = x.clone()
         out = x.new_empty(shape)
         tensors = (x, out, *(x.new_empty(size, dtype=dtype) for size, dtype in scratch))
-        for start, kept, changing in steps:
+        for compiled, grid, start, kept, changing in steps:
             arguments = list(kept)
             for position, tensor in changing:
                 arguments[position] = tensors[tensor].data_ptr()
             start(*arguments)
+            if (launches := recording.get()) is not None:
+                launches.append((compiled, grid, arguments))
         return out
 
     return run

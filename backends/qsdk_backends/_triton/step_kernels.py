@@ -81,7 +81,7 @@ def rotate_heads(
 
 @triton.jit(do_not_specialize=[*_CACHE_SIZES, "sharing", "window", "flags"])
 def attend(
-    queries, keys, values, visible, places, sums, scores,
+    queries, cached_keys, cached_values, visible, places, sums, scores,
     tokens, heads, size, length, batch_stride, head_stride, sharing, window, flags, scale, softcap,
     BLOCK: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -105,13 +105,13 @@ def attend(
         if visible is not None:
             seen &= tl.load(visible + (sequence + 1) * flags - length + which, mask=seen, other=0) != 0
         where, wanted = start + which[:, None].to(tl.int64) * size + columns, seen[:, None] & (columns < size)
-        score = tl.sum(tl.load(keys + where, mask=wanted, other=0).to(tl.float32) * own, 1)
+        score = tl.sum(tl.load(cached_keys + where, mask=wanted, other=0).to(tl.float32) * own, 1)
         if softcap != 0:
             score = softcap * (2 * tl.sigmoid(2 * score / softcap) - 1)
         score = tl.where(seen, score, float("-inf"))
         better = tl.maximum(best, tl.max(score))
         weights, fade = tl.exp(score - better), tl.exp(best - better)
-        taken = tl.load(values + where, mask=wanted, other=0).to(tl.float32)
+        taken = tl.load(cached_values + where, mask=wanted, other=0).to(tl.float32)
         best, total, mixed = better, total * fade + tl.sum(weights), mixed * fade + tl.sum(weights[:, None] * taken, 0)
     part = query * splits + split
     _store(sums + part * size, columns, size, mixed)
