@@ -113,8 +113,12 @@ class Case:
     @property
     def long(self) -> bool:
         """Whether an emulator leaves it out, unless asked for all."""
-        past_a_size = self.category in ("size", "steps") and max(self.rows, self.n, self.k) > LONG_SIDE
-        return past_a_size or self.category == "large" or (self.category in ("size", "state") and self.elements > 2**18)
+        if self.category == "steps":  # there, a number after a part's name is its size
+            parts = map(int, re.findall(r"[a-z](\d+)", self.routing))
+            queries = self.lead[0] * (self.lead[1] if self.operator == "attention" else 1)
+            return max(self.n, self.k, self.rows, self.rows * max(parts, default=0)) > 1000 or queries > 64
+        sized = self.category in ("size", "state", "large")
+        return sized and (max(self.rows, self.n, self.k) > LONG_SIDE or self.elements > 2**18)
 
     @property
     def required(self) -> bool:

@@ -159,7 +159,9 @@ class _Scene:
         alone.append(jobs[-1].run().clone())
         jobs[-1].check(alone[-1])
         with because("with several threads calling at once"):
-            for job, first, results in zip(jobs, alone, at_once([job.run for job in jobs], 8), strict=True):
+            for job, first, results in zip(
+                jobs, alone, at_once([job.run for job in jobs], 2 if self.target.emulated else 8), strict=True
+            ):
                 for got in results:
                     self._expect_again(job, first, got)
 

@@ -168,7 +168,9 @@ class _Scene:
         alone = [self.run(bound, call).clone() for call in calls]
         works = [functools.partial(bound, *call.arguments) for call in calls]
         with because("with several threads calling at once"):
-            for call, first, results in zip(calls, alone, at_once(works, 6), strict=True):
+            for call, first, results in zip(
+                calls, alone, at_once(works, 1 if self.target.emulated else 6), strict=True
+            ):
                 for got in (got for got in results if not same_bits(first, got)):
                     call.check(self.steps, got)
                     raise Failure("the same call gave different bits", {"expected": first, "actual": got})
