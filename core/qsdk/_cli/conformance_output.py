@@ -23,7 +23,11 @@ def print_report(report: Report) -> None:
         print(f"... and {len(report.problems) - SHOWN_FAILURES} more; --html or --report has them all.\n")
 
     target = report.target
-    print(plain(f"{report.backend} on {target['device']}, {report.verification}: {target['description']}"))
+    print(
+        plain(f"{report.backend} on {target['device']}, {report.verification}: {target['description']}").removesuffix(
+            ": "
+        )
+    )
     shown = [status for status, count in report.counts.items() if count or status in (PASSED, FAILED)]
     tally = Counter((result.id.split("/")[0], result.status) for result in report.results)
     categories = dict.fromkeys(category for category, _ in tally)

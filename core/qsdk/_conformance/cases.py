@@ -113,6 +113,7 @@ def _standard() -> Iterator[Case]:
     yield from routed(routing=list(BAD_INDICES), lead=[(1, 1), (3, 3), (40, 3)], bias=True)
 
     yield from size_cases()
+    yield from _paths()
     yield from _values()
     yield from _state()
     yield from _steps()
@@ -124,6 +125,22 @@ def _standard() -> Iterator[Case]:
     sizes = [(2304, 768), (1536, 576), (576, 1536), (192, 576), (320, 2880), (200, 4304), (128, 14336), (14336, 64)]
     for size in sizes:
         yield from kernels("model", few=1, weight=["nf4", "int4-asym"], size=size, data="random")
+
+
+def _paths() -> Iterator[Case]:
+    """The edges and the overflows of the required cases again, on the paths that other calls take."""
+    paths = functools.partial(grid, "paths", weight="int4", bias=True)
+    sizes = [(1, 129), (63, 127), (64, 128), (65, 33), (127, 1), (128, 257), (129, 255)]
+    yield from paths(operator="linear", lead=rows(70, 300, 600), size=sizes)
+    yield from paths(operator=["backward", "embedding"], lead=(5,), size=sizes, bias=False)
+    yield from paths(operator="matmul_experts", lead=[(1, 2), (23, 3)], size=sizes, routing="spread", experts=3)
+    yield from paths(operator="linear", weight=["gptq", "vptq-everything"], lead=rows(1, 70), size=sizes)
+
+    halves = functools.partial(paths, dtype="fp16", size=(8, 162))
+    hard = ["overflow", "cancelling", "huge-weights", "nan-row"]
+    yield from halves(operator="linear", data=hard, lead=rows(1, 601))
+    yield from halves(operator="matmul_experts", data=hard, lead=(2, 3), routing="spread", experts=3)
+    yield from halves(operator="linear", weight=["q4_0", "gptq", "vptq"], data="largest-scales", lead=rows(1, 3))
 
 
 def _values() -> Iterator[Case]:

@@ -33,12 +33,12 @@ class Mismatch:
 
 def describe_mismatch(case: Mismatch) -> Iterator[str]:
     with np.errstate(all="ignore"):
-        if pattern := ", and ".join(filter(None, (_where(case.wrong), _what(case)))):
+        telling = case.wrong.sum() >= LEAST_WRONG and case.operands.dense.values.size <= MAX_WEIGHTS
+        causes = {cause for cause, result in (_mistakes(case) if telling else ()) if _explains(result, case)}
+        if pattern := ", and ".join(filter(None, (_where(case.wrong), None if len(causes) == 1 else _what(case)))):
             yield f"pattern: {pattern}"
-        if case.wrong.sum() >= LEAST_WRONG and case.operands.dense.values.size <= MAX_WEIGHTS:
-            causes = {cause for cause, result in _mistakes(case) if _explains(result, case)}
-            if len(causes) == 1:
-                yield f"likely cause: {causes.pop()}"
+    if len(causes) == 1:
+        yield f"likely cause: {causes.pop()}"
 
 
 def _explains(result: Array, case: Mismatch) -> bool:

@@ -108,7 +108,7 @@ class Runner:
     def run(self, case: Case | Part, save: bool = True) -> Result:
         if self._deaths[case.operator] >= DEATHS_IN_A_ROW:
             return Result(case.id, NOT_RUN, f"{case.operator} keeps killing its process", required=case.required)
-        if self._setup.emulate and not self._setup.full and isinstance(case, Case) and case.long:
+        if self.target["emulated"] and not self._setup.full and isinstance(case, Case) and case.long:
             return Result(case.id, NOT_RUN, "an emulator takes long at this size; --full runs it")
         folder = self._setup.save if save and self._saved < MAX_SAVED else None
         request = {

@@ -127,7 +127,7 @@ class Backend:
         """A faster way to repeat a product that this backend has just served, [..., K] -> [..., N], or None.
 
         It is called only with a contiguous input like `x`, while the weight and bias stay at their addresses.
-        Keep those addresses, and never the tensors or their values.
+        Keep those addresses, and never the tensors or their values. Each result is a new, contiguous tensor.
         """
         raise NotImplementedError
 
