@@ -42,6 +42,12 @@ def test_bench_checks_and_times_each_library(qsdk_command):
     assert all(0 < timings[name]["error"] < 0.01 for name in ("qsdk", "dense", "torch int4"))
 
 
+def test_bench_labels_a_backend_by_its_name(qsdk_command):
+    options = ("--shape", "64x64", "--rows", "1", "--rounds", "1", "--pool", "0", "--peers", "none")
+    status, text = qsdk_command("bench", "--backend", "reference", *options)
+    assert status == 0 and "qsdk reference, int8 activations" in text
+
+
 @pytest.mark.slow
 def test_bench_times_a_whole_model(tmp_path):
     tiny_llama(tied=True).save_pretrained(tmp_path)

@@ -101,4 +101,4 @@ def test_wrong_fused_steps_fail_the_logits_though_every_layer_is_right():
 def test_another_file_is_not_replayed(qsdk_command, tmp_path, content):
     (tmp_path / "file").write_bytes(content)
     status, text = qsdk_command("conformance", "--replay", tmp_path / "file")
-    assert status == 1 and "not a file that --save-failures wrote" in text and "\n" not in text
+    assert status == 1 and "not a saved failure" in text and "\n" not in text

@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 from xml.etree import ElementTree
 
@@ -109,3 +110,14 @@ def test_the_reference_backend_conforms():
     assert report["counts"]["passed"] > 1000 and report["counts"]["declined"] == 0
     products = dict.fromkeys(("gemv", "matmul", "backward", "experts"), "composed")
     assert report["support"]["nf4"] == {"dequantize": "own", **products}
+
+
+def test_the_report_says_whose_each_operator_is_and_can_carry_speed(qsdk_command, monkeypatch, tmp_path):
+    monkeypatch.setattr("qsdk._bench.beside_reference.SIDE", 128)
+    monkeypatch.setattr("qsdk._bench.layers.MAX_COPIES", 2)
+    files = ("--report", tmp_path / "json", "--html", tmp_path / "html")
+    status, text = qsdk_command("conformance", "--backend", "reference", "-k", "dtype/*/fp4/*fp32", "--speed", *files)
+    assert status == 0 and re.search(r"dequantize +2 +0 +0 *\n +gemv +0 +4 ", text) and "memory read" in text
+    speed = json.loads((tmp_path / "json").read_text())["speed"]
+    assert {name: len(times) for name, times in speed["microseconds"].items()} == {"reference": 3, "memory read": 3}
+    assert "memory read" in (tmp_path / "html").read_text()

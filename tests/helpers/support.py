@@ -100,7 +100,8 @@ def assert_child_passes(files, only="", may_skip=(), processes=1, **options):
 
 
 def composed_operators(report):
-    return {case["id"].split("/")[1] for case in report["cases"] if case["kernel"] == "composed"}
+    composed = (case["id"] for case in report["cases"] if case["kernel"] == "composed")
+    return {case_id.split("/")[1] for case_id in composed if "beside-dense" not in case_id}
 
 
 def tiny_llama(tied=False, dtype=torch.float32, **changes):

@@ -5,6 +5,7 @@ import ctypes
 import itertools
 import threading
 import time
+import weakref
 
 import torch
 
@@ -342,6 +343,22 @@ class PreparesIntoOneWorkspace(Repacks):
     def prepare(self, w):
         own = super().prepare(w)
         return {**own, "scales": self.workspace.setdefault(w.format, own["scales"]).copy_(own["scales"])}
+
+
+@wrong("activate was called again", "reactivated")
+class ActivateClearsItsWorkspace(Repacks):
+    def __init__(self):
+        self.made = weakref.WeakValueDictionary()
+
+    def activate(self):
+        for tensor in self.made.values():
+            tensor.zero_()
+
+    def prepare(self, w):
+        own = super().prepare(w)
+        own["codes"] = own["codes"].clone()
+        self.made[id(own["codes"])] = own["codes"]
+        return own
 
 
 # The fused steps

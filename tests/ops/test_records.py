@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import qsdk
+from qsdk._conformance.recipes import make_weight, recipe_format
 from qsdk._ops.operators import OPERATORS
 
 each = pytest.mark.parametrize("operator", OPERATORS, ids=lambda operator: operator.name)
@@ -48,3 +49,11 @@ def test_the_op_gives_its_oracles_result_and_gradients_in_its_shape(operator, ba
 def test_torch_accepts_the_op(operator):
     checks = torch.library.opcheck(getattr(torch.ops.qsdk, operator.name), arguments(operands(operator)))
     assert set(checks.values()) == {"SUCCESS"}
+
+
+def test_the_embedding_op_refuses_a_codebook_weight():
+    weight = make_weight("vptq", recipe_format("vptq", 16, 32), "random", torch.Generator())
+    with pytest.raises(ValueError, match="an embedding takes one grouped weight"):
+        torch.ops.qsdk.embedding(
+            torch.zeros(1).long(), list(weight.tensors.values()), weight.format.text, torch.float32
+        )

@@ -48,7 +48,13 @@ def test_being_installed_and_listed_imports_no_ipex(tmp_path):
 def test_it_conforms_and_composes_no_forward_product():
     report = json.loads(run_qsdk("conformance", "--backend", "ipex", "--sample", 6, "--json").stdout)
     assert report["passed_by"]["own"] > 450 and report["verification"] == "on hardware"
-    assert composed_operators(report) <= {"backward", "inference-mode", "matmul_experts", "experts_backward"}
+    assert composed_operators(report) <= {
+        "embedding",
+        "backward",
+        "inference-mode",
+        "matmul_experts",
+        "experts_backward",
+    }
 
 
 @pytest.fixture

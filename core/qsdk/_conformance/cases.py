@@ -136,6 +136,15 @@ def _paths() -> Iterator[Case]:
     yield from paths(operator="matmul_experts", lead=[(1, 2), (23, 3)], size=sizes, routing="spread", experts=3)
     yield from paths(operator="linear", weight=["gptq", "vptq-everything"], lead=rows(1, 70), size=sizes)
 
+    # A kernel unrolls over a few rows, and has a tail for each remainder.
+    few = functools.partial(paths, lead=rows(*range(1, 18), 31, 32, 33), size=(24, 64))
+    yield from few(operator="linear", weight="nf4", dtype="fp16")
+    yield from few(operator="linear", routing="int8")
+    yield from few(operator=["backward", "embedding"], bias=False)
+    yield from few(
+        operator="matmul_experts", lead=[(count, 1) for count in range(1, 18)], routing="one-expert", experts=2
+    )
+
     halves = functools.partial(paths, dtype="fp16", size=(8, 162))
     hard = ["overflow", "cancelling", "huge-weights", "nan-row"]
     yield from halves(operator="linear", data=hard, lead=rows(1, 601))
@@ -211,14 +220,14 @@ def _steps() -> Iterator[Case]:
     # A number after a part's name is its size.
     for step in (attention, feed_forward):
         yield from step(routing="plain", lead=[(17, 1), (70, 1), (300, 1), (1, 130)], n=5, k=32, dtype="fp32")
-        yield from step(routing="inner8+size8", lead=[(1, 1), (1, 9)], k=[1024, 4100, 16416], dtype="fp32")
-    yield from attention(routing="heads1+keys1+size8", lead=(1, 530), n=5, k=32, dtype="fp32")
+        yield from step(routing="inner8", lead=[(1, 1), (1, 9)], k=[1024, 4100, 16416], dtype="fp32")
+    yield from attention(routing="heads1+keys1", lead=(1, 530), n=5, k=32, dtype="fp32")
     yield from feed_forward(routing="inner8", lead=(1, 4200), k=32, dtype="fp32")
     yield from attention(routing=["plain", "padded", "window1030"], lead=[(1, 1), (2, 9)], n=1100, dtype="fp32")
     yield from attention(routing="plain", lead=(1, 1), n=4200, dtype="fp32")
-    yield from attention(routing="heads1+keys1+size8", lead=(1, 1), n=[17000, 66000], dtype="fp32")
-    shapes = ["heads1+keys1", "heads7+keys1", "heads40+keys8", "heads260+keys130+size4"]
-    shapes += [f"heads2+keys1+size{size}" for size in (64, 96, 128, 256, 520)]
+    yield from attention(routing="heads1+keys1", lead=(1, 1), n=[17000, 66000], dtype="fp32")
+    shapes = ["heads1+keys1", "heads7+keys1", "heads40+keys8", "heads260+keys130"]
+    shapes += [f"heads2+keys1+size{size}" for size in (64, 96, 128, 256, 512)]
     yield from attention(routing=shapes, lead=[(1, 1), (1, 9)], k=32, dtype="fp32")
     shapes = ["inner4100", "inner16416", "experts+top1", "experts70+top8+inner8", "experts384+top10+inner8"]
     yield from feed_forward(routing=shapes, lead=[(1, 1), (1, 9)], k=32, dtype="fp32", bias=True)

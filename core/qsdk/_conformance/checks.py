@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import time
 import traceback
 from collections.abc import Callable
@@ -33,10 +34,12 @@ def parse_case(text: str, limited: bool = True) -> Case:
     """Any case that can be run, listed or not. A shrunk one is not."""
     case = Case.parse(text)
     operators: Any = {"lifecycle": LIFECYCLE, "steps": STEP_OPERATORS}.get(case.category, JOBS)
-    dimensions = (2,) if case.category == "steps" else range(case.stacked, 5)
-    scenes = len(case.words.intersection(SCENES))
-    whole = case.varied() == case and len(case.lead) in dimensions and (case.n or case.category == "steps")
-    if case.operator not in operators or not whole or (scenes != 1 and case.category == "state"):
+    if case.category == "steps":
+        whole = len(case.lead) == 2 and not re.search(r"\d{6}", case.routing)
+    else:
+        whole = case.n > 0 and len(case.lead) >= case.stacked and case.varied() == case
+    has_scene = case.category != "state" or len(case.words.intersection(SCENES)) == 1
+    if not (case.operator in operators and whole and has_scene):
         raise InvalidValueError(f"there is no case {text}; --list shows the ids")
     if (limited or case.category in SPECIAL.keys() - {"huge"}) and case.elements > MAX_ELEMENTS:
         raise InvalidValueError(f"{text} is too large: a case that is not listed may have {MAX_ELEMENTS:,} elements")

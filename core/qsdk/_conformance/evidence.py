@@ -17,6 +17,7 @@ from qsdk._conformance.case import Case
 from qsdk._conformance.checks import SPECIAL, parse_case
 from qsdk._conformance.operands import Operands, make_operands
 from qsdk._conformance.outcome import Result
+from qsdk._conformance.real_model import LOGITS
 from qsdk._conformance.steps import step_tensors
 from qsdk._errors import InvalidValueError, concerning
 from qsdk._files import staged
@@ -62,14 +63,24 @@ def load_failure(path: Path) -> SavedFailure:
             facts = json.loads((file.metadata() or {})[KEY])
             if facts["version"] != VERSION:
                 raise ValueError(f"it has version {facts['version']!r}, and this release reads {VERSION}")
+            if facts["case"].endswith(f"/{LOGITS}"):
+                raise ValueError("it holds a model's logits, which only --model can compute again")
             names, options = file.keys(), (str(facts["name"]), bool(facts["emulate"]), facts["device"])
             case, tensors = parse_case(facts["case"], limited=False), {name: file.get_tensor(name) for name in names}
             operands = None if case.category in SPECIAL else Operands.from_saved(tensors)
     except FileNotFoundError:
         raise InvalidValueError(f"there is no file {path}") from None
-    except (OSError, ValueError, KeyError, TypeError, RecursionError, safetensors.SafetensorError) as error:
+    except (
+        OSError,
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+        safetensors.SafetensorError,
+    ) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise InvalidValueError(f"{path} is not a file that --save-failures wrote: {cause}") from None
+        raise InvalidValueError(f"{path} is not a saved failure that can be replayed: {cause}") from None
     if operands:
         with concerning(path):
             operands.check_against(case)

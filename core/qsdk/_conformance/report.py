@@ -10,6 +10,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from qsdk._conformance.outcome import DECLINED, FAILED, KNOWN_FAILURE, NOT_RUN, PASSED, PROBLEMS, STATUSES, Result
+from qsdk._conformance.real_model import LOGITS
 from qsdk._dispatch.interface import API_VERSION
 
 COLUMNS = ("dequantize", "gemv", "matmul", "backward", "experts")
@@ -74,7 +75,8 @@ class Report:
         return shlex.join(["qsdk", "conformance", "--backend", self.backend, *self.options, "--case", result.id])
 
     def account(self, result: Result) -> str:
-        replay = result.file and f"replay: {shlex.join(['qsdk', 'conformance', '--replay', result.file])}"
+        replayable = result.file and not result.id.endswith(f"/{LOGITS}")
+        replay = f"replay: {shlex.join(['qsdk', 'conformance', '--replay', result.file])}" if replayable else ""
         return "\n".join(
             filter(None, (result.message, f"repeat: {self.repeat_command(result)}", replay, result.findings))
         )

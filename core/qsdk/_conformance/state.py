@@ -22,7 +22,7 @@ from qsdk._conformance.target import Target
 from qsdk._dispatch.choice import DeclinedError
 
 T = TypeVar("T")
-SCENES = ("kept", "rewritten", "twins", "neighbours", "threads", "thread-counts", "many", "released")
+SCENES = ("kept", "rewritten", "twins", "neighbours", "threads", "thread-counts", "many", "reactivated", "released")
 MANY_CALLS = 300  # past a count in 8 bits, and a ring of buffers
 
 
@@ -184,6 +184,13 @@ class _Scene:
             with because(f"in call {count}"):
                 self._expect_again(job, first, kept.add(job.run()))
         kept.verify()
+
+    def reactivated(self) -> None:
+        job = self.job()
+        job.check(first := job.run().clone())
+        self.target.activate()
+        with because("after activate was called again, as each set_backend does"):
+            self._expect_again(job, first, job.run())
 
     def released(self) -> None:
         job = self.job()

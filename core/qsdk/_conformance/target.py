@@ -42,9 +42,11 @@ class Target:
             if not installed.info.emulate:
                 raise BackendError(f"backend {name!r} has no emulator")
             backend, device = installed.info.emulate()
+            self.activate: Callable[[], None] = lambda: None  # an emulator is never asked for by name
         else:
             backend = installed.backend
-            backend.activate()
+            self.activate = backend.activate
+        self.activate()
         assert installed.info is not None
         try:
             self.device = torch.empty(0, device=device or installed.device_type or "cpu").device

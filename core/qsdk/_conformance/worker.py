@@ -46,7 +46,7 @@ class _Worker:
     def __init__(self, name: str, emulate: bool, device: str | None, model: list[Any] | None) -> None:
         """`model` has the name of a function that loads one, and its arguments."""
         self.target = Target(name, emulate, device)
-        self.subject = (model and Subject(functools.partial(pkgutil.resolve_name(model[0]), *model[1:]))) or None
+        self.subject = Subject(functools.partial(pkgutil.resolve_name(model[0]), *model[1:])) if model else None
         self._witness: Case | None = None  # a small case that has passed in this process
 
     def answer(self, case: dict[str, Any], timeout: float, save: str | None, died: str | None) -> dict[str, Any]:
@@ -67,8 +67,7 @@ class _Worker:
             faulthandler.cancel_dump_traceback_later()
         if save and result.status == FAILED:
             self._save(Path(save), own, result, getattr(errors[0], "tensors", {}) if errors else {}, calls)
-        small = isinstance(own, Case) and own.category != "state" and own.elements < 10**5
-        if small and isinstance(own, Case) and result.status == PASSED and result.kernel != "core":
+        if isinstance(own, Case) and own.elements < 10**5 and result.status == PASSED and result.kernel != "core":
             self._witness = self._witness or own
         return {"result": vars(result), "poisoned": poisoned}
 

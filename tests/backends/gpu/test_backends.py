@@ -60,7 +60,8 @@ def test_a_sample_of_the_suite_passes_in_emulation(name, seed):
     done = run_qsdk("conformance", "--backend", name, "--emulate", "--sample", 80, "--seed", seed, "--json")
     report = json.loads(done.stdout)
     assert report["verification"] == "emulated" and report["counts"]["passed"] > 50
-    assert report["counts"]["declined"] == 0 and composed_operators(report) <= {"matmul_experts", "experts_backward"}
+    assert report["counts"]["declined"] == 0
+    assert composed_operators(report) <= {"embedding", "matmul_experts", "experts_backward"}
 
 
 @needs_triton

@@ -72,7 +72,13 @@ def test_a_sample_of_the_suite_passes_under_the_sanitizers():
     assert "AddressSanitizer" in report["description"] and report["verification"] == "emulated"
     assert report["counts"]["failed"] == 0 and report["passed_by"]["own"] > 25
     assert all("vptq" in case["id"] for case in report["cases"] if case["status"] == "declined")
-    assert composed_operators(report) <= {"backward", "inference-mode", "matmul_experts", "experts_backward"}
+    assert composed_operators(report) <= {
+        "embedding",
+        "backward",
+        "inference-mode",
+        "matmul_experts",
+        "experts_backward",
+    }
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 96, 97, 129])
