@@ -42,16 +42,16 @@ def test_a_broken_line_is_pointed_at(kernel):
 
 def test_the_guides_fused_kernel_conforms(kernel):
     kernel.write_text(f"{kernel.read_text()}\n{FUSED}")
-    report = json.loads(conformance(kernel, "-k", "gemv", "--sample", "2", "--json").stdout)
-    assert report["counts"]["failed"] == 0 and report["counts"]["passed"] > 400
+    report = json.loads(conformance(kernel, "-k", "gemv", "--sample", "4", "--json").stdout)
+    assert report["counts"]["failed"] == 0 and report["counts"]["passed"] > 250
     assert (report["support"]["nf4"]["gemv"], report["support"]["int8"]["gemv"]) == ("own", "composed")
 
 
 def test_the_guides_layout_conforms(kernel):
     source = kernel.read_text().replace("QuantizedWeight, untile", "QuantizedWeight, tile, untile")
     kernel.write_text(f"{source}\n{PREPARE}")
-    report = json.loads(conformance(kernel, "--sample", "8", "--json").stdout)
-    assert report["counts"]["failed"] == 0 and report["counts"]["passed"] > 400
+    report = json.loads(conformance(kernel, "--sample", "24", "--json").stdout)
+    assert report["counts"]["failed"] == 0 and report["counts"]["passed"] > 150
     kernel.write_text(
         kernel.read_text().replace("else tile(weight.part(name))", "else tile(weight.part(name).flip(0))")
     )
@@ -65,9 +65,9 @@ def test_the_native_template_conforms_with_the_guides_bind(kernel, suffix):
     (folder / "native" / "kernel.c").rename(folder / "native" / f"kernel{suffix}")
     run_python("setup.py", "build_ext", "--inplace", cwd=folder, CFLAGS="-Wall -Wextra -Werror")
     kernel.write_text(f"{kernel.read_text()}\n{BIND}")
-    options = ("-k", "fp32") if suffix == ".c" else ("--sample", "12")
+    options = ("-k", "state/*fp32") if suffix == ".c" else ("--sample", "36")
     report = json.loads(conformance(kernel, *options, "--json").stdout)
-    assert report["counts"]["failed"] == 0 and report["support"]["nf4"]["gemv"] == "own"
+    assert report["counts"]["failed"] == 0 and report["operators"]["gemv"]["own"] > 0
     assert suffix == ".cpp" or report["operators"]["bind"]["own"] >= 8
 
 

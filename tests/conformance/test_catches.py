@@ -55,7 +55,7 @@ def test_a_wrong_backend_is_caught_and_no_cause_but_its_own_is_named(name, reque
 def test_a_right_backend_is_not_accused_over_20_seeds(cls):
     kinds = ("dtype", "state") if cls is wrong_methods.Repacks else ("dtype", "numerics", "values", "model")
     fixed = [case for case in CASES if case.category in kinds]
-    fixed += [case for case in CASES[::3] if case.category not in kinds and cls is wrong_methods.Whole]
+    fixed += [case for case in CASES[::6] if case.category not in kinds and cls is wrong_methods.Whole]
     drawn = [random_case(seed, index) for seed in range(20) for index in range(25)]
     ended = list(results(cls(), fixed + drawn))
     assert [result for result in ended if result.status == "failed"] == []

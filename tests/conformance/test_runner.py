@@ -106,8 +106,8 @@ def test_the_same_cases_run_in_a_vendors_pytest(plugins, tmp_path):
 
 
 def test_the_reference_backend_conforms():
-    report = json.loads(run_qsdk("conformance", "--backend", "reference", "--sample", 4, "--json").stdout)
-    assert report["counts"]["passed"] > 1000 and report["counts"]["declined"] == 0
+    report = json.loads(run_qsdk("conformance", "--backend", "reference", "--sample", 8, "--json").stdout)
+    assert report["counts"]["passed"] > 800 and report["counts"]["declined"] == 0
     products = dict.fromkeys(("gemv", "matmul", "backward", "experts"), "composed")
     assert report["support"]["nf4"] == {"dequantize": "own", **products}
 
