@@ -22,7 +22,7 @@ def quantize(
 ) -> QuantizedWeight:
     """Quantizes an [N, K] matrix, or a stack of experts [E, N, K], on its own device.
 
-    scheme: nf4, fp4, mxfp4, int2, int3, int4 or int8.
+    scheme: nf4, iq4_nl, fp4, mxfp4, int2 to int6, or int8.
     group_size: columns that share a scale; -1 is one group a row, None the scheme's default.
     symmetric: False gives each group of an integer scheme a zero point of its own.
     """

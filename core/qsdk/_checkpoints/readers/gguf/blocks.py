@@ -14,12 +14,11 @@ from qsdk._checkpoints.stored import Stored
 from qsdk._memory import use_huge_pages
 from qsdk._spec.format import GroupedFormat
 from qsdk._spec.packing import tile, unpack_bytes
-from qsdk._spec.schemes import E2M1
+from qsdk._spec.schemes import E2M1, IQ4_NL
 from qsdk._spec.weight import QuantizedWeight, slab_of, slab_rows
 
 Parts = dict[str, Tensor]
 _SLAB_WEIGHTS = 2**22
-_IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
 def _planes(data: Tensor, bits: int, run: int) -> Tensor:
@@ -112,8 +111,8 @@ BLOCKS = {
         "Q6_K", 256, 210, {"bits": 6, "group_size": 16, "zero_point": 32}, _q6_k_factors,
         lambda b: _planes(b[..., :128], 4, 64) | _planes(b[..., 128:192], 2, 32) << 4,
     ),
-    20: Block("IQ4_NL", 32, 18, {"bits": 4}, _SCALE, _nibbles, _IQ4),
-    23: Block("IQ4_XS", 256, 136, {"bits": 4}, _iq4_xs_factors, lambda b: _planes(b[..., 8:], 4, 16), _IQ4),
+    20: Block("IQ4_NL", 32, 18, {"bits": 4}, _SCALE, _nibbles, IQ4_NL),
+    23: Block("IQ4_XS", 256, 136, {"bits": 4}, _iq4_xs_factors, lambda b: _planes(b[..., 8:], 4, 16), IQ4_NL),
     39: Block("MXFP4", 32, 17, {"bits": 4, "scale_type": "e8m0"}, lambda b: {"scales": b[..., :1]}, _nibbles, E2M1),
 }  # fmt: skip
 UNREAD_TYPES = {
