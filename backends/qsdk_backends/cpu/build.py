@@ -39,7 +39,7 @@ X86 = {
     "avx512": Isa("avx2", "bytes halves floats steps", _AVX512),
     "avx512_vnni": Isa("avx512", "bytes halves", "-mavx512vnni"),
     "avx512_bf16": Isa("avx512_vnni", "halves", "-mavx512bf16"),
-    "amx": Isa("avx512_bf16", "matrix", "-mamx-tile -mamx-int8 -mamx-bf16"),
+    "amx": Isa("avx512_bf16", "matrix", "-mamx-tile -mamx-bf16"),
 }
 ARM = {
     **PORTABLE,

@@ -41,7 +41,15 @@ struct PairMath {
   using Sum = Floats;
   static constexpr Input INPUT = Input::PAIRS;
   static constexpr int COLUMNS = 2;
-  static INLINE Words pair(Floats low, Floats high) { return to_bfloat16(low) | to_bfloat16(high) << 16; }
+  static INLINE Words pair(Floats low, Floats high) {
+#if defined(QSDK_AVX512)
+    constexpr Words LANE = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const Words interleaved = LANE | (LANE + 16) << 16;
+    return (Words)_mm512_permutexvar_epi16((__m512i)interleaved, (__m512i)_mm512_cvtne2ps_pbh(high, low));
+#else
+    return to_bfloat16(low) | to_bfloat16(high) << 16;
+#endif
+  }
   static INLINE Sum step(Words weights, const float* x, Sum sum) {
 #if defined(QSDK_AVX512)
     return _mm512_dpbf16_ps(sum, (__m512bh)weights, (__m512bh)broadcast(x));

@@ -16,6 +16,7 @@ INLINE void on_unit(int rows, int depth, const Body& body) {
       body(unit, row);
 }
 
+#if !defined(QSDK_AMX)
 void add_bytes(const Chunk<ByteMath>& chunk, uint32_t* panel, int64_t first_row, int rows, float* totals) {
   const int span = chunk.x.folding.span, steps = span / ByteMath::COLUMNS, spans = chunk.x.spans;
   arrange_for_unit(panel, chunk.columns / ByteMath::COLUMNS);
@@ -43,6 +44,7 @@ Status by_bytes(const Grouped& weight, const Codec& codec, const Folding& foldin
         add_bytes(chunk, panel, first_row, rows, totals);
       });
 }
+#endif
 
 #if defined(QSDK_PAIR_MATH)
 void add_pairs(const float* x, float* panel, int used, int rows, float* totals) {
@@ -63,12 +65,15 @@ void add_pairs(const float* x, float* panel, int used, int rows, float* totals) 
 
 Status QSDK_PART(const Call* calls, int) {
   const Call& call = *calls;
-  if (call.rows <= STREAMED_ROWS) return UNSUITED;
-  if (call.int8_inputs && scales_spans(call)) {
+  const bool as_bytes = call.int8_inputs && scales_spans(call);
+  if (call.rows < (as_bytes ? BEATS_BYTES : BEATS_PAIRS)) return UNSUITED;
+#if !defined(QSDK_AMX)
+  if (as_bytes) {
     const Grouped weight(call, true);
     return with_byte_codec(weight, true,
                            [&](const auto& codec, const Folding& folding) { return by_bytes(weight, codec, folding); });
   }
+#endif
 #if defined(QSDK_PAIR_MATH)
   if (call.type == BFLOAT16)
     return call.codebooks ? scale_first<PairMath>(call, Codebook{call}, add_pairs)

@@ -10,6 +10,9 @@ namespace {
 
 #if defined(QSDK_AMX)
 constexpr int UNIT_ROWS = 16;
+// The fewest rows at which bfloat16 pairs on the unit beat vectors of pairs, and vectors of bytes. The unit's own bytes
+// go unused: their sums would leave it after every 32 columns, to be scaled, and that costs all that it gains.
+constexpr int BEATS_PAIRS = 5, BEATS_BYTES = 28;
 
 inline void arrange_for_unit(uint32_t*, int) {}  // a panel is already as a tile wants it
 
@@ -47,8 +50,7 @@ class Unit {
 // A tile's number must be a literal.
 #define ADD_TO(SUMS, WEIGHTS)                                         \
   _tile_loadd(WEIGHTS, panel + step * TILE + SUMS * LANES, 4 * TILE); \
-  if constexpr (Math::COLUMNS == 2) _tile_dpbf16ps(SUMS, 4, WEIGHTS); \
-  else _tile_dpbsud(SUMS, 4, WEIGHTS)
+  _tile_dpbf16ps(SUMS, 4, WEIGHTS)
       ADD_TO(0, 5);
       ADD_TO(1, 6);
       ADD_TO(2, 5);
@@ -73,7 +75,7 @@ class Unit {
 };
 
 #else
-constexpr int UNIT_ROWS = 8;
+constexpr int UNIT_ROWS = 8, BEATS_PAIRS = 17, BEATS_BYTES = 17;
 
 // An instruction takes two steps of two outputs, so each two steps' vectors are interleaved.
 inline void arrange_for_unit(uint32_t* panel, int steps) {

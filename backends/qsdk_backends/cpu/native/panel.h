@@ -11,19 +11,26 @@ struct Group {
   alignas(64) float scale[TILE], zero[TILE], offset[TILE];
 };
 
-template <bool SHIFTED, class Codec>
-INLINE void decode_steps(const Codec& codec, const uint32_t* codes, int64_t first, int64_t end, const Group& group,
-                         float* panel) {
+// Eight columns at a time, from `first` to `end` in those units.
+template <bool SHIFTED, class Math, class Codec>
+INLINE void decode_eights(const Codec& codec, const uint32_t* codes, int64_t first, int64_t end, const Group& group,
+                          float* panel) {
   for (int i = 0; i < TILE; i += LANES) {
     const Floats scale = load<Floats>(group.scale + i);
     const Floats zero = load<Floats>(group.zero + i), offset = load<Floats>(group.offset + i);
     float* to = panel + i;
-    for (int64_t step = first; step < end; step++, to += Codec::STEP * TILE) {
-      const auto fetched = codec.fetch(codes + i, step);
-      UNROLLED_FOR (int j = 0; j < Codec::STEP; j++) {
-        const Floats value = (Floats)codec.lanes(fetched, j);
-        store(to + j * TILE, SHIFTED ? (value - zero) * scale + offset : value * scale);
-      }
+    for (int64_t eight = first; eight < end; eight++, to += 8 / Math::COLUMNS * TILE) {
+      constexpr int STEPS = 8 / Codec::STEP;
+      decltype(codec.fetch(codes, 0)) fetched[STEPS];
+      UNROLLED_FOR (int s = 0; s < STEPS; s++) fetched[s] = codec.fetch(codes + i, eight * STEPS + s);
+      if constexpr (Math::COLUMNS == 2) prefetch(codes + i, (eight + CHUNK / 8) * STEPS * Codec::STEP_BITS * TILE / 8);
+      auto column = [&](int j) INLINED {
+        const Floats value = (Floats)codec.lanes(fetched[j / Codec::STEP], j % Codec::STEP);
+        return SHIFTED ? (value - zero) * scale + offset : value * scale;
+      };
+      UNROLLED_FOR (int j = 0; j < 8 / Math::COLUMNS; j++)
+        if constexpr (Math::COLUMNS == 2) store(to + j * TILE, Math::pair(column(j), column(j + 4)));
+        else store(to + j * TILE, column(j));
     }
   }
 }
@@ -45,7 +52,9 @@ inline void decode_column(const Grouped& weight, const uint32_t* codes, int64_t 
 }
 
 // Decodes `count` stored columns from `first`, a multiple of 64, and pads with zeros to a multiple of 8.
-inline void decode_panel(const Grouped& weight, int64_t tile, int64_t first, int count, bool may_round, float* panel) {
+// For pairs the weight must have a span, and the padding is any finite number.
+template <class Math = FloatMath>
+void decode_panel(const Grouped& weight, int64_t tile, int64_t first, int count, bool may_round, float* panel) {
   const uint32_t* codes = weight.codes(tile);
   const int64_t size = weight.call.group_size, end = first + count;
   Group group;
@@ -55,15 +64,15 @@ inline void decode_panel(const Grouped& weight, int64_t tile, int64_t first, int
     for (int64_t g = first / size; g * size < end; g++) {
       weight.read_group(tile, g, group.scale, group.zero, group.offset);
       const int64_t from = max(first, g * size);
-      decode(from, min(end, (g + 1) * size), panel + (from - first) * TILE);
+      decode(from, min(end, (g + 1) * size), panel + (from - first) / Math::COLUMNS * TILE);
     }
   };
   if (weight.span) {
     with_float_codec(weight, may_round, [&](const auto codec) {
       for_each_group([&](int64_t from, int64_t to, float* out) INLINED {
-        const int64_t step = from / codec.STEP, stop = ceil_div(to, codec.STEP);
-        if (weight.has_zeros || weight.has_offsets) decode_steps<true>(codec, codes, step, stop, group, out);
-        else decode_steps<false>(codec, codes, step, stop, group, out);
+        const int64_t start = from / 8, stop = ceil_div(to, 8);
+        if (weight.has_zeros || weight.has_offsets) decode_eights<true, Math>(codec, codes, start, stop, group, out);
+        else decode_eights<false, Math>(codec, codes, start, stop, group, out);
       });
     });
   } else {
@@ -71,7 +80,7 @@ inline void decode_panel(const Grouped& weight, int64_t tile, int64_t first, int
       for (int64_t column = from; column < to; column++, out += TILE) decode_column(weight, codes, column, group, out);
     });
   }
-  memset(panel + count * TILE, 0, (round_up(count, 8) - count) * TILE * sizeof(float));
+  if (Math::COLUMNS == 1) memset(panel + count * TILE, 0, (round_up(count, 8) - count) * TILE * sizeof(float));
 }
 
 // Writes stored columns [first, first + count) of one row of a [rows, K] result to their own places.

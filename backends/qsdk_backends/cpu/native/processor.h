@@ -36,8 +36,8 @@ struct Processor {
     avx512_vnni = avx512 && __builtin_cpu_supports("avx512vnni");
     avx512_bf16 = avx512_vnni && (later >> 5 & 1);
 #if defined(__linux__)
-    // AMX-BF16, AMX-TILE and AMX-INT8. Linux lends the tiles only to a process that has asked for them.
-    constexpr unsigned AMX = 1 << 22 | 1 << 24 | 1 << 25, ARCH_REQ_XCOMP_PERM = 0x1023, XFEATURE_XTILEDATA = 18;
+    // AMX-BF16 and AMX-TILE. Linux lends the tiles only to a process that has asked for them.
+    constexpr unsigned AMX = 1 << 22 | 1 << 24, ARCH_REQ_XCOMP_PERM = 0x1023, XFEATURE_XTILEDATA = 18;
     amx = avx512_bf16 && __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & AMX) == AMX &&
           syscall(SYS_arch_prctl, long(ARCH_REQ_XCOMP_PERM), long(XFEATURE_XTILEDATA)) == 0;
 #endif

@@ -1,6 +1,8 @@
 // The product that decodes a panel of finished weights into cache, and runs every row over it. It serves many
 // rows of floats, the backward product, and the weights that no codec takes.
 #pragma once
+#include <type_traits>
+
 #include "batches.h"
 
 namespace qsdk {
@@ -57,6 +59,21 @@ INLINE void pack_panel([[maybe_unused]] float* panel, [[maybe_unused]] int count
       }
 }
 
+// A chunk of the weight, in the words that Math multiplies.
+template <class Math, class Weight>
+INLINE void fill_panel(const Weight& weight, int64_t tile, int64_t first, int count, float* panel) {
+  // Pairs round the whole weight, and the contract allows only one rounding.
+  const bool may_round = weight.call.type == BFLOAT16 && Math::COLUMNS == 1;
+  if (weight.call.operation == BACKWARD) {
+    decode_transposed(weight, tile, first, count, may_round, panel);
+  } else {
+    if constexpr (Math::COLUMNS == 2 && std::is_same_v<Weight, Grouped>)
+      if (weight.span) return decode_panel<Math>(weight, tile, first, count, may_round, panel);
+    decode_panel(weight, tile, first, count, may_round, panel);
+  }
+  pack_panel<Math>(panel, count);
+}
+
 template <class Math>
 void add_panel(const float* x, float* panel, int steps, int rows, float* totals) {
   for_each_block<BLOCK_ROWS>(rows, [&](int row, auto size) INLINED {
@@ -66,16 +83,11 @@ void add_panel(const float* x, float* panel, int steps, int rows, float* totals)
 
 template <class Math, class Weight>
 Status scale_first(const Call& call, const Weight& weight, decltype(add_panel<Math>)* add = add_panel<Math>) {
-  // Pairs round the whole weight, and the contract allows only one rounding.
-  const bool may_round = call.type == BFLOAT16 && Math::COLUMNS == 1;
   return multiply<Math>(call, {}, CHUNK * TILE,
                         [&](const auto& x, int64_t tile, int64_t first_row, int rows, float* totals, float* panel) {
                           for (int64_t chunk = 0; chunk < x.chunks; chunk++) {
                             const int count = min(CHUNK, x.depth - chunk * CHUNK);
-                            if (call.operation == BACKWARD)
-                              decode_transposed(weight, tile, chunk * CHUNK, count, may_round, panel);
-                            else decode_panel(weight, tile, chunk * CHUNK, count, may_round, panel);
-                            pack_panel<Math>(panel, count);
+                            fill_panel<Math>(weight, tile, chunk * CHUNK, count, panel);
                             add(x.at(first_row, chunk), panel, round_up(count, 8) / Math::COLUMNS, rows, totals);
                           }
                         });

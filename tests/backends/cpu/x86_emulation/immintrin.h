@@ -94,6 +94,18 @@ EMULATE __m512 dpbf16_ps(__m512 sum, u16x32 a, u16x32 b) {
   return sum;
 }
 
+// To the nearest, ties to even, with subnormals flushed. The second operand fills the low half.
+EMULATE u16x32 cvtne2ps_pbh(__m512 high, __m512 low) {
+  u16x32 result;
+  for (int i = 0; i < 32; i++) {
+    const float value = flushed(i < 16 ? low[i] : high[i - 16]);
+    uint32_t bits;
+    memcpy(&bits, &value, 4);
+    result[i] = value != value ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  }
+  return result;
+}
+
 // AMX. What would be a fault on the processor is a trap here.
 struct Tile {
   int rows, bytes;
@@ -144,15 +156,6 @@ void tile_product(int c, int a, int b, Add add) {
     for (int n = 0; n < sums.bytes; n += 4) add(sums.data[m] + n, left.data[m], right.data[0] + n, right.rows);
 }
 
-EMULATE void tile_dpbsud(int c, int a, int b) {
-  tile_product(c, a, b, [](uint8_t* to, const uint8_t* row, const uint8_t* column, int words) {
-    int32_t sum;
-    memcpy(&sum, to, 4);
-    for (int i = 0; i < 4 * words; i++) sum += int8_t(row[i]) * column[i / 4 * 64 + i % 4];
-    memcpy(to, &sum, 4);
-  });
-}
-
 // The even and the odd elements are summed apart, and then added to the tile.
 EMULATE void tile_dpbf16ps(int c, int a, int b) {
   tile_product(c, a, b, [](uint8_t* to, const uint8_t* row, const uint8_t* column, int words) {
@@ -172,7 +175,6 @@ EMULATE void tile_dpbf16ps(int c, int a, int b) {
 #undef _tile_zero
 #undef _tile_loadd
 #undef _tile_stored
-#undef _tile_dpbsud
 #undef _tile_dpbf16ps
 #undef _mm512_cvtps_ph
 #define _tile_loadconfig emulated::tile_loadconfig
@@ -180,7 +182,6 @@ EMULATE void tile_dpbf16ps(int c, int a, int b) {
 #define _tile_zero emulated::tile_zero
 #define _tile_loadd emulated::tile_loadd
 #define _tile_stored emulated::tile_stored
-#define _tile_dpbsud emulated::tile_dpbsud
 #define _tile_dpbf16ps emulated::tile_dpbf16ps
 #define __m512bh emulated::u16x32
 #define _mm512_fmadd_ps emulated::fmadd_ps
@@ -191,6 +192,7 @@ EMULATE void tile_dpbf16ps(int c, int a, int b) {
 #define _mm512_cvtps_ph emulated::cvtps_ph
 #define _mm512_permutexvar_ps emulated::permutexvar_ps
 #define _mm512_permutexvar_epi16 emulated::permutexvar_epi16
+#define _mm512_cvtne2ps_pbh emulated::cvtne2ps_pbh
 #define _mm512_dpbf16_ps emulated::dpbf16_ps
 #define _mm512_dpbusd_epi32 emulated::dpbusd_epi32
 #define _mm512_cvtps_epi32(a) \
