@@ -48,7 +48,8 @@ def main(backend: str, emulate: str = "") -> None:
     runs = [(recipe, dtype, 64, 256, False) for recipe, dtype, *_ in RUNS] if emulate else RUNS
     if not emulate:
         with multiprocessing.get_context("spawn").Pool(min(len(runs), os.cpu_count() or 1)) as pool:
-            pool.starmap(compile_kernels, [(backend, *each) for each in runs], chunksize=1)
+            # What fails there fails again below, after the runs before it have given their figures.
+            pool.starmap_async(compile_kernels, [(backend, *each) for each in runs], chunksize=1).wait()
     with selected(backend, bool(emulate)) as device:
         for each in runs:
             run(*each, device)

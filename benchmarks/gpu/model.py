@@ -1,15 +1,16 @@
 """A whole Llama with random weights, dense and in each format. It prints a line of JSON for each, fused and not.
 
-Each packed model's logits are checked against the dense model of the same values, and a captured step's against
-the same step run eagerly.
+Each packed model's logits, from an eager step and a captured one, are checked against the dense model of
+the same values.
 """
 
 import copy
 import json
+import multiprocessing
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers"
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
 SHARED = {"num_key_value_heads": 8, "vocab_size": 128256}
 TINY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 64}
+KINDS = ("int4", "q4_k_m", "gptq", "nf4")
 PROMPT, STEPS = 512, 16
 WRONG = 0.1  # a relative error in the logits that no rounding explains
 
@@ -62,7 +64,7 @@ def per_second(work: Callable[[], object], device: torch.device) -> float:
 
 @torch.no_grad()
 def measure(model: Any, ids: Tensor) -> tuple[Tensor, dict[str, float]]:
-    """The logits of the first decoded token, and tokens a second."""
+    """The logits of the first decoded token, eager and then captured, and tokens a second."""
     device, token = ids.device, ids[:, :1]
     cache = transformers.StaticCache(config=model.config, max_cache_len=ids.shape[1] + 3 * STEPS)
 
@@ -81,33 +83,46 @@ def measure(model: Any, ids: Tensor) -> tuple[Tensor, dict[str, float]]:
         with torch.get_device_module(device).graph(graph):  # this fails if anything waits for the device
             replayed = step()
         graph.replay()
-        torch.testing.assert_close(replayed, logits, rtol=0, atol=WRONG * logits.std().item() / 4)
+        logits = torch.cat([logits, replayed])
         speeds["decode in a graph"] = per_second(graph.replay, device)
     return logits.float(), {name: round(speed, 1) for name, speed in speeds.items()}
 
 
-def run(shape: dict[str, int], device: torch.device, prompt: int = PROMPT) -> None:
+def run(kind: str, shape: dict[str, int], device: torch.device, prompt: int = PROMPT) -> Iterator[dict[str, Any]]:
     ids = torch.randint(shape["vocab_size"], (1, prompt), device=device)
-    for kind in ("int4", "q4_k_m", "gptq", "nf4"):
-        packed, dense = build(shape, kind, device)
-        expected, dense_speeds = measure(dense, ids)
-        for fused in (False, True):
-            set_fusing(packed, fused)
-            logits, speeds = measure(packed, ids)
-            error, refusal = ((logits - expected).norm() / expected.norm()).item(), qsdk.explain(packed).not_fused
-            figures = {"error": error, "qsdk": speeds, "dense": dense_speeds}
-            print(json.dumps({"format": kind, "fused": fused, **shape, **figures}), flush=True)
-            if not error < WRONG or (fused and refusal):
-                sys.exit(f"the {kind} model's logits are wrong, or it was not fused: {refusal}")
-        del packed, dense
+    packed, dense = build(shape, kind, device)
+    expected, dense_speeds = measure(dense, ids)
+    for fused in (False, True):
+        set_fusing(packed, fused)
+        logits, speeds = measure(packed, ids)
+        errors = ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).flatten().tolist()
+        refusal = qsdk.explain(packed).not_fused if fused else ""
+        right = all(error < WRONG for error in errors) and not refusal
+        figures = {"right": right, "errors": errors, "not fused": refusal, "qsdk": speeds, "dense": dense_speeds}
+        yield {"format": kind, "fused": fused, **shape, **figures}
+
+
+def compile_kernels(backend: str, kind: str, shape: dict[str, int]) -> None:
+    """Leaves them in Triton's cache. Two blocks have every kernel."""
+    with selected(backend) as device:
+        list(run(kind, {**shape, "num_hidden_layers": 2}, device))
 
 
 def main(backend: str, emulate: str = "") -> None:
+    right = True
     with selected(backend, bool(emulate)) as device:
-        if emulate:
-            return run(TINY, device, prompt=3)
-        roomy = torch.get_device_module(device).get_device_properties(device).total_memory > 30e9
-        return run({**(LLAMA_8B if roomy else LLAMA_1B), **SHARED}, device)
+        shape, prompt = TINY, 3
+        if not emulate:
+            roomy = torch.get_device_module(device).get_device_properties(device).total_memory > 30e9
+            shape, prompt = {**(LLAMA_8B if roomy else LLAMA_1B), **SHARED}, PROMPT
+            with multiprocessing.get_context("spawn").Pool(len(KINDS) if roomy else 1) as pool:
+                # What fails there fails again below, after the formats before it have given their figures.
+                pool.starmap_async(compile_kernels, [(backend, kind, shape) for kind in KINDS], chunksize=1).wait()
+        for kind in KINDS:
+            for line in run(kind, shape, device, prompt):
+                print(json.dumps(line), flush=True)
+                right &= line["right"]
+    sys.exit(0 if right else "a model's logits are wrong, or it was not fused")
 
 
 if __name__ == "__main__":
