@@ -10,6 +10,7 @@ from support import DTYPES, SCHEMES, relative_error
 
 # On normal data. Min-max rounding gives 0.092 for nf4 and 0.097 for int4.
 ERRORS = {"nf4": 0.079, "fp4": 0.092, "mxfp4": 0.115, "int2": 0.34, "int3": 0.168, "int4": 0.084, "int8": 0.007}
+ERRORS |= {"iq4_nl": 0.079, "int5": 0.042, "int6": 0.021}
 VARIANTS = [(scheme, True) for scheme in SCHEMES] + [(scheme, False) for scheme in SCHEMES if "int" in scheme]
 
 
@@ -44,7 +45,8 @@ def test_zeros_stay_zero_and_tiny_values_stay_finite(scheme, symmetric):
     for source in (weight, weight.half()):
         back = round_trip(source, scheme, symmetric=symmetric)
         assert back.isfinite().all()
-        assert not back[source == 0].any()
+        assert not back[0].any() and not back[1, :128].any()
+        assert back[2, ::3].all() if scheme == "iq4_nl" else not back[source == 0].any()  # it has no level at zero
         assert back[3].abs().max().item() < 1e-37
     assert relative_error(round_trip(weight, scheme, symmetric=symmetric)[4], weight[4]) < 1.5 * ERRORS[scheme]
 

@@ -72,7 +72,7 @@ def encode(values: Tensor, grid: Grid, factors: Factors) -> Tensor:
 
 
 def _groups(values: Tensor, grid: Grid) -> Tensor:
-    """One to a row. Zeros pad a short last group: the schemes' grids all hold zero, so they add no error."""
+    """One to a row. Zeros pad a short last group: every scheme has a level at zero, or within 1% of the peak."""
     short = -values.shape[1] % grid.format.group_size
     return (F.pad(values, (0, short)) if short else values).reshape(-1, grid.format.group_size)
 

@@ -9,7 +9,7 @@ from qsdk_backends.cpu.backend import CpuBackend
 from support import DTYPES, ISAS, relative_error
 
 pytestmark = pytest.mark.native
-SCHEMES = ["nf4", "fp4", "int2", "int3", "int4", "int8"]
+SCHEMES = ["nf4", "iq4_nl", "fp4", "int2", "int3", "int4", "int5", "int6", "int8"]
 
 
 def quantized_by(monkeypatch, isa, *arguments, **options):
