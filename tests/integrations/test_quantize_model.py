@@ -130,7 +130,7 @@ def test_a_failure_leaves_the_model_as_it_was():
     with pytest.raises(ValueError, match=r"cannot quantize 1: weight\[2, 3\] is inf"):
         qsdk.quantize_model(model)
     with pytest.raises(ValueError, match="unknown scheme"):
-        qsdk.quantize_model(model, "int5")
+        qsdk.quantize_model(model, "int9")
     assert list(model) == layers and not hasattr(model, "quantization_report")
 
 
