@@ -1,7 +1,7 @@
 """A whole Llama with random weights, dense and in each format. It prints a line of JSON for each, fused and not.
 
 Each packed model's logits, from an eager step and a captured one, are checked against the dense model of
-the same values.
+the same values, and against each other.
 """
 
 import copy
@@ -83,6 +83,7 @@ def measure(model: Any, ids: Tensor) -> tuple[Tensor, dict[str, float]]:
         with torch.get_device_module(device).graph(graph):  # this fails if anything waits for the device
             replayed = step()
         graph.replay()
+        torch.testing.assert_close(replayed, logits, rtol=0, atol=WRONG * logits.std().item() / 4)
         logits = torch.cat([logits, replayed])
         speeds["decode in a graph"] = per_second(graph.replay, device)
     return logits.float(), {name: round(speed, 1) for name, speed in speeds.items()}

@@ -65,9 +65,9 @@ def test_the_native_template_conforms_with_the_guides_bind(kernel, suffix):
     (folder / "native" / "kernel.c").rename(folder / "native" / f"kernel{suffix}")
     run_python("setup.py", "build_ext", "--inplace", cwd=folder, CFLAGS="-Wall -Wextra -Werror")
     kernel.write_text(f"{kernel.read_text()}\n{BIND}")
-    options = ("-k", "state/*fp32") if suffix == ".c" else ("--sample", "36")
+    options = ("-k", "fp32") if suffix == ".c" else ("--sample", "36")
     report = json.loads(conformance(kernel, *options, "--json").stdout)
-    assert report["counts"]["failed"] == 0 and report["operators"]["gemv"]["own"] > 0
+    assert report["counts"]["failed"] == 0 and report["support"]["nf4"]["gemv"] == "own"
     assert suffix == ".cpp" or report["operators"]["bind"]["own"] >= 8
 
 
