@@ -129,7 +129,10 @@ def _read_layers(source: Source, config: dict[str, Any] | None, complain: Compla
         elif name.endswith((".act.scales", ".activation_fn.scales", ".gelu_impl.scales")):
             complain(tensor.error("rescales an activation function, which qsdk does not support"))
     notes = list(dict.fromkeys(source.warnings))
-    return Checkpoint(source.where, method, config, dtype, layers, source.tensors, files, notes, unreadable)
+    found = Checkpoint(source.where, method, config, dtype, layers, source.tensors, files, notes, unreadable)
+    if method == "qsdk" and source.settings.get("calibration"):
+        found.calibration = {key: source.settings.get(key) for key in ("calibration", "seed", "bits")}
+    return found
 
 
 def _layer_names(tensors: dict[str, Stored], suffixes: tuple[str, ...], separator: str = ".") -> list[str]:

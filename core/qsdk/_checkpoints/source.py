@@ -50,6 +50,7 @@ class Checkpoint:
     name: str = ""  # the path or hub id that it was asked for by
     adapter: Path | None = None  # the folder of a peft adapter that goes on top
     is_gguf: bool = False
+    calibration: dict[str, Any] = field(default_factory=dict)  # how qsdk calibrated it, as its config says
 
     @property
     def file_bytes(self) -> int:

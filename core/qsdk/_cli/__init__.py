@@ -17,6 +17,7 @@ COMMANDS = {
     "generate": "Run a language model, quantizing it first if it is dense.",
     "inspect": "Show a checkpoint's format, size and kernels, and what is wrong with it.",
     "convert": "Write a checkpoint in qsdk's format.",
+    "eval": "Measure models' perplexity, and how far each is from the dense model.",
     "doctor": "Show which backends can run here, and why the others cannot.",
     "conformance": "Check a backend against the spec.",
     "bench": "Time a layer, or a whole model, in qsdk and its peers.",

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from qsdk._cli import options
+from qsdk._cli import options, quantizing
 from qsdk._cli.conformance_output import print_report, print_result
 from qsdk._cli.output import JsonFlag
 from qsdk._conformance.cases import all_cases
@@ -62,7 +62,7 @@ def conformance(
     replay: Annotated[Path | None, typer.Option(help="Run a saved failure again, in this process.")] = None,
     speed: Annotated[bool, typer.Option("--speed", help="Also time it, beside reference and the memory.")] = False,
     model: Annotated[str | None, typer.Option(help="In place of the cases, run this model's own layers.")] = None,
-    scheme: options.QuantizeOption = None,
+    scheme: quantizing.Scheme = None,
     dtype: options.DtypeOption = None,
     gguf_file: options.GgufOption = None,
 ) -> None:

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from qsdk._checkpoints.reading import open_model
-from qsdk._cli import options
-from qsdk._cli.tokenizer import load_tokenizer, tokenizer_source
+from qsdk._cli import options, quantizing
 from qsdk._compat.transformers import context_length
 from qsdk._errors import CheckpointError, InvalidValueError
 from qsdk._integrations.transformers.loading import load_checkpoint
+from qsdk._integrations.transformers.tokenizer import load_tokenizer, tokenizer_source
 
 TEXT = (
     "The harbour froze early in 1893, and 47 boats spent the winter where they lay.\n"
@@ -22,7 +22,7 @@ TOKENS = 40
 def load(name: str, scheme: str | None, dtype: str | None, gguf_file: str | None) -> tuple[Any, Tensor]:
     """With the tokens to give it: those of a text or, for a model with no tokenizer, drawn ones."""
     checkpoint = open_model(name, gguf_file=gguf_file)
-    config = options.quantization(checkpoint, scheme, None, False, None)
+    config = quantizing.loading_options(checkpoint, scheme).get("quantize")
     model, _ = load_checkpoint(checkpoint, options.parse_dtype(dtype) if dtype else None, quantize=config)
     if not model.can_generate() or model.config.is_encoder_decoder:
         raise InvalidValueError(f"{name} is a {type(model).__name__}, and --model takes a causal language model")

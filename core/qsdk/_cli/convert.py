@@ -8,21 +8,13 @@ import typer
 from qsdk._checkpoints.files import WEIGHT_SUFFIXES
 from qsdk._checkpoints.reading import DENSE, open_model
 from qsdk._checkpoints.source import Checkpoint
-from qsdk._cli.options import (
-    EmbeddingsOption,
-    GgufOption,
-    GroupSizeOption,
-    HeadOption,
-    ModelArgument,
-    QuantizeOption,
-    head_scheme,
-    quantization,
-)
-from qsdk._cli.tokenizer import TOKENIZER_FILES, load_tokenizer, tokenizer_source
+from qsdk._cli import quantizing
+from qsdk._cli.options import GgufOption, ModelArgument, select
 from qsdk._errors import InvalidValueError, QsdkError, plain
 from qsdk._files import staged_folder
 from qsdk._integrations.patching import having
 from qsdk._integrations.transformers.loading import load_checkpoint
+from qsdk._integrations.transformers.tokenizer import TOKENIZER_FILES, load_tokenizer, tokenizer_source
 
 _COMPANIONS = (
     *TOKENIZER_FILES,
@@ -37,36 +29,42 @@ _COMPANIONS = (
 def convert(
     source: ModelArgument,
     destination: Annotated[Path, typer.Argument(help="A folder that is new or empty.")],
-    scheme: QuantizeOption = None,
-    group_size: GroupSizeOption = None,
-    embeddings: EmbeddingsOption = False,
+    scheme: quantizing.Scheme = None,
+    group_size: quantizing.GroupSize = None,
+    embeddings: quantizing.Embeddings = False,
     gguf_file: GgufOption = None,
-    head: HeadOption = None,
+    head: quantizing.Head = None,
+    layer: quantizing.Layers = None,
+    calibration: quantizing.Calibration = None,
+    bits: quantizing.Bits = None,
+    size: quantizing.Size = None,
+    seed: quantizing.Seed = None,
+    backend: Annotated[str | None, typer.Option(help="Work on this backend's device. [default: the CPU]")] = None,
 ) -> None:
     """Write a checkpoint in qsdk's format. Quantized weights carry over exactly; a dense model is quantized."""
     destination = destination.expanduser()
     if destination.suffix.lower() in WEIGHT_SUFFIXES:
         raise InvalidValueError(f"{destination} names a file, but convert writes a folder; leave out the suffix")
     _check_unused(destination)
+    select(backend)
     with staged_folder(destination.resolve(), guarded=True) as draft:  # now, in case nothing can be written there
         checkpoint = open_model(source, gguf_file=gguf_file)
         adapter, checkpoint.adapter = checkpoint.adapter, None
-        config = quantization(checkpoint, scheme, group_size, embeddings, head)
-        _save(
-            load_checkpoint(checkpoint, device_map="cpu", quantize=config, head_scheme=head_scheme(head, embeddings))[
-                0
-            ],
-            draft,
+        chosen = quantizing.loading_options(
+            checkpoint, scheme, group_size, embeddings, head, layer, calibration, bits, size, seed
         )
+        _save(load_checkpoint(checkpoint, device_map=None if backend else "cpu", **chosen)[0], draft)
         if adapter:
             checkpoint.adapter = adapter
             _copy(adapter, ("adapter_config.json", "adapter_model.*"), draft)
         _save_tokenizer(checkpoint, draft)
         _check_unused(destination, draft.parent)
-    size = sum(file.stat().st_size for file in destination.glob("*.safetensors"))
+    written = sum(file.stat().st_size for file in destination.glob("*.safetensors"))
     origin = "quantized from a dense model" if checkpoint.method == DENSE else f"from {checkpoint.method}"
     print(
-        plain(f"Wrote {destination}: {size / 1e6:.1f} MB of weights, {origin}{', with its adapter' * bool(adapter)}.")
+        plain(
+            f"Wrote {destination}: {written / 1e6:.1f} MB of weights, {origin}{', with its adapter' * bool(adapter)}."
+        )
     )
 
 

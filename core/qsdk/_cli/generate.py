@@ -6,12 +6,12 @@ import torch
 import typer
 
 from qsdk._checkpoints.reading import open_model
-from qsdk._cli import options
+from qsdk._cli import options, quantizing
 from qsdk._cli.sampling import generate_options
-from qsdk._cli.tokenizer import load_tokenizer, tokenizer_source
 from qsdk._compat.transformers import context_length
 from qsdk._errors import InvalidValueError, plain
 from qsdk._integrations.transformers.loading import load_checkpoint
+from qsdk._integrations.transformers.tokenizer import load_tokenizer, tokenizer_source
 from qsdk._models.packed import packed_layers
 from qsdk._ops import explain
 from qsdk._spec.handling import check_activations
@@ -21,9 +21,9 @@ from qsdk.nn import QuantizedLinear
 def generate(
     model: options.ModelArgument,
     prompt: Annotated[str, typer.Option(help="What to ask, or for a base model, the text to continue.")],
-    scheme: options.QuantizeOption = None,
-    group_size: options.GroupSizeOption = None,
-    embeddings: options.EmbeddingsOption = False,
+    scheme: quantizing.Scheme = None,
+    group_size: quantizing.GroupSize = None,
+    embeddings: quantizing.Embeddings = False,
     backend: options.BackendOption = None,
     dtype: options.DtypeOption = None,
     activations: options.ActivationsOption = "float",
@@ -32,14 +32,21 @@ def generate(
     raw: Annotated[bool, typer.Option("--raw", help="Do not put the prompt in the model's chat template.")] = False,
     tokenizer: Annotated[str | None, typer.Option(help="Where the tokenizer is, if not with the model.")] = None,
     gguf_file: options.GgufOption = None,
-    head: options.HeadOption = None,
+    head: quantizing.Head = None,
+    layer: quantizing.Layers = None,
+    calibration: quantizing.Calibration = None,
+    bits: quantizing.Bits = None,
+    size: quantizing.Size = None,
+    seed: quantizing.Seed = None,
 ) -> None:
     """Run a language model, quantizing it first if it is dense. The answer goes to standard output."""
     chosen_dtype = options.parse_dtype(dtype) if dtype else None
     check_activations(activations)
     options.select(backend)
     checkpoint = open_model(model, gguf_file=gguf_file)
-    config = options.quantization(checkpoint, scheme, group_size, embeddings, head)
+    chosen = quantizing.loading_options(
+        checkpoint, scheme, group_size, embeddings, head, layer, calibration, bits, size, seed
+    )
     words = load_tokenizer(tokenizer or tokenizer_source(checkpoint))
     if words.chat_template and not raw:
         chat = [{"role": "user", "content": prompt}]
@@ -49,13 +56,7 @@ def generate(
     if not (length := inputs["input_ids"].shape[1]):
         raise InvalidValueError("the prompt is empty")
 
-    network, _ = load_checkpoint(
-        checkpoint,
-        chosen_dtype,
-        quantize=config,
-        activations=activations,
-        head_scheme=options.head_scheme(head, embeddings),
-    )
+    network, _ = load_checkpoint(checkpoint, chosen_dtype, activations=activations, **chosen)
     if not network.can_generate():
         raise InvalidValueError(f"{model} is a {type(network).__name__}, which does not generate text")
     if (room := context_length(network.config) - length) < 1:

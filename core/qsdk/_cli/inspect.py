@@ -1,6 +1,7 @@
 import math
 import re
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from qsdk._models.matching import plan_loading
 from qsdk._ops import usual_operator
 from qsdk._spec.format import Format, dtype_name
 from qsdk._spec.weight import empty_weight
+
+_INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 def inspect(
@@ -56,6 +59,7 @@ def inspect(
         "memory_bytes": packed + dense,
         "quantized_bytes": packed,
         "bits_per_weight": round(8 * packed / weights, 3) if weights else None,
+        "calibration": checkpoint.calibration or None,
         "layers": layers,
         "problems": problems,
         "warnings": warnings,
@@ -89,13 +93,24 @@ def _print(report: dict[str, Any]) -> None:
     )
     if report["adapter"]:
         print(plain(f"adapter: {report['adapter']}"))
-    alike: Counter[tuple[str, ...]] = Counter()
-    for row in report["layers"]:
-        served = (" ".join(row[rows].values()) for rows in ("one_row", "many_rows"))
-        alike[(re.sub(r"\.\d+\.", ".*.", row["name"]), row["format"], f"{row['bits_per_weight']:.2f}", *served)] += 1
-    if alike:
-        rows = ((name, count, *rest) for (name, *rest), count in alike.items())
-        print_table(("layers", "count", "format", "bits", "one row", "many rows"), rows)
+    if how := report["calibration"]:
+        budget = f", within {how['bits']:.4g} bits a weight" if isinstance(how["bits"], float) else ""
+        print(plain(f"calibration: {how['calibration']}, seed {how['seed']}{budget}"))
+    if report["layers"]:
+        print_table(("layers", "count", "format", "bits", "one row", "many rows"), _summed_up(report["layers"]))
     declined = (f"{name} declined: {why}" for row in report["layers"] for name, why in row["declined"].items())
     notes = [*dict.fromkeys(declined), *(f"warning: {text}" for text in report["warnings"])]
     print(plain("\n".join([*notes, *([f"problem: {text}" for text in report["problems"]] or ["No problems found."])])))
+
+
+def _summed_up(layers: list[dict[str, Any]]) -> Iterator[tuple[object, ...]]:
+    """A row for the layers that differ only in their block. It lists the blocks, unless it is for them all."""
+    kinds: dict[str, dict[tuple[str, ...], list[str]]] = defaultdict(lambda: defaultdict(list))
+    for row in layers:
+        served = (" ".join(row[rows].values()) for rows in ("one_row", "many_rows"))
+        cells = (row["format"], f"{row['bits_per_weight']:.2f}", *served)
+        kinds[_INDEX.sub("*", row["name"])][cells].append("".join(_INDEX.findall(row["name"])[:1]))
+    for name, alike in kinds.items():
+        for cells, blocks in alike.items():
+            listed = "{" + ",".join(sorted(set(blocks), key=lambda index: (len(index), index))) + "}"
+            yield name if len(alike) == 1 else name.replace("*", listed, 1), len(blocks), *cells

@@ -5,11 +5,9 @@ from typing import Annotated
 import torch
 import typer
 
-from qsdk._checkpoints.source import Checkpoint
 from qsdk._dispatch.registry import registry
 from qsdk._dispatch.selection import get_backend, set_backend
-from qsdk._errors import InvalidValueError, unknown
-from qsdk._models.config import QuantizationConfig
+from qsdk._errors import unknown
 from qsdk._spec.format import FLOAT_DTYPES, dtype_name
 from qsdk._spec.schemes import SCHEMES
 
@@ -19,15 +17,6 @@ ModelArgument = Annotated[str, typer.Argument(help="A folder, a .gguf or .pt fil
 GgufOption = Annotated[str | None, typer.Option(help="Which GGUF file of a hub repository to take.")]
 DtypeOption = Annotated[str | None, typer.Option(help="bf16, fp16 or fp32. [default: the checkpoint's]")]
 ActivationsOption = Annotated[str, typer.Option(help="int8 is faster on long prompts. exact rounds nothing.")]
-QuantizeOption = Annotated[str | None, typer.Option(help=f"For a dense model: {', '.join(SCHEMES)}. [default: nf4]")]
-GroupSizeOption = Annotated[int | None, typer.Option(help="For a dense model: columns that share a scale.")]
-EmbeddingsOption = Annotated[
-    bool, typer.Option("--embeddings", help="For a dense model: quantize the embedding, and a head tied to it.")
-]
-
-HeadOption = Annotated[
-    str | None, typer.Option(help="For a dense model: the head's scheme, or dense. [default: int8, or as --embeddings]")
-]
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -37,23 +26,6 @@ def parse_dtype(name: str) -> torch.dtype:
     if name.lower() not in known:
         raise unknown("dtype", name, _DTYPES)
     return known[name.lower()]
-
-
-def quantization(
-    checkpoint: Checkpoint, scheme: str | None, group_size: int | None, embeddings: bool, head: str | None
-) -> QuantizationConfig | None:
-    if not checkpoint.layers:
-        return QuantizationConfig(scheme or "nf4", group_size=group_size, embeddings=embeddings)
-    if scheme or group_size is not None or embeddings or head:
-        raise InvalidValueError(
-            f"{checkpoint.where} is already quantized; leave out --scheme, --group-size, --embeddings and --head"
-        )
-    return None
-
-
-def head_scheme(head: str | None, embeddings: bool) -> str | None:
-    """A small model's head is most of what a token reads, and 8 bits cost it no measurable quality."""
-    return None if head == "dense" or (embeddings and not head) else head or "int8"
 
 
 def select(backend: str | None) -> str:

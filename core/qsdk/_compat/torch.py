@@ -75,9 +75,14 @@ def take_over(twin: nn.Module, module: nn.Module) -> None:
     ours = own_parameters(twin)
     vars(twin).update(vars(module), _parameters=ours, _buffers={**module._buffers}, _modules={**module._modules})
     vars(twin).pop("_compiled_call_impl", None)
-    for hook in twin._load_state_dict_pre_hooks.values():
+    claim_hooks(twin)
+
+
+def claim_hooks(module: nn.Module) -> None:
+    """Those that remember which module they are for."""
+    for hook in module._load_state_dict_pre_hooks.values():
         if getattr(hook, "with_module", False):
-            hook.module = weakref.ref(twin)  # type: ignore[attr-defined]
+            hook.module = weakref.ref(module)  # type: ignore[attr-defined]
 
 
 def writes_to(tensor: Tensor) -> int:

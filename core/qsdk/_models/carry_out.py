@@ -1,16 +1,16 @@
 """Carries a plan out: puts quantized layers in the place of dense ones."""
 
+import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from qsdk._compat.accelerate import rebind_hook
-from qsdk._compat.torch import own_parameters, take_over
+from qsdk._compat.torch import claim_hooks, own_parameters, take_over
 from qsdk._errors import concerning
 from qsdk._models.plan import Plan, Step
-from qsdk._ops.quantizer import quantize_as
 from qsdk._progress import track
 from qsdk._spec.weight import QuantizedWeight, empty_weight
 from qsdk.nn import QuantizedEmbedding, QuantizedLinear
@@ -28,9 +28,26 @@ def carry_out(model: nn.Module, plan: Plan, progress: str | None = None) -> None
         for step in track(plan.steps, progress)
     ]
     for step, weight in zip(plan.steps, weights, strict=True):
-        names = [name.rpartition(".")[0] for name in step.layers] if step.format.experts else step.layers
+        names = _modules(step)
         for name, twin in zip(names, stand_ins(step, [*map(model.get_submodule, names)], weight), strict=True):
             _put(model, name, twin)
+
+
+@contextlib.contextmanager
+def carried_out(model: nn.Module, plan: Plan) -> Iterator[None]:
+    """For a while. Then the very modules that the model had are back in their places."""
+    before = {name: model.get_submodule(name) for step in plan.steps for name in _modules(step)}
+    try:
+        carry_out(model, plan)
+        yield
+    finally:
+        for name, module in before.items():
+            _put(model, name, module)
+            claim_hooks(module)
+
+
+def _modules(step: Step) -> Sequence[str]:
+    return [name.rpartition(".")[0] for name in step.layers] if step.format.experts else step.layers
 
 
 def _put(model: nn.Module, name: str, twin: nn.Module) -> None:
@@ -49,7 +66,7 @@ def _put(model: nn.Module, name: str, twin: nn.Module) -> None:
 
 def pack(step: Step, dense: Tensor) -> QuantizedWeight:
     with concerning(f"cannot quantize {step.layers[0]}"):
-        return quantize_as(dense.mT if step.transposed else dense, step.format)
+        return step.packer(dense.mT if step.transposed else dense, step.format)
 
 
 def stand_ins(step: Step, layers: Sequence[Any], weight: QuantizedWeight) -> list[Any]:

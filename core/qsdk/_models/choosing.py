@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from qsdk._compat.torch import own_parameters
 from qsdk._compat.transformers import experts_layout, is_conv1d, layers_needed_dense, strict_float32_patterns
 from qsdk._errors import InvalidValueError, warn
-from qsdk._models.config import QuantizationConfig
+from qsdk._models.config import BUDGETED, QuantizationConfig
 from qsdk._models.obstacles import ALREADY, WRITTEN, expert_sizes, experts_obstacle, obstacle
 from qsdk._models.plan import Plan, Step
 from qsdk._spec.schemes import scheme_format
@@ -37,7 +37,8 @@ def plan_quantizing(model: nn.Module, config: QuantizationConfig, activations: s
         format = scheme_format((n, k), own.scheme, own.group_size, own.symmetric)
         format = dataclasses.replace(format, experts=sum(experts), activations=activations)
         sharers = earlier.layers if (earlier := steps.get((id(dense), transposed))) else ()
-        steps[id(dense), transposed] = Step((*sharers, *layers), format, dense.dtype, transposed=transposed)
+        step = Step((*sharers, *layers), format, dense.dtype, transposed=transposed)
+        steps[id(dense), transposed] = dataclasses.replace(step, pinned=own is not config and own is not BUDGETED)
 
     # Embeddings go first, because a tied head follows its embedding.
     for module, names in sorted(chooser.names.items(), key=lambda pair: not isinstance(pair[0], nn.Embedding)):
@@ -158,6 +159,13 @@ def _warn_of_dense_share(model: nn.Module, obstructed: dict[Tensor, str]) -> Non
         largest = max(obstructed, key=lambda parameter: parameter.nbytes)
         name = next(name for name, parameter in model.named_parameters() if parameter is largest)
         warn(f"{share:.0%} of the model's bytes must stay dense, such as {name}: {obstructed[largest]}")
+
+
+def output_head(model: nn.Module) -> str | None:
+    """Its name, if the model has one that could be packed."""
+    head = _ask(model, "get_output_embeddings")
+    packable = isinstance(head, nn.Linear) and not obstacle(head)
+    return next((name for name, module in model.named_modules() if packable and module is head), None)
 
 
 def _ask(model: nn.Module, method: str) -> nn.Module | None:

@@ -1,15 +1,18 @@
 """A plan says where each of a model's weights comes from, and what it becomes. Making one changes nothing."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from qsdk._checkpoints.layer import StoredWeight
 from qsdk._checkpoints.stored import Stored
+from qsdk._ops.quantizer import quantize_as
 from qsdk._spec.format import Format
 from qsdk._spec.state import marker_name
+from qsdk._spec.weight import QuantizedWeight
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +25,8 @@ class Step:
     source: StoredWeight | None = None  # None: the dense weight is quantized
     transposed: bool = False  # the dense weight is [K, N]
     adds_bias: bool = False  # the checkpoint has a bias that the model's config does not
+    pinned: bool = False  # its format was asked for by name, so a budget may not change it
+    packer: Callable[[Tensor, Format], QuantizedWeight] = quantize_as  # is given the dense weight, as [N, K]
 
     @property
     def keys(self) -> list[str]:

@@ -9,7 +9,7 @@ from qsdk._dispatch.registry import native
 from qsdk._errors import InvalidTypeError, InvalidValueError, public
 from qsdk._spec.fitting import encode, fit
 from qsdk._spec.format import Format, GroupedFormat, check_float, one_expert
-from qsdk._spec.grids import Integers, Table
+from qsdk._spec.grids import Grid, Integers, Table
 from qsdk._spec.packing import pack_bits, tile
 from qsdk._spec.schemes import scheme_format, scheme_table
 from qsdk._spec.stacks import stack
@@ -53,6 +53,12 @@ def zero_weight(format: Format, dtype: torch.dtype | None, device: torch.device 
     return weight
 
 
+def grid_of(weight: QuantizedWeight) -> Grid:
+    format = weight.format
+    assert isinstance(format, GroupedFormat)
+    return Table(format, weight.part("table"), weight.device) if format.table else Integers(format)
+
+
 @torch.inference_mode(False)  # or autograd could never save the result for backward
 @torch.no_grad()
 def _quantize_matrix(dense: Tensor, format: Format, where: str) -> QuantizedWeight:
@@ -62,7 +68,7 @@ def _quantize_matrix(dense: Tensor, format: Format, where: str) -> QuantizedWeig
         return result
     if (table := scheme_table(format.scheme)) is not None:
         result.part("table").copy_(table)
-    grid = Table(format, result.part("table"), dense.device) if format.table else Integers(format)
+    grid = grid_of(result)
     plain = all(type(t) in (Tensor, nn.Parameter) and t.is_cpu for t in (dense, result.part("codes")))
     fit_natively = native("fit") if plain and not torch.compiler.is_compiling() else None
     for rows in slab_rows(format):

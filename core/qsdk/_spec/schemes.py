@@ -1,11 +1,11 @@
 """The schemes that `quantize` knows, and the format that each one makes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from qsdk._errors import InvalidTypeError, InvalidValueError, unknown
-from qsdk._spec.format import GroupedFormat
+from qsdk._spec.format import Format, GroupedFormat
 
 # Quantiles of a normal distribution, from the QLoRA paper (Dettmers et al., 2023).
 NF4 = (
@@ -77,3 +77,9 @@ def scheme_format(
         table=chosen.table is not None,
         zeros=not symmetric,
     )
+
+
+def scheme_like(format: Format, scheme: str, group_size: int | None = None) -> GroupedFormat:
+    """For the same weight, handled in the same way."""
+    plain = scheme_format(format.shape, scheme, group_size)
+    return replace(plain, experts=format.experts, activations=format.activations)

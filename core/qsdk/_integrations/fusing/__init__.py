@@ -1,12 +1,14 @@
 """Runs the decoder of a transformers model as fused steps, whenever that is provably the same function."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
 from qsdk._compat.transformers import DECODERS, is_library_class
 from qsdk._integrations.fusing.state import FUSION, State
-from qsdk._integrations.patching import around
+from qsdk._integrations.patching import around, having
 
 _own_forwards: dict[type, Any] = {}
 
@@ -34,6 +36,15 @@ def decoders(model: nn.Module) -> dict[str, Any]:
 def set_fusing(model: nn.Module, enabled: bool) -> None:
     for decoder in decoders(model).values():
         vars(decoder)[FUSION] = Fusion(type(decoder), enabled)
+
+
+@contextlib.contextmanager
+def fusing(model: nn.Module, enabled: bool) -> Iterator[None]:
+    """`set_fusing`, for a while."""
+    with contextlib.ExitStack() as stack:
+        for decoder in decoders(model).values():
+            stack.enter_context(having(decoder, **{FUSION: Fusion(type(decoder), enabled)}))
+        yield
 
 
 def forget_plans(model: nn.Module, for_good: bool = False) -> None:

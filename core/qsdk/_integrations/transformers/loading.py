@@ -1,19 +1,23 @@
 """`load_pretrained`: any checkpoint that qsdk reads, as an ordinary transformers model."""
 
 import dataclasses
+import functools
+import gc
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
+from qsdk._calibration.budget import bits_within
 from qsdk._checkpoints.files import FILE_OPTIONS
 from qsdk._checkpoints.reading import DENSE, open_model
 from qsdk._checkpoints.source import Checkpoint
 from qsdk._checkpoints.stored import check_whole, read_json
 from qsdk._dispatch.selection import default_device
 from qsdk._errors import CheckpointError, InvalidTypeError, InvalidValueError, public, require, warn
+from qsdk._integrations.calibrating import calibrated_from_files
 from qsdk._integrations.fusing import set_fusing
 from qsdk._integrations.owners import settle
 from qsdk._integrations.transformers.building import build_model, generation_config, wants_new_head
@@ -21,11 +25,11 @@ from qsdk._integrations.transformers.filling import fill
 from qsdk._integrations.transformers.logs import plain_logs
 from qsdk._integrations.transformers.names import TransformersNames
 from qsdk._integrations.transformers.ties import tie_now, ties_kept
+from qsdk._integrations.transformers.tokenizer import tokenizer_source
 from qsdk._models.carry_out import carry_out
-from qsdk._models.choosing import plan_quantizing
-from qsdk._models.config import QuantizationConfig
+from qsdk._models.choosing import output_head, plan_quantizing
+from qsdk._models.config import BUDGETED, QuantizationConfig
 from qsdk._models.matching import Leeway, plan_loading
-from qsdk._models.obstacles import obstacle
 from qsdk._models.plan import Plan
 from qsdk._models.prepare import prepare
 from qsdk._models.report import QuantizationReport
@@ -50,6 +54,8 @@ def load_pretrained(
     activations: str = "float",
     fuse: bool = True,
     tp_plan: str | dict[str, str] | None = None,
+    calibration: Any = None,
+    bits: float | None = None,
     **hf_options: Any,
 ) -> Any:
     """Loads a folder, a `.gguf` or `.pt` file or a hub id. Quantized weights stay packed.
@@ -60,6 +66,7 @@ def load_pretrained(
     activations: "int8" lets kernels quantize their inputs too; see `prepare`.
     fuse: False keeps the model's own code for every call; see `explain`.
     tp_plan: under torchrun, "auto" shares the model out by its own plan, over `device_mesh=` or else all ranks.
+    calibration, bits: as for `quantize_model`, with `seed=` and `layers=`. They amend `quantize`, or imply it.
     hf_options: anything else that `from_pretrained` takes, such as `max_memory` or `revision`.
     """
     require("transformers", "load_pretrained")
@@ -81,10 +88,13 @@ def load_pretrained(
             wanted = _options(requested)
         else:  # as in transformers
             warn(f"quantization_config is not used, because {checkpoint.where} is already quantized")
+    wanted = _amended(wanted, hf_options, calibration=calibration, bits=bits)
     sharding, mesh = None, hf_options.pop("device_mesh", None)
     if tp_plan is not None:
         from qsdk._integrations.transformers.sharding import Sharding  # DTensor is slow to import
 
+        if wanted and wanted.calibrates_on:
+            raise InvalidValueError("each rank would calibrate again; calibrate once, save, and load that with tp_plan")
         if device_map is not None:
             raise InvalidValueError("with tp_plan each rank loads onto its own device; leave device_map unset")
         sharding = Sharding(tp_plan, mesh)
@@ -115,6 +125,16 @@ def _options(quantize: Any) -> QuantizationConfig | None:
     raise InvalidTypeError(f"quantize must be a scheme's name or a qsdk.QuantizationConfig, not {quantize!r}")
 
 
+def _amended(config: QuantizationConfig | None, hf_options: dict[str, Any], **given: Any) -> QuantizationConfig | None:
+    """A few models have settings of their own named `layers` and `seed`, which stay in `hf_options`."""
+    given = {name: value for name, value in given.items() if value is not None}
+    if "seed" in hf_options and (given or (config and config.calibrates_on)):
+        given["seed"] = hf_options.pop("seed")
+    if isinstance(hf_options.get("layers"), Mapping):
+        given["layers"] = hf_options.pop("layers")
+    return dataclasses.replace(config or QuantizationConfig(), **given) if given else config
+
+
 @public
 @plain_logs()
 def load_checkpoint(
@@ -125,10 +145,14 @@ def load_checkpoint(
     activations: str = "float",
     sharding: Any = None,
     adapter_name: str = "default",
-    head_scheme: str | None = None,
+    head_scheme: str | QuantizationConfig | None = None,
+    file_bytes: int | None = None,
     **options: Any,
 ) -> tuple[Any, Any]:
-    """The model, and transformers' account of loading it. `head_scheme` is for the output head of a dense model."""
+    """The model, and transformers' account of loading it.
+
+    For a dense model, `head_scheme` is the output head's, and `file_bytes` the most that its saved weights may take.
+    """
     if quantize and checkpoint.layers:
         raise InvalidValueError(f"{checkpoint.where} is already quantized ({checkpoint.method}); leave quantize unset")
     for message in checkpoint.warnings:
@@ -137,33 +161,42 @@ def load_checkpoint(
         device_map = {"": device}
 
     leeway = Leeway(wants_new_head(checkpoint, options), bool(options.get("ignore_mismatched_sizes")))
-    model, options = build_model(checkpoint, dtype or checkpoint.dtype, **options)
+    build = functools.partial(build_model, checkpoint, dtype or checkpoint.dtype, **options)
+    model, options = build()
     names = TransformersNames(model, options.get("key_mapping"))
     plan = plan_loading(model, checkpoint, names, leeway=leeway)
     if plan.skipped:
         name, reason = next(iter(plan.skipped.items()))
         warn(f"{len(plan.skipped)} quantized layers, such as {name}, are decoded to dense weights, because {reason}")
-    if quantize:
-        tie_now(model)
-        if head_scheme and isinstance(head := model.get_output_embeddings(), nn.Linear) and not obstacle(head):
-            name = next(name for name, module in model.named_modules() if module is head)
-            quantize = dataclasses.replace(quantize, layers={name: head_scheme})
-        plan = dataclasses.replace(plan_quantizing(model, quantize), dense=plan.dense)
-        model.quantization_report, options["quantization_config"] = QuantizationReport.of(plan), quantize
-    else:
-        model.config.quantization_config = {"quant_method": "qsdk", "source": checkpoint.method}
-    if sharding:
-        plan = sharding.shrink(model, plan)
-    with ties_kept(model):  # a dense weight's step waits until its tensor is read
-        carry_out(model, Plan(tuple(step for step in plan.steps if step.source)))
+
+    def load(model: Any, plan: Plan) -> Any:
+        if quantize:
+            model.quantization_report, options["quantization_config"] = QuantizationReport.of(plan), quantize
+        else:
+            model.config.quantization_config = {"quant_method": "qsdk", "source": checkpoint.method}
+        if sharding:
+            plan = sharding.shrink(model, plan)
+        with ties_kept(model):  # a dense weight's step waits until its tensor is read
+            carry_out(model, Plan(tuple(step for step in plan.steps if step.source)))
+        info = fill(model, plan, checkpoint.where.parent, dtype=model.config.dtype, device_map=device_map, **options)
+        missing = set(info["missing_keys"]).intersection(dict(model.named_parameters())) - plan.made_anew
+        if missing := {key for key in missing if not leeway.new_head or key.startswith(names.base)}:
+            raise CheckpointError(f"{checkpoint.where}: tensor {min(missing)} is missing")
+        return info
 
     if options.get("generation_config") is None:
         options["generation_config"] = generation_config(checkpoint, model)
     options.setdefault("use_kernels", False)  # transformers would download kernels, and knows few devices
-    info = fill(model, plan, checkpoint.where.parent, dtype=model.config.dtype, device_map=device_map, **options)
-    missing = set(info["missing_keys"]).intersection(dict(model.named_parameters())) - plan.made_anew
-    if missing := {key for key in missing if not leeway.new_head or key.startswith(names.base)}:
-        raise CheckpointError(f"{checkpoint.where}: tensor {min(missing)} is missing")
+    if quantize:
+        plan, quantize = _plan_for_dense(model, plan, quantize, head_scheme, file_bytes)
+    if quantize and quantize.calibrates_on and plan.steps:
+        tie_now(draft := build()[0])
+        plan = calibrated_from_files(
+            draft, plan, quantize, tokenizer_source(checkpoint), functools.partial(load, draft)
+        )
+        del draft
+        gc.collect()  # its modules refer to one another, and its memory is needed now
+    info = load(model, plan)
     model.name_or_path = model.config.name_or_path = checkpoint.name
     if sharding:
         sharding.wrap()
@@ -172,6 +205,21 @@ def load_checkpoint(
     if checkpoint.adapter:
         _load_adapter(model, checkpoint.adapter, adapter_name)
     return prepare(model, activations=activations), info
+
+
+def _plan_for_dense(
+    model: Any, loading: Plan, asked: QuantizationConfig, head_scheme: Any, file_bytes: int | None
+) -> tuple[Plan, QuantizationConfig]:
+    """With the options to record."""
+    tie_now(model)
+    config = asked
+    if head_scheme and (head := output_head(model)) and head not in (asked.layers or ()):
+        config = dataclasses.replace(asked, layers={**(asked.layers or {}), head: head_scheme})
+    plan = dataclasses.replace(plan_quantizing(model, config), dense=loading.dense)
+    recorded = asked if head_scheme is BUDGETED else config
+    if file_bytes is not None:
+        recorded = dataclasses.replace(recorded, bits=bits_within(file_bytes, model, plan))
+    return plan, recorded
 
 
 def _load_adapter(model: Any, folder: Path, name: str) -> None:

@@ -40,7 +40,7 @@ class OnLoad:
             return
         if (shape := (dense.mT if step.transposed else dense).shape) != step.format.sizes:
             raise MismatchError(f"tensor {key} is {list(shape)}, but the config needs {list(step.format.sizes)}")
-        parts = {**pack(step, dense).tensors, HEADER: header_tensor(step.format, dense.device)}
+        parts = {**pack(step, dense).tensors, HEADER: header_tensor(step.format.as_saved(), dense.device)}
         release_freed_memory()
         if self._filled.isdisjoint(self._sharers[step]):
             with ties_kept(model) if len(self._sharers[step]) > 1 else nullcontext():  # it walks the whole model

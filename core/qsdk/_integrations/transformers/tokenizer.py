@@ -17,7 +17,7 @@ def tokenizer_source(checkpoint: Checkpoint) -> str | Path:
     return checkpoint.where if checkpoint.is_gguf or Path(checkpoint.name).exists() else checkpoint.name
 
 
-def load_tokenizer(source: str | Path) -> Any:
+def load_tokenizer(source: str | Path, remedy: str = "name one with --tokenizer") -> Any:
     """`source` is a folder, a hub id, or a file of weights, whose tokenizer is inside it or beside it."""
     transformers = require("transformers", "running a model")
     place, options = Path(source).expanduser() if str(source).startswith("~") else source, {}
@@ -26,9 +26,15 @@ def load_tokenizer(source: str | Path) -> Any:
         if Path(source).suffix.lower() == ".gguf":
             options["gguf_file"] = Path(source).name
         elif not any(any(place.glob(pattern)) for pattern in TOKENIZER_FILES):
-            raise CheckpointError(f"{place} has no tokenizer files; name the base model with --tokenizer")
+            raise CheckpointError(f"{place} has no tokenizer files; {remedy}")
     try:
         return transformers.AutoTokenizer.from_pretrained(str(place), trust_remote_code=False, **options)
     except Exception as error:
         cause = describe(error).partition("\n")[0]
-        raise CheckpointError(f"cannot load a tokenizer from {source} ({cause}); name one with --tokenizer") from None
+        raise CheckpointError(f"cannot load a tokenizer from {source} ({cause}); {remedy}") from None
+
+
+def opening_tokens(tokenizer: Any) -> list[int]:
+    """What it puts before any text. Some models make no sense without it."""
+    first = tokenizer("a").input_ids[:1]
+    return first if first[0] in (tokenizer.bos_token_id, getattr(tokenizer, "cls_token_id", None)) else []

@@ -1,0 +1,81 @@
+"""The options that say how a command quantizes a dense model."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from qsdk._checkpoints.source import Checkpoint
+from qsdk._errors import InvalidValueError, require
+from qsdk._models.config import BUDGETED, SELF, QuantizationConfig
+from qsdk._spec.schemes import SCHEMES
+
+
+def _option(words: str, *names: str, **rest: Any) -> Any:
+    return typer.Option(*names, help=f"For a dense model: {words}", **rest)
+
+
+Scheme = Annotated[str | None, _option(f"{', '.join(SCHEMES)}. [default: nf4]")]
+GroupSize = Annotated[int | None, _option("columns that share a scale.")]
+Embeddings = Annotated[bool, _option("quantize the embedding, and a head tied to it.", "--embeddings")]
+Head = Annotated[str | None, _option("the head's scheme, or dense. [default: int8, or as --embeddings or the budget]")]
+Layers = Annotated[
+    list[str] | None, _option("a scheme, or dense, for some layers. Repeat it for more.", metavar="PATTERN=SCHEME")
+]
+Calibration = Annotated[str | None, _option("calibrate on text that it writes, or on yours.", metavar="self|FILE")]
+Bits = Annotated[float | None, _option("the most bits a weight, shared out by sensitivity. It calibrates.")]
+Size = Annotated[str | None, _option("as --bits, but the most that its weights may take, such as 4GB.")]
+Seed = Annotated[int | None, _option("the seed of calibration. [default: 0]")]
+
+
+def loading_options(
+    checkpoint: Checkpoint,
+    scheme: str | None = None,
+    group_size: int | None = None,
+    embeddings: bool = False,
+    head: str | None = None,
+    layer: list[str] | None = None,
+    calibration: str | None = None,
+    bits: float | None = None,
+    size: str | None = None,
+    seed: int | None = None,
+) -> dict[str, Any]:
+    """For `load_checkpoint`."""
+    values = {"scheme": scheme, "group-size": group_size, "bits": bits, "size": size, "embeddings": embeddings or None}
+    values |= {"head": head, "layer": ",".join(layer or ()) or None, "calibration": calibration, "seed": seed}
+    given = [f"--{name}" for name, value in values.items() if value is not None]
+    if checkpoint.layers:
+        if given:
+            raise InvalidValueError(f"{checkpoint.where} is already quantized; leave out {' and '.join(given)}")
+        return {}
+    budgets = [flag for flag in given if flag in ("--bits", "--size")]
+    if budgets and (rivals := [flag for flag in given if flag in ("--scheme", "--group-size", *budgets[1:])]):
+        raise InvalidValueError(f"{budgets[0]} chooses each layer's scheme and group size; leave out {rivals[0]}")
+    config = QuantizationConfig(
+        scheme or "nf4",
+        group_size=group_size,
+        embeddings=embeddings,
+        layers=dict(map(_pattern_and_scheme, layer or ())),
+        calibration=Path(calibration) if calibration not in (None, SELF) else SELF if budgets else calibration,
+        bits=bits,
+        seed=seed or 0,
+    )
+    # A small model's head is most of what a token reads, and 8 bits cost it no measurable quality.
+    usual_head = BUDGETED if budgets else None if embeddings else "int8"
+    head_scheme = None if head == "dense" else head or usual_head
+    return {"quantize": config, "head_scheme": head_scheme, "file_bytes": None if size is None else _bytes(size)}
+
+
+def _pattern_and_scheme(text: str) -> tuple[str, str | None]:
+    pattern, _, scheme = text.rpartition("=")
+    if not pattern:
+        raise InvalidValueError(f"--layer {text} must be PATTERN=SCHEME, such as down_proj=int6")
+    return pattern, None if scheme == "dense" else scheme
+
+
+def _bytes(text: str) -> int:
+    parse = require("accelerate.utils", "--size").convert_file_size_to_int
+    try:
+        return int(text) if text.isdecimal() else parse(text.upper())
+    except (ValueError, OverflowError):
+        raise InvalidValueError(f"--size {text} is not a size; write it as 80MB, 1.5GiB or a number of bytes") from None
