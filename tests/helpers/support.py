@@ -134,3 +134,13 @@ def dequantized_twin(dense, quantized):
             transposed = dense.get_submodule(name.rpartition(".")[0]).is_transposed
             dense.get_parameter(name).data = values.mT.contiguous() if transposed else values
     return dense
+
+
+def save_with_letters(model, folder, letters="abcdefghijklmnopqrstuvwxyz "):
+    """With a tokenizer that has a token for each letter."""
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({c: i for i, c in enumerate(letters)}, letters[0]))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Split("", "isolated")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    model.save_pretrained(folder)
+    return folder

@@ -43,6 +43,7 @@ def calibrate(
         with closing(lockstep(draft, batches.whole, takers)) as stops:
             for _, (step, calls) in zip(track([*layers], None if quiet else progress, True), stops, strict=True):
                 dense = read(step).detach().to(layers[step][0].qweight.device, step.dtype)
+                calls = [call for call in calls if call[0].shape[-1:] == step.format.shape[1:] and call[0].numel()]
                 if calls or sensitivities[step].lookups is not None:
                     reached.add(step)
                 with concerning(f"cannot calibrate {step.layers[0]}"):

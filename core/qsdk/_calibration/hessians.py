@@ -18,7 +18,6 @@ _LEAST_SHARE = 0.05  # of the mean token's, for a token that this draw of gradie
 def hessians(step: Step, calls: Sequence[Call], sensitivity: Sensitivity) -> Iterator[Hessian]:
     """One for a matrix, or one for each expert of a stack. Each is made when it is asked for."""
     k, experts = step.format.shape[1], step.format.experts
-    calls = [call for call in calls if call[0].shape[-1:] == (k,) and call[0].numel()]
     lookups = None if sensitivity.lookups is None else sensitivity.lookups.diag()
     if not calls:
         return iter([None if lookups is None else _cautious(lookups, k)] * (experts or 1))
@@ -56,11 +55,14 @@ def _of_experts(x: Tensor, chosen: Tensor, shares: Tensor, experts: int) -> Iter
 
 def _estimate(inputs: Sequence[Tensor], shares: Tensor) -> Hessian:
     k, runs = inputs[0].shape[1], [run for x in inputs for run in x.split(_ROWS)]
-    total = torch.zeros(k, k, device=shares.device, dtype=torch.float32)
+    total, band = torch.zeros(k, k, device=shares.device, dtype=torch.float32), max(192, k // 8)
     for run, roots in zip(runs, shares.sqrt().split([*map(len, runs)]), strict=True):
         weighted = run * roots[:, None]
-        total.addmm_(weighted.T, weighted)
-    return _cautious(total, len(shares))
+        for start in range(0, k, band):  # it is symmetric, so the bands stop at the diagonal
+            total[start : start + band, : start + band].addmm_(
+                weighted[:, start : start + band].T, weighted[:, : start + band]
+            )
+    return _cautious(total.tril_().add_(total.tril(-1).T), len(shares))
 
 
 def _cautious(hessian: Tensor, samples: int) -> Hessian:

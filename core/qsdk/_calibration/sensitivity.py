@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from qsdk._calibration.batches import Batch
 from qsdk._compat.torch import pytree
 from qsdk._errors import describe, warn
+from qsdk._memory import release_freed_memory
 from qsdk._models.plan import Step
 from qsdk._progress import track
 from qsdk.nn import QuantizedEmbedding
@@ -60,8 +61,10 @@ def measure(
             for module in layers[step]:
                 stack.enter_context(module.register_forward_hook(functools.partial(watch, step), prepend=True))
         stack.enter_context(torch.enable_grad())
-        for batch in track(batches, progress, logged=True):
+        for index, batch in enumerate(track(batches, progress, logged=True)):
             called.clear()
+            if index % 4 == 0:  # what is released must be faulted in again
+                release_freed_memory()
             if not (pushed := _push(batch.run(model), batch.options.get("attention_mask"), generator)):
                 continue
             try:
@@ -87,7 +90,7 @@ def _squares(gradient: Tensor) -> Tensor:
 
 
 def _plus(total: Tensor | None, term: Tensor) -> Tensor:
-    return term if total is None else total + term
+    return term if total is None else total.add_(term)
 
 
 def _push(output: Any, mask: Any, generator: torch.Generator) -> tuple[Tensor, Tensor] | None:

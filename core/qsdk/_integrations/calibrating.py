@@ -65,7 +65,8 @@ def calibrated_from_files(
 
 
 def _keeping(file: Path, step: Step, dense: Tensor, format: Format) -> QuantizedWeight:
-    torch.save(dense.mT if step.transposed else dense, file)
+    if not dense.is_meta:  # the empty layer is made by packing too
+        torch.save(dense.mT if step.transposed else dense, file)
     return quantize_as(dense, format)
 
 

@@ -37,3 +37,11 @@ def test_a_prepared_model_saves_the_same_file(tmp_path, monkeypatch):
         assert model.lm_head.codes is model.model.embed_tokens.codes
         model.save_pretrained(tmp_path / name)
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("cpu", "sim")}) == 1
+
+
+def test_calibration_runs_on_the_device(tmp_path):
+    (dense := tiny_llama(num_hidden_layers=1)).save_pretrained(tmp_path)
+    ids = torch.randint(20, (8, 16))
+    models = qsdk.load_pretrained(tmp_path, calibration=ids, bits=4.5), qsdk.load_pretrained(tmp_path, quantize="nf4")
+    calibrated, plain = (relative_error(model(ids.to("sim")).logits.cpu(), dense(ids).logits) for model in models)
+    assert models[0].device.type == "sim" and calibrated < 0.9 * plain

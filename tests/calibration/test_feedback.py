@@ -1,0 +1,109 @@
+"""One weight, against the inputs that it is given."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import qsdk
+from qsdk._calibration.feedback import quantize_against, take_turns
+from qsdk._calibration.hessians import hessians
+from qsdk._calibration.sensitivity import Sensitivity
+from qsdk._models.plan import Step
+from qsdk._spec.schemes import SCHEMES, scheme_format
+
+
+def correlated(rows, k):
+    """From one distribution, whatever the seed."""
+    mixing = torch.randn(8, k, generator=torch.Generator().manual_seed(1))
+    return torch.randn(rows, 8) @ mixing + 0.3 * torch.randn(rows, k)
+
+
+def calibrated(dense, call, scheme="nf4", sensitivity=None, **options):
+    format = scheme_format(tuple(dense.shape[-2:]), scheme, **options)
+    format = dataclasses.replace(format, experts=len(dense) * (dense.dim() == 3))
+    found = hessians(Step(("w",), format, dense.dtype), [call], sensitivity or Sensitivity())
+    return quantize_against(dense, found, format)
+
+
+def loss(weight, dense, x):
+    return (x @ (qsdk.dequantize(weight).float() - dense.float()).mT).square().sum()
+
+
+@pytest.mark.parametrize(
+    ("scheme", "options"),
+    [
+        *((scheme, {}) for scheme in SCHEMES),
+        *(("int4", {"group_size": size}) for size in (-1, 7, 64)),
+        *((scheme, {"symmetric": False}) for scheme in ("int2", "int4", "int8")),
+    ],
+)
+def test_every_format_halves_its_error_on_new_inputs_and_stays_the_same_format(scheme, options):
+    dense, unseen = torch.randn(70, 104), correlated(500, 104)
+    weight, plain = (
+        calibrated(dense, (correlated(2000, 104),), scheme, **options),
+        qsdk.quantize(dense, scheme, **options),
+    )
+    assert weight.format == plain.format and loss(weight, dense, unseen) < 0.5 * loss(plain, dense, unseen)
+
+
+def test_the_turns_keep_groups_whole_and_price_any_error_exactly():
+    x, error = correlated(300, 40).double(), torch.randn(40).double()
+    turns = take_turns(hessian := x.T @ x, 16)
+    assert (turns.columns // 16).unique_consecutive().tolist() == turns.groups
+    assert torch.isclose(turns.prices @ (error[turns.columns] @ turns.carry).square(), error @ hessian @ error)
+
+
+DEGENERATE = {
+    "dead columns": lambda: correlated(500, 96) * (torch.arange(96) % 3 > 0),
+    "one row": lambda: correlated(1, 96),
+    "one row many times": lambda: correlated(1, 96).expand(5000, 96),
+    "equal columns": lambda: torch.randn(5000, 1).expand(5000, 96),
+    "one huge column": lambda: correlated(500, 96) * torch.tensor([1e6] + [1] * 95),
+    "zeros": lambda: torch.zeros(50, 96),
+    "tiny": lambda: correlated(500, 96) * 1e-21,
+    "squares overflow": lambda: correlated(500, 96) * 1e25,
+}
+
+
+@pytest.mark.parametrize("kind", DEGENERATE)
+def test_poor_data_leaves_the_weight_close_to_the_dense_one(kind):
+    dense, anything = torch.randn(64, 96), torch.eye(96)
+    assert loss(calibrated(dense, (DEGENERATE[kind](),)), dense, anything) < 2 * loss(
+        qsdk.quantize(dense), dense, anything
+    )
+
+
+@pytest.mark.parametrize("scheme", ["nf4", "int3", "mxfp4"])
+def test_zero_groups_and_the_ends_of_a_dtypes_range_stay_finite(scheme):
+    dense = torch.randn(64, 96)
+    dense[:8], dense[:, :32] = 0, 0
+    for weight in (dense.half(), (dense / dense.abs().max() * 65000).half()):
+        values = qsdk.dequantize(calibrated(weight, (correlated(500, 96),), scheme))
+        assert values.isfinite().all() and not values[:8].any()
+
+
+def test_tokens_count_by_their_sensitivity():
+    dense, dear, cheap = torch.randn(64, 96), correlated(1000, 96), 3 * torch.randn(1000, 96)
+    call, known = (torch.cat([dear, cheap]),), Sensitivity([torch.ones(1000), torch.zeros(1000)])
+    assert loss(calibrated(dense, call, sensitivity=known), dense, dear) < 0.7 * loss(
+        calibrated(dense, call), dense, dear
+    )
+
+
+def test_experts_that_few_tokens_or_none_reach_gain_from_the_tokens_of_the_others():
+    dense, chosen, unseen = torch.randn(4, 64, 96), torch.tensor([[0, 1]] * 1997 + [[0, 2]] * 3), correlated(500, 96)
+    weight, plain = calibrated(dense, (correlated(2000, 96), chosen)), qsdk.quantize(dense)
+    assert all(
+        loss(weight.expert(e), dense[e], unseen) < 0.5 * loss(plain.expert(e), dense[e], unseen) for e in range(4)
+    )
+
+
+def test_experts_with_inputs_of_their_own_go_by_those_alone():
+    dense, chosen = torch.randn(3, 64, 96), torch.tensor([[0, 1]] * 1000)
+    x = torch.stack([correlated(1000, 96), correlated(1000, 96).flip(1)], 1)
+    weight, plain = calibrated(dense, (x, chosen)), qsdk.quantize(dense)
+    assert all(
+        loss(weight.expert(e), dense[e], x[:, e]) < 0.5 * loss(plain.expert(e), dense[e], x[:, e]) for e in (0, 1)
+    )
+    assert torch.equal(qsdk.dequantize(weight.expert(2)), qsdk.dequantize(plain.expert(2)))
