@@ -1,5 +1,6 @@
 """A layer's Hessian H [K, K] prices an error e in a row of its weight, as e H e."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -13,6 +14,9 @@ from qsdk._models.plan import Step
 Hessian = Tensor | None  # None: the data says nothing of this matrix
 _ROWS = 2048  # that are in float32 at once
 _LEAST_SHARE = 0.05  # of the mean token's, for a token that this draw of gradients missed
+# A few tokens, such as those that attention rests on, have gradients that hold only for the smallest errors. They
+# would be most of a layer's Hessian, so none may count for more than this quantile does.
+_UNCAPPED = 0.98
 
 
 def hessians(step: Step, calls: Sequence[Call], sensitivity: Sensitivity) -> Iterator[Hessian]:
@@ -24,20 +28,23 @@ def hessians(step: Step, calls: Sequence[Call], sensitivity: Sensitivity) -> Ite
     inputs = [call[0].reshape(-1, k) for call in calls]
     if not all(end.isfinite() for x in inputs for end in x.aminmax()):
         raise InvalidValueError("its input holds NaN or infinite values")
+    energies = torch.cat([run.float().square().sum(1) for x in inputs for run in x.split(_ROWS)])
     if experts:
         chosen = torch.cat([call[1].flatten() for call in calls])
-        return _of_experts(torch.cat(inputs), chosen, _shares(sensitivity, len(chosen), chosen.device), experts)
-    hessian = _estimate(inputs, _shares(sensitivity, sum(map(len, inputs)), inputs[0].device))
+        shares = _shares(sensitivity, energies[:, None].expand(-1, len(chosen) // len(energies)).flatten())
+        return _of_experts(torch.cat(inputs), chosen, shares, experts)
+    hessian = _estimate(inputs, _shares(sensitivity, energies))
     return iter([hessian if lookups is None or hessian is None else hessian.add_(lookups)])
 
 
-def _shares(sensitivity: Sensitivity, count: int, device: torch.device) -> Tensor:
-    """How much each row counts. Where the model routes its rows, they may no longer be the ones that were measured."""
-    measured = torch.cat([*sensitivity.tokens, torch.zeros(0, device=device)])
-    if not (total := measured.sum()):
-        return torch.ones(count, device=device)
-    shares = measured if len(measured) == count else (total / count).expand(count)
-    return shares + _LEAST_SHARE * total / count
+def _shares(sensitivity: Sensitivity, energies: Tensor) -> Tensor:
+    """How much each row counts. `energies` are the rows' sums of squares."""
+    shares = torch.cat([*sensitivity.tokens, energies[:0]])
+    if len(shares) != len(energies) or not shares.any():  # where a model routes its rows, they may have changed
+        shares = torch.full_like(energies, float(shares.sum()) / len(energies) or 1)
+    losses = (shares * energies).cpu()[shares.cpu() > 0]
+    cap = losses.kthvalue(math.ceil(_UNCAPPED * len(losses))).values.item() or math.inf
+    return torch.minimum(shares + _LEAST_SHARE * shares.mean(), cap / energies.clamp(min=1e-30))
 
 
 def _of_experts(x: Tensor, chosen: Tensor, shares: Tensor, experts: int) -> Iterator[Hessian]:

@@ -23,7 +23,7 @@ class Sensitivity:
     """Sums of squared gradients."""
 
     tokens: list[Tensor] = field(default_factory=list)  # for each batch, by row of the layer's first input
-    rows: Tensor | None = None  # [N], by row of the weight
+    rows: Tensor | None = None  # [N], by row of the weight, with every token counting alike
     lookups: Tensor | None = None  # [K], by column of a weight that is an embedding
 
     @property
@@ -77,8 +77,9 @@ def measure(
 
 def _note(sensitivity: Sensitivity, first: bool, gradient: Tensor) -> None:
     squares = _squares(gradient)
-    sensitivity.tokens += [squares.sum(1)] * first
-    sensitivity.rows = _plus(sensitivity.rows, squares.sum(0))
+    sizes = squares.sum(1)
+    sensitivity.tokens += [sizes] * first
+    sensitivity.rows = _plus(sensitivity.rows, squares.div_(sizes.clamp(min=1e-30)[:, None]).sum(0))
 
 
 def _note_lookups(sensitivity: Sensitivity, gain: Tensor, gradient: Tensor) -> None:
