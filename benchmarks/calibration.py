@@ -60,7 +60,7 @@ def entries(folder: Path) -> list[Entry]:
         *(Entry("qsdk, not calibrated", s, s, bound(ours, quantize=s)) for s in ("int3", "nf4", "int5")),
         Entry("qsdk, calibrated", "int3", "int3-calibrated", bound(calibrated, quantize="int3")),
         Entry("qsdk, calibrated", "nf4", "nf4-self", bound(ours, calibration="self")),
-        *(Entry("qsdk, bits=", f"{bits}", f"bits-{bits}", bound(calibrated, bits=bits)) for bits in (3.5, 4.5, 5.6)),
+        *(Entry("qsdk, bits=", f"{bits}", f"bits-{bits}", bound(calibrated, bits=bits)) for bits in (3.5, 4.5, 5.5)),
     ]
 
 
@@ -79,7 +79,8 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
     for series in dict.fromkeys(row["entry"].series for row in rows):
         points = ((row["bits"], *row["kl"].values()) for row in rows if row["entry"].series == series)
         style = "o-" if series.startswith("qsdk") else "s--"
-        panel.errorbar(*zip(*points, strict=True), fmt=style, label=series, markersize=5, linewidth=1.3)
+        bits, means, errors = zip(*points, strict=True)
+        panel.errorbar(bits, means, errors, fmt=style, label=series, markersize=5, linewidth=1.3)
     panel.set_title(MODEL.partition("/")[2])
     panel.grid(alpha=0.3, which="both")
     panel.legend()

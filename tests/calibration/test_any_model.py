@@ -165,3 +165,17 @@ def test_a_budget_is_never_exceeded_and_little_is_left(bits):
 def test_layers_that_are_named_keep_their_scheme_and_count_against_the_budget():
     result = quantized(network(), calibration=inputs(), bits=6, layers={"4": "int8"})
     assert result[4].qweight.format.scheme == "int8" and bits_of(result) <= 6
+
+
+def test_a_few_outlying_tokens_do_not_draw_a_budget_to_their_layer():
+    class Spiked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.spiked, self.steady = nn.Linear(64, 128), nn.Linear(64, 128)
+
+        def forward(self, x):
+            gains = torch.full((len(x), 1), 0.1).index_fill(0, torch.arange(3), 1e3)
+            return gains * self.spiked(x) + self.steady(x)
+
+    result = quantized(Spiked(), calibration=inputs(), bits=4.5)
+    assert result.steady.qweight.format.bits > result.spiked.qweight.format.bits

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from qsdk._calibration import budget
 from qsdk._calibration.batches import Batches, evaluating
+from qsdk._calibration.draft import for_draft
 from qsdk._calibration.feedback import quantize_against
 from qsdk._calibration.hessians import Hessian, hessians
 from qsdk._calibration.lockstep import lockstep
@@ -18,17 +19,10 @@ from qsdk._errors import InvalidValueError, concerning, warn
 from qsdk._memory import release_freed_memory
 from qsdk._models.plan import Plan, Step
 from qsdk._progress import track
-from qsdk._spec.format import Format
-from qsdk._spec.schemes import scheme_like
 from qsdk._spec.weight import QuantizedWeight
 from qsdk.nn._packed import PackedModule
 
 Read = Callable[[Step], Tensor]  # a step's dense weight, as its model would hold it
-
-
-def draft_format(format: Format, at_an_end: bool) -> Format:
-    """A draft is the model, roughly quantized, that calibration runs. Its embedding and head need more bits."""
-    return dataclasses.replace(scheme_like(format, "int8" if at_an_end else "nf4"), activations="int8")
 
 
 def calibrate(
@@ -58,7 +52,7 @@ def calibrate(
         if bits is not None:
             if not any(sensitivity.is_known for sensitivity in sensitivities.values()):
                 raise InvalidValueError(
-                    "bits= needs the gradient of the model's output, and it has none; name a scheme"
+                    "bits= needs the gradient of the model's output, but it has none; name a scheme"
                 )
             with closing(sweep("Sharing out the bits")) as stops:
                 costs = {step: budget.costs(step, dense, found, sensitivities[step]) for step, dense, found in stops}
@@ -67,7 +61,7 @@ def calibrate(
             for step, dense, found in stops:
                 weights[step] = weight = quantize_against(dense, found, formats[step])
                 for layer in layers[step]:
-                    layer.qweight = _handled_as(weight, layer.qweight.format)
+                    layer.qweight = for_draft(weight)
     _check_reached([step for step in layers if step not in reached], len(layers))
     steps = (_made(step, weights[step]) if step in weights else step for step in plan.steps)
     return dataclasses.replace(plan, steps=tuple(steps))
@@ -76,12 +70,6 @@ def calibrate(
 def _packed(draft: nn.Module, step: Step) -> list[PackedModule]:
     modules = dict.fromkeys(functools.reduce(getattr, name.split("."), draft) for name in step.layers)
     return [module for module in modules if isinstance(module, PackedModule)]
-
-
-def _handled_as(weight: QuantizedWeight, like: Format) -> QuantizedWeight:
-    return QuantizedWeight(
-        dataclasses.replace(weight.format, activations=like.activations), weight.tensors, weight.dtype
-    )
 
 
 def _made(step: Step, weight: QuantizedWeight) -> Step:

@@ -32,14 +32,14 @@ class Batches(NamedTuple):
 
 
 def as_given(items: Iterable[Any]) -> Batches:
-    """Each is a dict of keywords, a tuple or list of arguments, or the one argument."""
-    batches = [
-        Batch((), {**item})
-        if isinstance(item, Mapping)
-        else Batch((*item,) if isinstance(item, tuple | list) else (item,), {})
-        for item in items
-    ]
+    batches = [*map(_as_call, items)]
     return Batches(batches, batches)
+
+
+def _as_call(item: Any) -> Batch:
+    if isinstance(item, Mapping):
+        return Batch((), {**item})
+    return Batch((*item,) if isinstance(item, tuple | list) else (item,), {})
 
 
 @contextlib.contextmanager

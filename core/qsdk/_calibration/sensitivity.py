@@ -99,7 +99,7 @@ def _push(output: Any, mask: Any, generator: torch.Generator) -> tuple[Tensor, T
 
     The loss is the KL divergence for logits, and the squared error for any other output.
     """
-    logits = getattr(output, "logits", None)
+    logits: Any = getattr(output, "logits", None)
     leaves = (leaf for leaf in pytree.tree_leaves([logits, output]) if isinstance(leaf, Tensor))
     out: Any = next((leaf for leaf in leaves if leaf.requires_grad), None)
     if out is None:

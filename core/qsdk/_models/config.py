@@ -55,7 +55,7 @@ def _check_calibration(given: Any) -> str | Tensor | list[Any] | None:
 def _check_number(name: str, value: Any, kind: Any, low: float, high: float) -> None:
     if isinstance(value, bool) or not isinstance(value, kind):
         raise InvalidTypeError(f"{name}={value!r} must be {'an integer' if kind is Integral else 'a number'}")
-    if not low <= value < high:  # type: ignore[operator]
+    if not low <= value < high:
         raise InvalidValueError(f"{name}={value} is out of range")
 
 
