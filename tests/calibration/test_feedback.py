@@ -47,6 +47,15 @@ def test_every_format_halves_its_error_on_new_inputs_and_stays_the_same_format(s
     assert weight.format == plain.format and loss(weight, dense, unseen) < 0.5 * loss(plain, dense, unseen)
 
 
+@pytest.mark.parametrize("scheme", ["int2", "nf4", "int6"])
+def test_scales_of_eight_bits_lose_little(scheme):
+    dense, x = torch.randn(70, 104) * torch.linspace(1, 4, 104), correlated(2000, 104)
+    dense[0] = 0
+    format = dataclasses.replace(scheme_format((70, 104), scheme), super_size=64)
+    lean = quantize_against(dense, hessians(Step(("w",), format, dense.dtype), [(x,)], Sensitivity()), format)
+    assert loss(lean, dense, x) < 1.1 * loss(calibrated(dense, (x,), scheme), dense, x)
+
+
 def test_the_turns_keep_groups_whole_and_price_any_error_exactly():
     x, error = correlated(300, 40).double(), torch.randn(40).double()
     turns = take_turns(hessian := x.T @ x, 16)

@@ -1,5 +1,6 @@
 """Chooses each weight's width and group, for the least loss within a number of bits a weight."""
 
+import dataclasses
 import functools
 import heapq
 import math
@@ -15,13 +16,14 @@ from qsdk._errors import InvalidValueError
 from qsdk._models.plan import Plan, Step
 from qsdk._ops import dequantize
 from qsdk._ops.quantizer import quantize_as
-from qsdk._spec.format import Format, one_expert
+from qsdk._spec.format import Format, GroupedFormat, one_expert
 from qsdk._spec.schemes import scheme_like
 from qsdk._spec.weight import empty_weight, resized
 
 _SCHEMES, _GROUPS = ("int2", "int3", "nf4", "int5", "int6"), (128, 64, 32)
+_SUPER_SIZE = 1024
 _TRIED_ROWS = 64
-# At most, in a file: a tensor's entry, less its name; a packed layer's format and marker. That has up to five entries.
+# At most, in a file: a tensor's entry, less its name; a packed layer's format and marker. That has up to six entries.
 _ENTRY_BYTES, _LAYER_BYTES = 112, 384
 Costs = dict[Format, float]  # the loss that each format would bring
 
@@ -30,8 +32,15 @@ def choices(step: Step) -> list[Format]:
     """The smallest first."""
     if step.pinned:
         return [step.format]
-    formats = (scheme_like(step.format, scheme, group) for scheme in _SCHEMES for group in _GROUPS)
+    formats = (_lean(scheme_like(step.format, scheme, group)) for scheme in _SCHEMES for group in _GROUPS)
     return sorted(dict.fromkeys([*formats, scheme_like(step.format, "int8")]), key=size_of)
+
+
+def _lean(format: GroupedFormat) -> Format:
+    """Scales of 8 bits do almost as well as those of 16, and pay for groups of half the size."""
+    if format.shape[1] <= 2 * format.group_size:
+        return format
+    return dataclasses.replace(format, super_size=_SUPER_SIZE)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -59,7 +68,7 @@ def bits_within(file_bytes: int, model: nn.Module, plan: Plan) -> float:
     packed = {id(model.get_parameter(step.keys[0])) for step in plan.steps}
     kept = {id(t): (name, t) for name, t in model.state_dict(keep_vars=True).items() if id(t) not in packed}
     other = sum(tensor.nbytes + len(name) + _ENTRY_BYTES for name, tensor in kept.values())
-    other += sum(_LAYER_BYTES + 5 * (len(step.layers[0]) + _ENTRY_BYTES) for step in plan.steps) + _ENTRY_BYTES
+    other += sum(_LAYER_BYTES + 6 * (len(step.layers[0]) + _ENTRY_BYTES) for step in plan.steps) + _ENTRY_BYTES
     if file_bytes < (least := other + least_bytes(plan) + 1):
         raise InvalidValueError(f"{file_bytes:,} bytes are too few; this model needs at least {least:,}")
     return 8 * (file_bytes - other) / max(1, weight_count(plan))

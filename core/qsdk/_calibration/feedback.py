@@ -4,6 +4,8 @@ This is GPTQ's error feedback (Frantar et al., 2022), but whole groups take thei
 fitted to the values that it has by then, and no order of columns needs saving.
 """
 
+import copy
+import dataclasses
 import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -22,6 +24,7 @@ from qsdk._spec.stacks import stack
 from qsdk._spec.weight import QuantizedWeight, slab_of, slab_rows
 
 _RUN = 32  # columns that get the feedback of all before them in one product
+_ROOM = 2
 _SLAB = 2**23  # weights that are in float32 at once
 
 
@@ -60,23 +63,23 @@ def _matrix(dense: Tensor, hessian: Hessian = None, *, format: Format) -> Quanti
     result, turns = zero_weight(format, dense.dtype, dense.device), take_turns(hessian, format.group_size)
     grid = grid_of(result)
     for rows in slab_rows(format, _SLAB):
-        for name, values in _slab(dense[rows].T[turns.columns].float().contiguous(), turns, grid).items():
+        for name, values in _slab(dense[rows], turns, grid).items():
             slab_of(format, name, result.part(name), rows).copy_(tile(values))
     return result
 
 
-def _slab(wanted: Tensor, turns: Turns, grid: Grid) -> Factors:
-    """`wanted` is [K, rows], in the order of the turns. This gives the weight's parts, each [rows, length]."""
-    format, carry, fitted = grid.format, turns.carry, {}
+def _slab(dense: Tensor, turns: Turns, grid: Grid) -> Factors:
+    """The parts for some rows of a weight, each [rows, length]."""
+    format, carry, fitted, fitter = grid.format, turns.carry, {}, _Fitter(dense, grid)
+    wanted = dense.T[turns.columns].float().contiguous()
     errors, codes = torch.empty_like(wanted), torch.empty_like(wanted, dtype=torch.uint8)
     sizes = (min(format.group_size, len(wanted) - group * format.group_size) for group in turns.groups)
     edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     for group, (start, stop) in zip(turns.groups, edges, strict=True):
         own, carried = slice(start, stop), carry[:start, start:stop].T @ errors[:start]
         best = wanted[own] + _undone(carry[own, own], carried)  # if the group were not rounded at all
-        fitted[group] = factors = fit(best.T.contiguous(), grid, turns.prices[own])
-        scales = ENCODINGS[format.scale_type].decode(factors["scales"]).T
-        zero = factors["zeros"].T.float() if format.zeros else format.zero_point
+        fitted[group], scales = fitter.fit(group, best.T.contiguous(), turns.prices[own])
+        zero = fitted[group]["zeros"].T.float() if format.zeros else format.zero_point
         divisors, targets = scales.masked_fill(scales == 0, 1), carried.add_(wanted[own])
         for first in range(start, stop, _RUN):
             last = min(first + _RUN, stop)
@@ -87,7 +90,31 @@ def _slab(wanted: Tensor, turns: Turns, grid: Grid) -> Factors:
                 torch.addcmul(wanted[column], levels[0], scales[0], value=-1, out=errors[column])
         codes[turns.columns[own]] = grid.codes(targets, zero)
     parts = {name: torch.cat([fitted[group][name] for group in sorted(fitted)], 1) for name in fitted[0]}
-    return parts | {"codes": pack_bits(codes.T.contiguous(), format.bits)}
+    return parts | fitter.shared | {"codes": pack_bits(codes.T.contiguous(), format.bits)}
+
+
+class _Fitter:
+    """Fits a group at a time. A super-group's scale must be settled first, so it leaves its groups room to grow."""
+
+    def __init__(self, dense: Tensor, grid: Grid) -> None:
+        self._format, self._encoding, self._grid = grid.format, ENCODINGS[grid.format.scale_type], copy.copy(grid)
+        self._grid.format = dataclasses.replace(grid.format, super_size=0)
+        self.shared: Factors = {}
+        if self._format.super_size:
+            peaks = torch.stack([run.abs().amax(1) for run in dense.split(self._format.super_size, 1)], 1).float()
+            largest = _ROOM * peaks / max(map(abs, grid.peaks))
+            self.shared["super_scales"] = self._encoding.encode(largest / 127)
+
+    def fit(self, group: int, values: Tensor, prices: Tensor) -> tuple[Factors, Tensor]:
+        """With the scales that those factors stand for, as [1, rows]."""
+        factors = fit(values, self._grid, prices)
+        scales = self._encoding.decode(factors["scales"])
+        if self.shared:
+            index = group * self._format.group_size // self._format.super_size
+            wide = self._encoding.decode(self.shared["super_scales"][:, index, None])
+            factors["scales"] = (scales / wide.masked_fill(wide == 0, 1)).round_().clamp_(-127, 127).to(torch.int8)
+            scales = factors["scales"] * wide
+        return factors, scales.T
 
 
 def _undone(carry: Tensor, carried: Tensor) -> Tensor:
