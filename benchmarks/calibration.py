@@ -1,6 +1,6 @@
 """KL divergence against bits a weight on SmolLM2, for qsdk and its peers, with every linear layer but the head packed.
 
-It needs bitsandbytes, auto-round and matplotlib, and llama.cpp's commands on the PATH. It takes about 90 minutes on two
+It needs bitsandbytes, auto-round and matplotlib, and llama.cpp's commands on the PATH. It takes about 45 minutes on two
 cores. Each checkpoint stays in the folder, so a run that was stopped goes on where it was.
 """
 
@@ -45,12 +45,7 @@ def entries(folder: Path) -> list[Entry]:
     calibrated = bound(ours, calibration=samples)
     return [
         Entry("bitsandbytes", "NF4", "bitsandbytes", bound(peers.bitsandbytes_nf4, MODEL), lambda _: 4.5),
-        *(
-            Entry(
-                "AutoRound", f"{bits} bits", f"auto-round-{bits}", bound(peers.auto_round, MODEL, samples, bits), size
-            )
-            for bits, size in ((3, lambda _: 3.5), (4, lambda _: 4.5))
-        ),
+        Entry("AutoRound", "4 bits", "auto-round-4", bound(peers.auto_round, MODEL, samples, 4), lambda _: 4.5),
         *(
             Entry(
                 "llama.cpp", kind, f"{kind}.gguf", bound(peers.llama_cpp, MODEL, samples, kind, folder), peers.gguf_bits
@@ -89,7 +84,7 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="for the checkpoints, which take 4 GB")
+    parser.add_argument("folder", type=Path, help="for the checkpoints, which take 3 GB")
     parser.add_argument("--text", type=Path, help="to measure on, in place of qsdk eval's own")
     parser.add_argument("--plot", type=Path, help="a PNG file to write")
     arguments = parser.parse_args()

@@ -22,16 +22,14 @@ def bitsandbytes_nf4(name: str, path: Path) -> None:
     model.save_pretrained(path)
 
 
-def auto_round(name: str, samples: Tensor, bits: int, path: Path, steps: int = 200) -> None:
+def auto_round(name: str, samples: Tensor, bits: int, path: Path) -> None:
     """Its default tuning, in float32, with a 16-bit scale for 32 weights. Saved as dense weights with its values."""
     from auto_round import AutoRound
 
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     data = {"dataset": list(samples.split(1)), "nsamples": len(samples), "seqlen": samples.shape[1]}
     running = {"device_map": "cpu", "amp": False, "enable_torch_compile": False, "low_cpu_mem_usage": False}
-    tuner = AutoRound(
-        model, AutoTokenizer.from_pretrained(name), bits=bits, group_size=32, iters=steps, **data, **running
-    )
+    tuner = AutoRound(model, AutoTokenizer.from_pretrained(name), bits=bits, group_size=32, **data, **running)
     state = tuner.quantize()[0].state_dict()
     plain = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     plain.load_state_dict({key: state[key] for key in plain.state_dict()})
