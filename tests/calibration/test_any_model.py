@@ -3,6 +3,7 @@
 import copy
 import itertools
 import threading
+import weakref
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 import qsdk
 from qsdk._calibration.batches import as_given
 from qsdk._calibration.lockstep import lockstep
+from qsdk._calibration.spilling import activations_spilled
 from support import relative_error
 
 
@@ -179,3 +181,20 @@ def test_a_few_outlying_tokens_do_not_draw_a_budget_to_their_layer():
 
     result = quantized(Spiked(), calibration=inputs(), bits=4.5)
     assert result.steady.qweight.format.bits > result.spiked.qweight.format.bits
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_spilled_activations_leave_memory_and_give_the_same_gradient(dtype):
+    def forward():
+        hidden = layer(x)
+        return (hidden.T[3:].sin() * hidden[:, 1].expand(125, -1)).sum(), weakref.ref(hidden.untyped_storage())
+
+    layer, x = nn.Linear(64, 128, dtype=dtype), inputs().to(dtype).requires_grad_()
+    loss, kept = forward()
+    assert kept() is not None
+    (expected,) = torch.autograd.grad(loss, x)
+    with activations_spilled(layer) as rewind:
+        for _ in range(2):
+            rewind()
+            loss, kept = forward()
+            assert kept() is None and torch.equal(torch.autograd.grad(loss, x)[0], expected)

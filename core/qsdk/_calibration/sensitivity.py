@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from qsdk._calibration.batches import Batch
+from qsdk._calibration.spilling import activations_spilled
 from qsdk._compat.torch import pytree
 from qsdk._errors import describe, warn
 from qsdk._memory import release_freed_memory
@@ -61,10 +62,11 @@ def measure(
             for module in layers[step]:
                 stack.enter_context(module.register_forward_hook(functools.partial(watch, step), prepend=True))
         stack.enter_context(torch.enable_grad())
-        for index, batch in enumerate(track(batches, progress, logged=True)):
+        rewind = stack.enter_context(activations_spilled(model))
+        for batch in track(batches, progress, logged=True):
             called.clear()
-            if index % 4 == 0:  # what is released must be faulted in again
-                release_freed_memory()
+            rewind()
+            release_freed_memory()
             if not (pushed := _push(batch.run(model), batch.options.get("attention_mask"), generator)):
                 continue
             try:
