@@ -4,6 +4,7 @@ import contextlib
 import functools
 import tempfile
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +31,7 @@ def activations_spilled(model: nn.Module) -> Iterator[Callable[[], object]]:
         layout = tensor.shape, tensor.stride(), tensor.storage_offset()
         return functools.partial(read, start, end - start, tensor.dtype, *layout)
 
-    def read(start: int, size: int, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], at: int) -> Tensor:
+    def read(start: int, size: int, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], at: Any) -> Tensor:
         data = torch.empty(size, dtype=torch.uint8, device="cpu")
         _release_now_and_then(start, start + size)
         file.seek(start)
