@@ -28,7 +28,7 @@ def carry_out(model: nn.Module, plan: Plan, progress: str | None = None) -> None
         for step in track(plan.steps, progress)
     ]
     for step, weight in zip(plan.steps, weights, strict=True):
-        names = _modules(step)
+        names = _replaced(step)
         for name, twin in zip(names, stand_ins(step, [*map(model.get_submodule, names)], weight), strict=True):
             _put(model, name, twin)
 
@@ -36,7 +36,7 @@ def carry_out(model: nn.Module, plan: Plan, progress: str | None = None) -> None
 @contextlib.contextmanager
 def carried_out(model: nn.Module, plan: Plan) -> Iterator[None]:
     """For a while. Then the very modules that the model had are back in their places."""
-    before = {name: model.get_submodule(name) for step in plan.steps for name in _modules(step)}
+    before = {name: model.get_submodule(name) for step in plan.steps for name in _replaced(step)}
     try:
         carry_out(model, plan)
         yield
@@ -46,7 +46,7 @@ def carried_out(model: nn.Module, plan: Plan) -> Iterator[None]:
             claim_hooks(module)
 
 
-def _modules(step: Step) -> Sequence[str]:
+def _replaced(step: Step) -> Sequence[str]:
     return [name.rpartition(".")[0] for name in step.layers] if step.format.experts else step.layers
 
 
