@@ -1,5 +1,6 @@
 import math
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -56,7 +57,7 @@ def eval(
             dense = (torch.load(file, weights_only=True) for file in files) if against and not is_dense else None
             with concerning(name):
                 scores = quality.score(samples, map(_saved, logits, files) if is_dense else logits, dense)
-            rows.append(_sizes(name, checkpoint) | {key: score._asdict() for key, score in scores.items()})
+            rows.append(_sizes(name, checkpoint) | {key: asdict(score) for key, score in scores.items()})
             del model, logits
     measured = sum(len(ids) - 1 for ids in samples)
     setting = {"text": str(text or "Python's language reference"), "tokens": measured, "context": context}
