@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from qsdk._compat.transformers import is_conv1d
+
 
 def bitsandbytes_nf4(name: str, path: Path) -> None:
     """Saved as dense weights with its values."""
@@ -16,7 +18,7 @@ def bitsandbytes_nf4(name: str, path: Path) -> None:
 
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     for layer in model.base_model.modules():
-        if isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D":
+        if isinstance(layer, nn.Linear) or is_conv1d(layer):
             weight = layer.weight.data if isinstance(layer, nn.Linear) else layer.weight.data.T
             weight.copy_(dequantize_4bit(*quantize_4bit(weight.contiguous(), blocksize=64, quant_type="nf4")))
     model.save_pretrained(path)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qsdk._errors import InvalidValueError, MismatchError
-from qsdk._integrations.transformers.tokenizer import opening_tokens
+from qsdk._integrations.transformers.tokenizer import check_known, opening_tokens
 from qsdk._progress import track
 
 _RUNS = 32  # of neighbouring tokens, which are too alike to count as independent
@@ -32,11 +32,12 @@ def default_text() -> str:
 def windows(text: str, tokenizer: Any, tokens: int, context: int) -> list[Tensor]:
     """Runs of ids that begin at even steps through the text, and do not overlap. A short text is taken whole."""
     opening = opening_tokens(tokenizer)
-    room, found = context - len(opening), []
+    room = context - len(opening)
     # No token is thought to stand for more characters than this, so a long text is never tokenized whole.
     reach, count = 16 * room, math.ceil(tokens / context)
     if len(text) >= count * reach:
-        pieces = (text[len(text) * index // count :][:reach] for index in range(count))
+        starts = (len(text) * index // count for index in range(count))
+        pieces = (text[start : start + reach] for start in starts)
         found = [tokenizer(piece, add_special_tokens=False, verbose=False).input_ids[:room] for piece in pieces]
     else:
         ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
@@ -49,8 +50,7 @@ def windows(text: str, tokenizer: Any, tokens: int, context: int) -> list[Tensor
 
 def predictions(model: Any, samples: list[Tensor], progress: str | None = None) -> Iterator[Tensor]:
     """For each sample, the logits for each of its tokens but the first."""
-    if (largest := max(int(ids.max()) for ids in samples)) >= (known := model.get_input_embeddings().num_embeddings):
-        raise InvalidValueError(f"the tokenizer gives token {largest}, but the model has {known}; see --tokenizer")
+    check_known(model, max(int(ids.max()) for ids in samples))
     for ids in track(samples, progress):
         with torch.no_grad():
             logits = model(input_ids=ids[None, :-1].to(model.device), use_cache=False).logits[0].cpu()

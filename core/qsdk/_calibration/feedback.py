@@ -15,7 +15,7 @@ from torch import Tensor
 
 from qsdk._calibration.hessians import Hessian
 from qsdk._ops.quantizer import grid_of, quantize_as, zero_weight
-from qsdk._spec.fitting import Factors, fit
+from qsdk._spec.fitting import Factors, fit, nonzero
 from qsdk._spec.format import Format, GroupedFormat, one_expert
 from qsdk._spec.grids import Grid
 from qsdk._spec.packing import pack_bits, tile
@@ -80,7 +80,7 @@ def _slab(dense: Tensor, turns: Turns, grid: Grid) -> Factors:
         best = wanted[own] + _undone(carry[own, own], carried)  # if the group were not rounded at all
         fitted[group], scales = fitter.fit(group, best.T.contiguous(), turns.prices[own])
         zero = fitted[group]["zeros"].T.float() if format.zeros else format.zero_point
-        divisors, targets = scales.masked_fill(scales == 0, 1), carried.add_(wanted[own])
+        divisors, targets = nonzero(scales), carried.add_(wanted[own])
         for first in range(start, stop, _RUN):
             last = min(first + _RUN, stop)
             run = targets[first - start : last - start].addmm_(carry[start:first, first:last].T, errors[start:first])
@@ -112,7 +112,7 @@ class _Fitter:
         if self.shared:
             index = group * self._format.group_size // self._format.super_size
             wide = self._encoding.decode(self.shared["super_scales"][:, index, None])
-            factors["scales"] = (scales / wide.masked_fill(wide == 0, 1)).round_().clamp_(-127, 127).to(torch.int8)
+            factors["scales"] = (scales / nonzero(wide)).round_().clamp_(-127, 127).to(torch.int8)
             scales = factors["scales"] * wide
         return factors, scales.T
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qsdk._checkpoints.reading import open_model
 from qsdk._cli import options, quantizing
-from qsdk._compat.transformers import context_length
+from qsdk._compat.transformers import context_length, is_causal
 from qsdk._errors import CheckpointError, InvalidValueError
 from qsdk._integrations.transformers.loading import load_checkpoint
 from qsdk._integrations.transformers.tokenizer import load_tokenizer, tokenizer_source
@@ -24,7 +24,7 @@ def load(name: str, scheme: str | None, dtype: str | None, gguf_file: str | None
     checkpoint = open_model(name, gguf_file=gguf_file)
     config = quantizing.loading_options(checkpoint, scheme).get("quantize")
     model, _ = load_checkpoint(checkpoint, options.parse_dtype(dtype) if dtype else None, quantize=config)
-    if not model.can_generate() or model.config.is_encoder_decoder:
+    if not is_causal(model):
         raise InvalidValueError(f"{name} is a {type(model).__name__}, and --model takes a causal language model")
     known, count = model.get_input_embeddings().num_embeddings, min(TOKENS, context_length(model.config))
     try:

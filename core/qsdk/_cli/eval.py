@@ -13,7 +13,7 @@ from qsdk._checkpoints.reading import open_model
 from qsdk._checkpoints.source import Checkpoint
 from qsdk._cli import options
 from qsdk._cli.output import JsonFlag, print_json, print_table
-from qsdk._compat.transformers import context_length
+from qsdk._compat.transformers import context_length, is_causal
 from qsdk._errors import CheckpointError, InvalidValueError, concerning, plain
 from qsdk._files import read_text
 from qsdk._integrations.transformers.building import build_model
@@ -71,7 +71,7 @@ def _saved(logits: Tensor, file: Path) -> Tensor:
 
 def _context(name: str, checkpoint: Checkpoint) -> int:
     model, _ = build_model(checkpoint, checkpoint.dtype)
-    if not model.can_generate() or model.config.is_encoder_decoder:
+    if not is_causal(model):
         raise InvalidValueError(f"{name} is a {type(model).__name__}, and eval takes causal language models")
     return context_length(model.config)
 

@@ -11,7 +11,7 @@ from qsdk._cli.sampling import generate_options
 from qsdk._compat.transformers import context_length
 from qsdk._errors import InvalidValueError, plain
 from qsdk._integrations.transformers.loading import load_checkpoint
-from qsdk._integrations.transformers.tokenizer import load_tokenizer, tokenizer_source
+from qsdk._integrations.transformers.tokenizer import check_known, load_tokenizer, tokenizer_source
 from qsdk._models.packed import packed_layers
 from qsdk._ops import explain
 from qsdk._spec.handling import check_activations
@@ -61,8 +61,7 @@ def generate(
         raise InvalidValueError(f"{model} is a {type(network).__name__}, which does not generate text")
     if (room := context_length(network.config) - length) < 1:
         raise InvalidValueError(f"the prompt has {length} tokens, but the model holds only {length + room}")
-    if (largest := int(inputs["input_ids"].max())) >= (known := network.get_input_embeddings().num_embeddings):
-        raise InvalidValueError(f"the tokenizer gives token {largest}, but the model has {known}; see --tokenizer")
+    check_known(network, int(inputs["input_ids"].max()))
     if hasattr(network, "quantization_report"):
         print(plain(network.quantization_report), file=sys.stderr)
     streamer = _streamer(words)

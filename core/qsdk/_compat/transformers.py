@@ -131,6 +131,10 @@ def _gate(experts: Any, projected: Tensor) -> Tensor:
     return experts._apply_gate(projected)  # the bound method has another name, so it could not be unpickled
 
 
+def is_causal(model: Any) -> bool:
+    return model.can_generate() and not model.config.is_encoder_decoder
+
+
 def context_length(config: Any) -> int:
     """How many tokens a model holds. Recurrent ones state no limit, or a negative one."""
     names = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "max_target_positions")

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from qsdk._calibration.batches import Batch, Batches, as_given, evaluating
+from qsdk._compat.transformers import is_causal
 from qsdk._errors import InvalidValueError, concerning
 from qsdk._integrations.fusing import fusing
 from qsdk._integrations.transformers import samples
@@ -44,8 +45,7 @@ def source_of_batches(
 
 
 def _writer(model: nn.Module) -> Any:
-    causal = (m for m in models_in(model) if m.can_generate() and not m.config.is_encoder_decoder)
-    return next((m for m in causal if m.main_input_name == "input_ids"), None)
+    return next((m for m in models_in(model) if is_causal(m) and m.main_input_name == "input_ids"), None)
 
 
 def _written(writer: Any, seed: int, quiet: bool) -> Tensor:

@@ -29,7 +29,7 @@ def fit(values: Tensor, grid: Grid, importance: Tensor | None = None, limit: flo
     shares = None
     if importance is not None:
         shares = _groups(importance[None].float(), grid)
-        shares = (shares / _nonzero(shares.amax(1, keepdim=True))).clamp(min=1e-6).repeat(len(values), 1)
+        shares = (shares / nonzero(shares.amax(1, keepdim=True))).clamp(min=1e-6).repeat(len(values), 1)
     total = functools.partial(_total, shares)
     low, high = groups.amin(1, keepdim=True), groups.amax(1, keepdim=True)
     peak, zero = torch.where(high >= -low, high, low), format.zero_point
@@ -41,7 +41,7 @@ def fit(values: Tensor, grid: Grid, importance: Tensor | None = None, limit: flo
         if format.zeros and not format.table:
             # A group of one sign has its zero beyond the last code, so a positive one needs a negative scale.
             peak = torch.where(low > 0, -high, peak.abs())
-            ends = low / _nonzero(peak), high / _nonzero(peak)
+            ends = low / nonzero(peak), high / nonzero(peak)
             below, above = -torch.minimum(*ends), torch.maximum(*ends)
             span = (below + above).clamp(min=grid.highest / max(grid.highest, _FARTHEST_ZERO))
             steps = (0.0,) if format.bits == 8 else (0.0, 0.3, -0.3, 0.6, 1.0)
@@ -51,7 +51,7 @@ def fit(values: Tensor, grid: Grid, importance: Tensor | None = None, limit: flo
         if encoding.powers_of_two:
             parts["scales"] = _least(_powers(groups, peak.abs(), grid, zero, total, limit))
         else:  # the search runs on groups divided by their peak, where squares neither overflow nor vanish
-            trials = map(functools.partial(_refit, groups / _nonzero(peak), grid, zero, total), factors)
+            trials = map(functools.partial(_refit, groups / nonzero(peak), grid, zero, total), factors)
             parts["scales"] = _least(trials) * peak
             if not format.super_size:
                 parts["scales"] = _round_scales(parts["scales"], groups, grid, zero, limit)
@@ -89,23 +89,23 @@ def _in_steps(values: Tensor, grid: Grid, factors: Factors) -> tuple[Tensor, Ten
         return stored.reshape(-1, 1)
 
     scales, zero = factor("scales"), factors["zeros"].reshape(-1, 1).float() if format.zeros else format.zero_point
-    return (groups - factor("offsets") if format.offsets else groups) / _nonzero(scales), zero
+    return (groups - factor("offsets") if format.offsets else groups) / nonzero(scales), zero
 
 
 def _total(shares: Tensor | None, terms: Tensor) -> Tensor:
     return (terms if shares is None else terms * shares).sum(1, keepdim=True)
 
 
-def _nonzero(divisors: Tensor) -> Tensor:
+def nonzero(divisors: Tensor) -> Tensor:
     return divisors.masked_fill(divisors == 0, 1)
 
 
 def _best_lines(groups: Tensor, low: Tensor, high: Tensor, grid: Grid, total: _Total) -> tuple[Tensor, Tensor]:
     """Scale and offset: spread the levels over the range, then refit both by least squares."""
-    levels = grid.levels(groups - low, (grid.highest - grid.lowest) / _nonzero(high - low), grid.lowest)
+    levels = grid.levels(groups - low, (grid.highest - grid.lowest) / nonzero(high - low), grid.lowest)
     levels, count = levels + (grid.lowest - grid.format.zero_point), total(torch.ones_like(groups))
     centred = levels - total(levels) / count
-    scales = total(centred * groups) / _nonzero(total(centred.square()))
+    scales = total(centred * groups) / nonzero(total(centred.square()))
     return scales, total(groups - scales * levels) / count
 
 
@@ -113,7 +113,7 @@ def _in_two_levels(values: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
     run, encoding = grid.format.super_size // grid.format.group_size, ENCODINGS[grid.format.scale_type]
     runs = F.pad(values, (0, -values.shape[1] % run)).unflatten(1, (-1, run))
     wide = encoding.encode(runs.abs().amax(2, keepdim=True) / 127)
-    narrow = (runs / _nonzero(encoding.decode(wide))).round_().clamp_(-127, 127)
+    narrow = (runs / nonzero(encoding.decode(wide))).round_().clamp_(-127, 127)
     return narrow.flatten(1)[:, : values.shape[1]], wide[..., 0]
 
 
@@ -123,7 +123,7 @@ _Trials = Iterator[tuple[Tensor, Tensor]]  # each group's error, and the scale t
 def _refit(groups: Tensor, grid: Grid, zero: float, total: _Total, factor: Tensor | float) -> tuple[Tensor, Tensor]:
     levels = grid.levels(groups, factor, zero)
     overlap = total(levels * groups)
-    scales = overlap / _nonzero(total(levels.square_()))
+    scales = overlap / nonzero(total(levels.square_()))
     return -overlap * scales, scales  # the squared error, less a constant
 
 
@@ -153,7 +153,7 @@ def _round_scales(scales: Tensor, groups: Tensor, grid: Grid, zero: float, limit
     rounded = scales.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
     while rounded.abs().max().item() * max(grid.highest, -grid.lowest, _FARTHEST_ZERO) > limit:
         scales = rounded.float()
-        overflows = grid.levels(groups / _nonzero(scales), 1.0, zero).abs().amax(1, keepdim=True) * scales.abs() > limit
+        overflows = grid.levels(groups / nonzero(scales), 1.0, zero).abs().amax(1, keepdim=True) * scales.abs() > limit
         if not overflows.any():
             break
         rounded = torch.where(overflows, (scales * (1 - 2**-6)).to(dtype), rounded)

@@ -2,7 +2,7 @@ from pathlib import Path
 from typing import Any
 
 from qsdk._checkpoints.source import Checkpoint
-from qsdk._errors import CheckpointError, describe, require
+from qsdk._errors import CheckpointError, InvalidValueError, describe, require
 
 TOKENIZER_FILES = (
     "tokenizer*", "vocab.*", "merges.txt", "*.model", "*.spm", "*.tiktoken", "tekken.json", "special_tokens_map.json",
@@ -38,3 +38,9 @@ def opening_tokens(tokenizer: Any) -> list[int]:
     """What it puts before any text. Some models make no sense without it."""
     first = tokenizer("a").input_ids[:1]
     return first if first[0] in (tokenizer.bos_token_id, getattr(tokenizer, "cls_token_id", None)) else []
+
+
+def check_known(model: Any, largest: int) -> None:
+    """`largest` is the highest id that the tokenizer gave."""
+    if largest >= (known := model.get_input_embeddings().num_embeddings):
+        raise InvalidValueError(f"the tokenizer gives token {largest}, but the model has {known}; see --tokenizer")
