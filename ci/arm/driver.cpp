@@ -5,6 +5,8 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include <type_traits>
+
 #include "abi.h"
 
 extern "C" int qsdk_run(const void* call);
@@ -39,9 +41,10 @@ int main() {
       b.data = b.region + b.length - PAGE - b.size;
       receive(b.data, b.size);
       auto move = [&](const void* theirs, auto& ours) {
-        if ((uint64_t)theirs == b.address) ours = b.data;
+        if ((uint64_t)theirs == b.address) ours = (std::remove_reference_t<decltype(ours)>)b.data;
       };
       move(original.x, call.x), move(original.bias, call.bias), move(original.out, call.out);
+      move(original.points, call.points);
       for (int part = 0; part < qsdk::PARTS; part++) move(original.tensors[part], call.tensors[part]);
     }
     const int status = qsdk_run(&call);

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from qsdk.backend import Backend, BackendInfo, QuantizedWeight, hookimpl
+from qsdk_backends.cpu import calls
 from qsdk_backends.cpu.backend import CpuBackend
 
 
@@ -57,8 +58,10 @@ class ArmBackend(CpuBackend):
         out: Tensor,
         rest: bytes = b"",
     ) -> Tensor:
+        lattice = getattr(weight.format, "lattice", "")
+        points = torch.frombuffer(calls.points(lattice), dtype=torch.int32) if lattice else None
         with self._remote.lock:
-            self._remote.buffers = [t for t in (*weight.tensors.values(), x, bias, out) if t is not None]
+            self._remote.buffers = [t for t in (*weight.tensors.values(), points, x, bias, out) if t is not None]
             return super()._run(operation, weight, rows, x, bias, out, rest)
 
 

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from triton.language import constexpr
 
-from qsdk.backend import TILE, CodebookFormat, Format, GroupedFormat, QuantizedWeight
+from qsdk.backend import LATTICES, TILE, CodebookFormat, Format, GroupedFormat, QuantizedWeight
 
 MAX_SIDE = 2**30  # leaves a block's 32-bit row and column numbers room to run past the end
 RUN = 32  # columns that one thread decodes together
 
 # A grouped weight's permutation is applied to x, before any kernel.
-_Grouped = namedtuple("_Grouped", [*GroupedFormat.part_names[:-1], "n", "k"])  # type: ignore[misc]
+_Grouped = namedtuple("_Grouped", [*GroupedFormat.part_names[:-1], "points", "n", "k"])  # type: ignore[misc]
 _Codebook = namedtuple("_Codebook", [*CodebookFormat.part_names, "n", "k"])  # type: ignore[misc]
 
 
@@ -34,6 +34,10 @@ class Constants:
     shifted: bool = False  # `run_terms` gives a shift that may not be zero
     tiled: bool = True  # or else oneDNN's layout: codes are [N, words], and the rest [groups, N]
     nibbles: bool = False  # `nibbles.py` can decode it
+    float_codes: bool = False
+    float_scales: bool = False
+    point_length: int = 0  # of a lattice, which also has `index_bits`
+    signed: bool = False
     inside: bool = False  # no block of this launch reaches past the weight
     ptx: bool = False  # the GPU has the instructions of `ptx.py`
     codebooks: int = 0
@@ -73,7 +77,7 @@ def constants(format: Format) -> Constants:
     group, super_size = (
         MAX_SIDE if size >= format.shape[1] else size for size in (format.group_size, format.super_size)
     )
-    shifted = not format.table or format.zeros or format.offsets
+    shifted = not (format.table or format.float_codes) or format.zeros or format.offsets
     tiled = len(format.parts["codes"].shape) > 2
     piece = math.gcd(group, super_size, RUN)
     nibbles = (
@@ -83,6 +87,7 @@ def constants(format: Format) -> Constants:
         and not (format.table and format.zeros)
         and format.zero_point < 16
     )
+    lattice = LATTICES.get(format.lattice)
     return Constants(
         format.kind,
         format.scale_type,
@@ -94,7 +99,19 @@ def constants(format: Format) -> Constants:
         shifted,
         tiled,
         nibbles,
+        format.float_codes,
+        format.narrow_type == "e4m3",
+        point_length=lattice.length if lattice else 0,
+        signed=bool(lattice and lattice.signed),
+        index_bits=lattice.index_bits if lattice else 0,
     )
+
+
+@functools.cache
+def _points(lattice: str, device: torch.device) -> torch.Tensor:
+    """Kept for good, since captured graphs and bound calls hold their address."""
+    with torch.inference_mode(False):
+        return torch.tensor(LATTICES[lattice].points, dtype=torch.int32, device=device)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -117,4 +134,6 @@ def describe(weight: QuantizedWeight) -> tuple[Any, Constants]:
     tensors = {
         name: t.view(torch.int16) if parts[name].dtype.itemsize == 2 else t for name, t in weight.tensors.items()
     }
+    if fixed.point_length:
+        tensors["points"] = _points(getattr(weight.format, "lattice", ""), weight.device)
     return kind(*map(tensors.get, kind._fields[:-2]), n, k), fixed

@@ -30,7 +30,8 @@ class TritonBackend(Backend):
     kinds = ("grouped", "codebook")
     bits = range(2, 9)
     features = (
-        "table", "zeros", "offsets", "permutation", "super_scales", "e8m0", "residuals", "outliers", "column_norms",
+        "table", "zeros", "offsets", "permutation", "super_scales", "e8m0", "e4m3_scales", "float_codes", "lattice",
+        "residuals", "outliers", "column_norms",
     )  # fmt: skip
     gemv_rows = 16
 
@@ -202,4 +203,6 @@ def _fitting(tile: tiles.Tile | None, use: Callable[[tiles.Tile], Result]) -> Re
 
 def _family(weight: QuantizedWeight) -> str:
     """Formats that decode alike share a tuned table."""
-    return f"{'table' if 'table' in weight.tensors else 'int'}{constants(weight.format).bits}"
+    fixed = constants(weight.format)
+    kind = "lattice" if fixed.point_length else "float" if fixed.float_codes else "int"
+    return f"{'table' if kind == 'int' and 'table' in weight.tensors else kind}{fixed.bits}"

@@ -31,6 +31,12 @@ def join4(first, second, third, fourth):
 
 
 @triton.jit
+def e4m3(raised):
+    """The float32 of an E4M3 byte in bits 24 to 31. As a float16, whose subnormals match, it is 256 times too small."""
+    return (raised >> 17 & -0x4080).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+
+
+@triton.jit
 def real(pattern, F: tl.constexpr):
     """The float32 that a pattern means. It needs no bfloat16 in the hardware."""
     if F.reals == "bfloat16":

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from qsdk_backends._triton.bits import join4, load_or, locate, real, straddling
+from qsdk_backends._triton.bits import e4m3, join4, load_or, locate, real, straddling
 from qsdk_backends._triton.ptx import and_xor, shift_in
 
 
@@ -21,7 +21,34 @@ def _fetch(part, w, outputs, index, length, F: tl.constexpr, IS_CODES: tl.conste
 
 @triton.jit
 def _words(w, outputs, index, F: tl.constexpr):
-    return _fetch(w.codes, w, outputs, index, (w.k + 31) // 32 * F.bits, F, True)
+    if F.point_length:
+        words = _lattice_words(w, outputs, index, F)
+    else:
+        words = _fetch(w.codes, w, outputs, index, (w.k + 31) // 32 * F.bits, F, True)
+    return words
+
+
+@triton.jit
+def _lattice_words(w, outputs, index, F: tl.constexpr):
+    """The word that plain 4-bit codes would have."""
+    POINTS: tl.constexpr = 8 // F.point_length  # in such a word
+    INDEX_WORDS: tl.constexpr = POINTS * F.index_bits
+    WORDS: tl.constexpr = INDEX_WORDS + 8 * F.signed
+    block, own, length = index // 32 * WORDS, (index % 32).to(tl.int32), w.k // 256 * WORDS
+    word, bit = locate(own, INDEX_WORDS)
+    fields = _fetch(w.codes, w, outputs, block + word, length, F, True)
+    if 32 % INDEX_WORDS == 0:
+        fields >>= bit.to(tl.int32)
+    else:
+        after = _fetch(w.codes, w, outputs, block + tl.minimum(word + 1, INDEX_WORDS - 1), length, F, True)
+        fields = straddling(fields, after, bit)
+    codes = tl.load(w.points + (fields & (1 << F.index_bits) - 1))
+    if POINTS == 2:
+        codes |= tl.load(w.points + (fields >> F.index_bits & (1 << F.index_bits) - 1)) << 16
+    if F.signed:
+        signs = _fetch(w.codes, w, outputs, block + INDEX_WORDS + own // 4, length, F, True)
+        codes |= (signs >> own % 4 & 0x11111111) << 3
+    return codes
 
 
 @triton.jit
@@ -33,10 +60,12 @@ def _by_group(part, w, outputs, pieces, SIZE: tl.constexpr, F: tl.constexpr):
 
 @triton.jit
 def _factor(part, wide_part, w, outputs, pieces, F: tl.constexpr):
-    stored = _by_group(part, w, outputs, pieces, F.group, F)
+    stored = _by_group(part, w, outputs, pieces, 8 * F.group if F.point_length else F.group, F)
+    if F.point_length:  # a piece is then a group
+        stored = 2 * (stored >> (pieces % 8 * 4).to(tl.int32) & 15) + 1
     if F.super_size:
         wide = _by_group(wide_part, w, outputs, pieces, F.super_size, F)
-        value = stored.to(tl.float32) * real(wide, F)
+        value = (e4m3(stored.to(tl.int32) << 24) if F.float_scales else stored.to(tl.float32)) * real(wide, F)
     else:
         value = real(stored, F)
     return value
@@ -64,7 +93,10 @@ def grouped_values(w, outputs, columns, F: tl.constexpr):
     else:
         codes = straddling(_words(w, outputs, word, F), _words(w, outputs, word + 1, F), bit)
     codes &= (1 << F.bits) - 1
-    levels = codes.to(tl.float32) if w.table is None else _look_up(w.table, codes, F)
+    if F.float_codes:
+        levels = e4m3(codes << 24)
+    else:
+        levels = codes.to(tl.float32) if w.table is None else _look_up(w.table, codes, F)
     pieces = columns // F.piece
     weights = (levels - _zero(w, outputs, pieces, F)) * _factor(w.scales, w.super_scales, w, outputs, pieces, F)
     if w.offsets is not None:
@@ -144,7 +176,9 @@ def run_terms(w, expert, outputs, runs, F: tl.constexpr):
     """
     words = run_words(w, outputs, runs, F)
     scale, zero, offset = run_factors(w, outputs, runs, F)
-    if w.table is None:
+    if F.float_codes:
+        levels = e4m3(_spread(words, 24, F))
+    elif w.table is None:
         levels = _raised(words, F)
         zero += 1 << F.bits
     else:

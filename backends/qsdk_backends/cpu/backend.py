@@ -35,7 +35,7 @@ class CpuBackend(Backend):
     bits = range(2, 9)
     features = (
         "table", "zeros", "offsets", "permutation", "super_scales", "residuals", "outliers", "column_norms",
-        *calls.REALS[3:],
+        "e4m3_scales", "float_codes", "lattice", *calls.REALS[3:],
     )  # fmt: skip
 
     def __init__(self, library: Library | None = None) -> None:
@@ -99,7 +99,7 @@ class CpuBackend(Backend):
 
     def fit(self, dense: Tensor, format: GroupedFormat, peaks: Sequence[float], parts: Mapping[str, Tensor]) -> bool:
         """For the core's quantizer: fills the parts of some whole tiles, or else says False. See native/fit.h."""
-        if parts.keys() - {"codes", "scales", "table"} or format.scale_type != "bfloat16":
+        if parts.keys() - {"codes", "scales", "table"} or format.scale_type != "bfloat16" or format.float_codes:
             return False
         trials = torch.tensor(peaks, dtype=torch.float32, device="cpu")
         sizes = (self._isa_index, *dense.shape, format.bits, format.group_size, format.zero_point)

@@ -1,5 +1,6 @@
 """Describes a product to the native library. The structures that it fills are in native/abi.h."""
 
+import array
 import functools
 import math
 import struct
@@ -9,21 +10,21 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from qsdk.backend import Format, QuantizedWeight
+from qsdk.backend import LATTICES, Format, QuantizedWeight
 
 DEQUANTIZE, PRODUCT, BACKWARD, EXPERTS, STEPS, ROWS, MOVES, FIT = range(8)
 REALS = ("float32", "bfloat16", "float16", "e8m0")  # `Type`, in order
 TYPES = {getattr(torch, name): index for index, name in enumerate(REALS[:3])}
-CALL_BYTES, STACK_BYTES = 8 * 32, 8 * 11
+CALL_BYTES, STACK_BYTES = 8 * 36, 8 * 11
 _SIZES = (
     "bits", "group_size", "super_size", "zero_point",
     "codebooks", "vector_length", "index_bits", "residual_bits", "outlier_columns", "outlier_length", "outlier_bits",
 )  # fmt: skip
 
 pack_buffers = struct.Struct("=qQQ").pack
-pack_moves = struct.Struct("=5q96xq8xqQQ56x").pack  # as moves.h reads a `Call`, up to its last three fields
-pack_fit = struct.Struct("=5q8xq80x3qQ8xQ32xQ8x").pack  # as fit.h does
-pack_pass = struct.Struct("=q8xq112x3q72x").pack  # a `Call` with no weight, up to its last three fields
+pack_moves = struct.Struct("=5q96xq8xqQQ88x").pack  # as moves.h reads a `Call`, up to its last three fields
+pack_fit = struct.Struct("=5q8xq80x3qQ8xQ32xQ40x").pack  # as fit.h does
+pack_pass = struct.Struct("=q8xq112x3q104x").pack  # a `Call` with no weight, up to its last three fields
 
 
 def address(tensor: Tensor | None) -> int:
@@ -35,18 +36,30 @@ def describe(
 ) -> bytes:
     """The bytes of a `Call`, up to its last three fields."""
     addresses = map(Tensor.data_ptr, weight.tensors.values())
-    return _packer(isa, weight.format)(operation, TYPES[dtype], rows, address(bias), *addresses)
+    pack, encodings = _packer(isa, weight.format)
+    return pack(operation, TYPES[dtype], rows, address(bias), *addresses) + encodings
+
+
+@functools.cache
+def points(lattice: str) -> "array.array[int]":
+    """Kept for good, since calls hold their address."""
+    return array.array("I", LATTICES[lattice].points)
 
 
 @functools.lru_cache(maxsize=4096)
-def _packer(isa: int, format: Format) -> Callable[..., bytes]:
+def _packer(isa: int, format: Format) -> tuple[Callable[..., bytes], bytes]:
     slots = format.part_names
     real = REALS.index(getattr(format, "scale_type" if format.kind == "grouped" else "value_type"))
-    sizes = (*format.shape, *(getattr(format, name, 0) for name in _SIZES))
+    sizes = {name: getattr(format, name, 0) for name in _SIZES}
+    encodings = ["float_codes" in format.features, "e4m3_scales" in format.features, 0, 0]
+    if lattice := LATTICES.get(getattr(format, "lattice", "")):
+        sizes.update(vector_length=lattice.length, index_bits=lattice.index_bits)
+        encodings[2:] = lattice.signed, points(lattice.name).buffer_info()[0]
     present = sum(1 << slots.index(name) for name in format.parts)
-    fixed = (isa, *sizes, real, format.activations == "int8", present)
+    fixed = (isa, *format.shape, *sizes.values(), real, format.activations == "int8", present)
     pointers = "".join("Q" if name in format.parts else "8x" for name in slots)
-    return functools.partial(struct.Struct(f"={len(fixed) + 3}qQ{pointers}").pack, *fixed)
+    pack = struct.Struct(f"={len(fixed) + 3}qQ{pointers}").pack
+    return functools.partial(pack, *fixed), struct.pack("=3qQ", *encodings)
 
 
 @functools.lru_cache(maxsize=4096)

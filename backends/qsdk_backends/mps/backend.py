@@ -19,7 +19,9 @@ _REGISTER_ROWS = 4  # the most rows whose sums a gemv thread keeps
 
 class MpsBackend(Backend):
     bits = range(2, 9)
-    features = ("table", "zeros", "offsets", "permutation", "super_scales", "e8m0")
+    features = (
+        "table", "zeros", "offsets", "permutation", "super_scales", "e8m0", "e4m3_scales", "float_codes", "lattice",
+    )  # fmt: skip
 
     def __init__(self, compile_shader: Callable[[str], Any]) -> None:
         self._library = functools.cache(compile_shader)  # formats that differ only in shape have one source

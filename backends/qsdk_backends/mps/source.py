@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from qsdk.backend import GroupedFormat
+from qsdk.backend import LATTICES, GroupedFormat
 from qsdk_backends._steps import GATED_COLUMNS
 
 KERNELS = Path(__file__).parent / "kernels"
@@ -17,6 +17,7 @@ _TYPES = {
     torch.float32: "float",
     torch.float16: "half",
     torch.bfloat16: "bfloat",
+    torch.int32: "uint",
     torch.int8: "int8_t",
     torch.uint8: "uint8_t",
 }
@@ -40,21 +41,28 @@ def kernel_source(kernel: str, format: GroupedFormat, dtype: torch.dtype, rows: 
         "RUN": math.gcd(group_size, BLOCK),  # columns that are sure to share a group
         "RAGGED": k % BLOCK != 0,  # only then does a kernel test for the end of a row
         "HAS_TABLE": format.table,
+        "FLOAT_CODES": format.float_codes,
+        "FLOAT_SCALES": format.narrow_type == "e4m3",
         "HAS_ZEROS": format.zeros,
         "HAS_OFFSETS": format.offsets,
         "HAS_SUPER": format.super_size != 0,
         "PERMUTED": format.permuted and kernel != "matmul",  # its x is gathered beforehand
     }
-    return _source(types, constants | {f"SCALES_{format.scale_type.upper()}": 1}, "weight", kernel)
+    constants[f"SCALES_{format.scale_type.upper()}"] = 1
+    if not (lattice := LATTICES.get(format.lattice)):
+        return _source(types, constants, "weight", kernel)
+    constants.update(POINT_LENGTH=lattice.length, INDEX_BITS=lattice.index_bits, SIGNED=lattice.signed)
+    points = f"constant uint POINTS[] = {{{', '.join(f'{point}u' for point in lattice.points)}}};"
+    return _source(types, constants, "weight", kernel, data=points)
 
 
 def step_source(kernel: str, dtype: torch.dtype) -> str:
     return _source({"Real": dtype}, {"THREADS": STEP_THREADS[kernel], "COLUMNS": GATED_COLUMNS}, "steps", kernel)
 
 
-def _source(types: dict[str, torch.dtype], constants: dict[str, int], *files: str) -> str:
+def _source(types: dict[str, torch.dtype], constants: dict[str, int], *files: str, data: str = "") -> str:
     # The include comes first, so that no macro can reach into Apple's headers.
-    lines = ["#include <metal_stdlib>", "using namespace metal;"]
+    lines = ["#include <metal_stdlib>", "using namespace metal;", data]
     lines += [f"typedef {_TYPES[type_]} {name};" for name, type_ in types.items()]
     lines += [f"#define {name} {int(value)}u" for name, value in constants.items()]
     lines += [(KERNELS / f"{name}.metal").read_text(encoding="ascii") for name in files]

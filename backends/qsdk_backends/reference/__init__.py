@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from qsdk.backend import (
+    LATTICES,
     Backend,
     BackendInfo,
     CodebookFormat,
@@ -19,16 +20,9 @@ class ReferenceBackend(Backend):
     kinds = ("grouped", "codebook")
     bits = range(2, 9)
     features = (
-        "table",
-        "zeros",
-        "offsets",
-        "permutation",
-        "super_scales",
-        "e8m0",
-        "residuals",
-        "outliers",
-        "column_norms",
-    )
+        "table", "zeros", "offsets", "permutation", "super_scales", "e8m0", "e4m3_scales", "float_codes", "lattice",
+        "residuals", "outliers", "column_norms",
+    )  # fmt: skip
 
     def describe(self) -> str:
         return "plain torch"
@@ -54,19 +48,30 @@ def _decode_grouped(weight: QuantizedWeight) -> Tensor:
         if name == "scales" and format.scale_type == "e8m0":
             # The byte is a float32's exponent, but for 0, which stands for the subnormal 2 ** -127.
             values = (values.int() << 23).clamp(min=1 << 22).view(torch.float32)
+        elif name == "scales" and format.narrow_type == "e4m3":
+            values = _e4m3(values.int())
+        elif name == "scales" and format.lattice:
+            values = 2 * unpack_bits(values, 4, k // width) + 1
         return values.float()[:, :, None].expand(-1, -1, min(width, k)).flatten(1)[:, :k]
 
     def factor(name: str) -> Tensor:
         values = by_column(name, format.group_size)
         return values * by_column(f"super_{name}", format.super_size) if format.super_size else values
 
-    codes = unpack_bits(untile(weight.part("codes"), n), format.bits, k)
-    values = weight.part("table")[codes] if format.table else codes.float()
+    words = untile(weight.part("codes"), n)
+    codes = unpack_bits(LATTICES[format.lattice].expand(words) if format.lattice else words, format.bits, k)
+    values = weight.part("table")[codes] if format.table else _e4m3(codes) if format.float_codes else codes.float()
     values -= by_column("zeros", format.group_size) if format.zeros else format.zero_point
     values *= factor("scales")
     if format.offsets:
         values += factor("offsets")
     return values
+
+
+def _e4m3(codes: Tensor) -> Tensor:
+    exponent, fraction = codes >> 3 & 15, codes & 7
+    steps = torch.where(exponent > 0, (8 + fraction) << exponent, 2 * fraction)
+    return torch.where(codes < 128, steps, -steps).float() / 1024
 
 
 def _decode_codebook(weight: QuantizedWeight) -> Tensor:

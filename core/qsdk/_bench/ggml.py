@@ -13,18 +13,15 @@ import torch
 from torch import Tensor
 
 from qsdk._bench.contender import Contender, Run, Unavailable
+from qsdk._checkpoints.readers.gguf.blocks import BLOCKS
 
-TYPES = {
-    "Q4_0": (2, 32, 18),
-    "Q4_K": (12, 256, 144),
-    "Q6_K": (14, 256, 210),
-}  # ggml's number, and a block's values and bytes
+TYPES = {block.name: (number, block.values, block.size) for number, block in BLOCKS.items()}
 _F32 = 0
 _SILENT = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
 _POINTER_RESULTS = (
     "init", "new_tensor_2d", "mul_mat", "new_graph_custom", "backend_cpu_init", "backend_get_device",
     "backend_dev_backend_reg", "backend_reg_get_proc_address", "backend_cpu_buffer_from_ptr",
-    "backend_alloc_ctx_tensors_from_buft", "backend_buft_name",
+    "backend_alloc_ctx_tensors_from_buft", "backend_buft_name", "backend_cpu_buffer_type",
 )  # fmt: skip
 
 
@@ -99,13 +96,25 @@ def quantize(name: str, weight: Tensor) -> Tensor:
 
 
 def contender(name: str, weight: Tensor) -> Contender:
-    ggml, (backend, repacking), (kind, values, _), (n, k) = _api(), _backend(), TYPES[name], weight.shape
+    values, (n, k) = TYPES[name][1], weight.shape
     if not weight.is_cpu or k % values or n % 8:
         raise Unavailable(f"it needs the CPU, N in multiples of 8 and K in multiples of {values}")
+    return from_blocks(name, quantize(name, weight))
+
+
+def from_blocks(name: str, blocks: Tensor) -> Contender:
+    ggml, (backend, memory_type), (kind, values, size) = _api(), _backend(), TYPES[name]
+    n, k = len(blocks), blocks.shape[1] // size * values
+    if BLOCKS[kind].lattice:  # ggml repacks none of these
+        memory_type = ggml("backend_cpu_buffer_type")
     ggml("backend_cpu_set_n_threads", backend, torch.get_num_threads())
-    blocks = quantize(name, weight)
     dense = torch.empty(n, k, dtype=torch.float32)
-    ggml(f"dequantize_row_q{name[1:]}", c_void_p(blocks.data_ptr()), c_void_p(dense.data_ptr()), c_int64(n * k))
+    ggml(
+        f"dequantize_row_{name.lower().replace('_k', '_K')}",
+        c_void_p(blocks.data_ptr()),
+        c_void_p(dense.data_ptr()),
+        c_int64(n * k),
+    )
 
     @functools.lru_cache(maxsize=1)
     def operands(x: Tensor) -> tuple[_Memory, c_void_p, Tensor]:
@@ -118,7 +127,7 @@ def contender(name: str, weight: Tensor) -> Contender:
     def new_copy() -> Run:
         held = _Memory()
         matrix = held.matrix(kind, n, k)
-        held.allocate(repacking)
+        held.allocate(memory_type)
         ggml("backend_tensor_set", matrix, c_void_p(blocks.data_ptr()), c_size_t(0), c_size_t(blocks.nbytes))
 
         @functools.lru_cache(maxsize=1)

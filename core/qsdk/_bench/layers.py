@@ -15,7 +15,7 @@ from qsdk._bench.contender import Contender, Run, wait_until_idle, why_absent
 from qsdk._environment import new_graph
 from qsdk._errors import BackendError
 from qsdk._ops.quantizer import quantize
-from qsdk._spec.format import ceil_div
+from qsdk._spec.packing import ceil_div
 from qsdk._spec.weight import QuantizedWeight
 
 QSDK, QSDK_INT8, MEMORY_READ, DENSE = "qsdk", "qsdk int8 activations", "memory read", "dense"

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from qsdk._calibration.hessians import Hessian
 from qsdk._ops.quantizer import grid_of, quantize_as, zero_weight
-from qsdk._spec.fitting import Factors, fit, nonzero
+from qsdk._spec.fitting import Factors, fit, nonzero, tensor_scale
 from qsdk._spec.format import Format, GroupedFormat, one_expert
 from qsdk._spec.grids import Grid
 from qsdk._spec.packing import pack_bits, tile
-from qsdk._spec.scales import ENCODINGS
+from qsdk._spec.scales import ENCODINGS, NARROW
 from qsdk._spec.stacks import stack
 from qsdk._spec.weight import QuantizedWeight, slab_of, slab_rows
 
@@ -62,15 +62,16 @@ def _matrix(dense: Tensor, hessian: Hessian = None, *, format: Format) -> Quanti
         return quantize_as(dense, format)
     result, turns = zero_weight(format, dense.dtype, dense.device), take_turns(hessian, format.group_size)
     grid = grid_of(result)
+    wide = tensor_scale(dense, grid)
     for rows in slab_rows(format, _SLAB):
-        for name, values in _slab(dense[rows], turns, grid).items():
+        for name, values in _slab(dense[rows], turns, grid, wide).items():
             slab_of(format, name, result.part(name), rows).copy_(tile(values))
     return result
 
 
-def _slab(dense: Tensor, turns: Turns, grid: Grid) -> Factors:
+def _slab(dense: Tensor, turns: Turns, grid: Grid, wide: Tensor | None) -> Factors:
     """The parts for some rows of a weight, each [rows, length]."""
-    format, carry, fitted, fitter = grid.format, turns.carry, {}, _Fitter(dense, grid)
+    format, carry, fitted, fitter = grid.format, turns.carry, {}, _Fitter(dense, grid, wide)
     wanted = dense.T[turns.columns].float().contiguous()
     errors, codes = torch.empty_like(wanted), torch.empty_like(wanted, dtype=torch.uint8)
     sizes = (min(format.group_size, len(wanted) - group * format.group_size) for group in turns.groups)
@@ -96,23 +97,29 @@ def _slab(dense: Tensor, turns: Turns, grid: Grid) -> Factors:
 class _Fitter:
     """Fits a group at a time. A super-group's scale must be settled first, so it leaves its groups room to grow."""
 
-    def __init__(self, dense: Tensor, grid: Grid) -> None:
+    def __init__(self, dense: Tensor, grid: Grid, wide: Tensor | None) -> None:
         self._format, self._encoding, self._grid = grid.format, ENCODINGS[grid.format.scale_type], copy.copy(grid)
-        self._grid.format = dataclasses.replace(grid.format, super_size=0)
+        self._wide = wide
         self.shared: Factors = {}
-        if self._format.super_size:
+        if wide is not None:
+            spans = self._format.parts["super_scales"].shape[1]
+            self.shared["super_scales"] = self._encoding.encode(wide).expand(len(dense), spans)
+        elif self._format.super_size:
+            self._grid.format = dataclasses.replace(grid.format, super_size=0)
             peaks = torch.stack([run.abs().amax(1) for run in dense.split(self._format.super_size, 1)], 1).float()
             largest = _ROOM * peaks / max(map(abs, grid.peaks))
             self.shared["super_scales"] = self._encoding.encode(largest / 127)
 
     def fit(self, group: int, values: Tensor, prices: Tensor) -> tuple[Factors, Tensor]:
         """With the scales that those factors stand for, as [1, rows]."""
-        factors = fit(values, self._grid, prices)
+        factors, narrow = fit(values, self._grid, prices, wide=self._wide), NARROW[self._format.narrow_type]
+        if self._wide is not None:
+            return {"scales": factors["scales"]}, (narrow.decode(factors["scales"]) * self._wide).T
         scales = self._encoding.decode(factors["scales"])
         if self.shared:
             index = group * self._format.group_size // self._format.super_size
             wide = self._encoding.decode(self.shared["super_scales"][:, index, None])
-            factors["scales"] = (scales / nonzero(wide)).round_().clamp_(-127, 127).to(torch.int8)
+            factors["scales"] = narrow.encode(scales / nonzero(wide))
             scales = factors["scales"] * wide
         return factors, scales.T
 

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from qsdk._checkpoints.stored import Stored, blaming
-from qsdk._spec.format import TILE, Format, GroupedFormat, ceil_div, one_expert
+from qsdk._spec.format import Format, GroupedFormat, one_expert
+from qsdk._spec.packing import TILE, ceil_div
 from qsdk._spec.slicing import OUTPUTS, columns_format, cut_outputs, cut_stored_columns
 from qsdk._spec.stacks import stack
 from qsdk._spec.weight import QuantizedWeight, assemble, check_values, resized
@@ -56,7 +57,9 @@ class StoredLayer:
         if isinstance(format, GroupedFormat) and dim == OUTPUTS:
             step = TILE
         elif isinstance(format, GroupedFormat) and not format.permuted and k % 8 == 0:
-            step = math.lcm(64, *(size for size in (format.group_size, format.super_size) if 0 < size < k))
+            # A row that is one of ggml's blocks is still read whole.
+            sizes = (size for size in (format.group_size, format.super_size) if 0 < size < k or size == 256)
+            step = math.lcm(64, *sizes)
         around = slice(span.start // step * step, min(ceil_div(span.stop, step) * step, format.shape[dim]))
         inner = range(span.start - around.start, span.stop - around.start)
         if dim == OUTPUTS:

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from qsdk._checkpoints.files import (
 from qsdk._checkpoints.readers import READERS
 from qsdk._checkpoints.readers.gguf import open_gguf
 from qsdk._checkpoints.settings import Settings
-from qsdk._checkpoints.source import Checkpoint, Complain, Source, stop
+from qsdk._checkpoints.source import ACTIVATIONS, CACHE, Checkpoint, Complain, Source, stop
 from qsdk._checkpoints.stored import Stored, blaming, check_whole, read_json
 from qsdk._errors import CheckpointError, concerning, public, unknown, warn
 from qsdk._spec.format import FLOAT_DTYPES, dtype_name
@@ -29,7 +29,17 @@ from qsdk._spec.weight import QuantizedWeight
 
 DENSE = "dense"
 _SIDE_CONFIGS = ("quantize_config.json", "quant_config.json", "quantization_config.json")
-_ALIASES = {"compressed_tensors": "compressed-tensors", "bitsandbytes_4bit": "bitsandbytes"}
+_ALIASES = {
+    "compressed_tensors": "compressed-tensors",
+    "auto_round": "auto-round",
+    **dict.fromkeys(("bitsandbytes_4bit", "bitsandbytes_8bit"), "bitsandbytes"),
+}
+# Tensors that serve only to quantize something other than weights.
+_UNUSED = {
+    **dict.fromkeys(("input_scale", "input_zero_point", "input_global_scale", "activation_scale"), ACTIVATIONS),
+    **dict.fromkeys(("output_scale", "output_zero_point", "q_scale", "q_zero_point"), ACTIVATIONS),
+    **dict.fromkeys(("k_scale", "v_scale", "kv_scale", "k_zero_point", "v_zero_point"), CACHE),
+}
 
 
 @public
@@ -85,7 +95,7 @@ def open_checkpoint(start: Path, complain: Complain = stop) -> Checkpoint:
     config = read_json(file) if os.path.lexists(file) else None
     settings = _take_settings(config or {}, file)
     tensors, metadata = open_tensors(start)
-    return _read_layers(Source(start, tensors, settings, metadata), config, complain)
+    return _read_layers(Source(start, tensors, settings, metadata, (config or {}).get("model_type")), config, complain)
 
 
 def _take_settings(config: dict[str, Any], file: Path) -> Settings:
@@ -94,6 +104,12 @@ def _take_settings(config: dict[str, Any], file: Path) -> Settings:
         if side.is_file():
             values.update({key.lower(): value for key, value in read_json(side).items()})
             places.append(str(side))
+    if (side := file.with_name("hf_quant_config.json")).is_file():  # older exports of ModelOpt have only this
+        values.update(Settings(read_json(side), side).section("quantization").raw, quant_method="modelopt")
+        places.append(f"{side}: quantization")
+    from_mlx = isinstance(config.get("quantization"), dict) and "bits" in config["quantization"]
+    if from_mlx and config.setdefault("quantization_config", config["quantization"]) != config.pop("quantization"):
+        raise CheckpointError(f"{file}: quantization and quantization_config differ, but MLX writes them alike")
     for holder in (config.get("text_config"), config):
         for key in ("compression_config", "quantization_config"):
             if isinstance(holder, dict) and (section := holder.pop(key, None)) is not None:
@@ -123,16 +139,32 @@ def _read_layers(source: Source, config: dict[str, Any] | None, complain: Compla
                 unreadable.append(name)
                 for suffix in (*reader.SUFFIXES, "weight"):
                     source.take_if_present(f"{name}{separator}{suffix}")
+        if getattr(reader, "STRICT", False):
+            _take_the_rest(source, layers, complain)
+        if own_name := getattr(reader, "own_name", None):
+            layers, source.tensors = ({own_name(k): v for k, v in held.items()} for held in (layers, source.tensors))
     for name, tensor in source.tensors.items():
-        if name.endswith(".weight") and (tensor.dtype.itemsize == 1 or not tensor.is_floating_point()):
+        is_real = tensor.is_floating_point()
+        if (is_real and tensor.dtype.itemsize == 1) or (name.endswith(".weight") and not is_real):
             complain(tensor.error(f"is {tensor.dtype}, with no scales that qsdk reads"))
         elif name.endswith((".act.scales", ".activation_fn.scales", ".gelu_impl.scales")):
             complain(tensor.error("rescales an activation function, which qsdk does not support"))
     notes = list(dict.fromkeys(source.warnings))
     found = Checkpoint(source.where, method, config, dtype, layers, source.tensors, files, notes, unreadable)
+    found.left_as_floats = sorted(source.left_as_floats)
     if method == "qsdk" and source.settings.get("calibration"):
         found.calibration = {key: source.settings.get(key) for key in ("calibration", "seed", "bits")}
     return found
+
+
+def _take_the_rest(source: Source, layers: Container[str], complain: Complain) -> None:
+    for name in list(source.tensors):
+        owner, _, leaf = name.rpartition(".")
+        if leaf in _UNUSED and (owner in layers or "attn" in owner or "attention" in owner):
+            source.take(name)
+            source.left_as_floats.add(_UNUSED[leaf])
+        elif owner in layers and leaf != "bias":
+            complain(source.take(name).error("may change its layer's result, and qsdk does not know how"))
 
 
 def _layer_names(tensors: dict[str, Stored], suffixes: tuple[str, ...], separator: str = ".") -> list[str]:
@@ -155,6 +187,12 @@ def _method(source: Source) -> str:
                 f"{source.where} holds GPTQ or AWQ tensors, but {settings.where} has no quantization_config"
             )
         return "awq" if settings.get("w_bit", "zero_point", "version") is not None else "gptq"
+    if settings.get("quant_algo"):
+        return "modelopt"
+    if settings.get("bits") and any(tensor.dtype == torch.uint32 for tensor in source.tensors.values()):
+        return "mlx"
+    if _layer_names(source.tensors, ("SCB",)):
+        return "bitsandbytes"
     for method in ("llm-awq", "bitsandbytes", "qsdk"):
         if _layer_names(source.tensors, READERS[method].SUFFIXES[:1]):
             return method

@@ -58,5 +58,11 @@ class Settings:
     def flag(self, *keys: str, default: bool = False) -> bool:
         return self.word(*keys, among=("true", "false", "1", "0"), default=default) in ("true", "1")
 
+    def entry(self, key: str, name: str) -> Settings:
+        """One layer's settings, from a section that has them by name. It may have none."""
+        if not isinstance(listed := self.get(key, default={}), Mapping):
+            raise self.invalid(key, listed, "a JSON object")
+        return Settings(listed.get(name, {}), f"{self.where}.{key}.{name}")
+
     def section(self, key: str) -> Settings:
         return Settings(self.get(key, default={}), f"{self.where}.{key}")

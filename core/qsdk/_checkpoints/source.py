@@ -13,6 +13,8 @@ from qsdk._checkpoints.stored import Stored
 from qsdk._errors import CheckpointError
 from qsdk._spec.format import FLOAT_DTYPES
 
+ACTIVATIONS, CACHE = "activations", "the key-value cache"
+
 
 @dataclass
 class Source:
@@ -22,7 +24,9 @@ class Source:
     tensors: dict[str, Stored]
     settings: Settings
     metadata: dict[str, Any]
+    model_type: str | None = None
     warnings: list[str] = field(default_factory=list)
+    left_as_floats: set[str] = field(default_factory=set)  # ACTIVATIONS or CACHE, if the scheme quantizes them too
 
     def take(self, name: str) -> Stored:
         if name not in self.tensors:
@@ -51,6 +55,7 @@ class Checkpoint:
     adapter: Path | None = None  # the folder of a peft adapter that goes on top
     is_gguf: bool = False
     calibration: dict[str, Any] = field(default_factory=dict)  # how qsdk calibrated it, as its config says
+    left_as_floats: list[str] = field(default_factory=list)  # as in Source
 
     @property
     def file_bytes(self) -> int:

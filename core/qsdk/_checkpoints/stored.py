@@ -83,6 +83,11 @@ class Stored:
         offset = None if self.offset is None else self.offset + index * self.nbytes // self.shape[0]
         return replace(self, shape=self.shape[1:], read=lambda: self.block(slice(index, index + 1))[0], offset=offset)
 
+    def rows(self, span: range) -> Stored:
+        """A run of the first dimension."""
+        offset = None if self.offset is None else self.offset + span.start * self.nbytes // self.shape[0]
+        return replace(self.narrowed(span, 0), offset=offset)
+
     def as_bytes(self, *shape: int) -> Stored:
         return replace(
             self, shape=shape, dtype=torch.uint8, read=lambda: self.read().reshape(-1).view(torch.uint8).view(shape)

@@ -61,6 +61,7 @@ def inspect(
         "bits_per_weight": round(8 * packed / weights, 3) if weights else None,
         "calibration": checkpoint.calibration or None,
         "layers": layers,
+        "notes": [f"its scheme also quantizes {what}; qsdk does not" for what in checkpoint.left_as_floats],
         "problems": problems,
         "warnings": warnings,
     }
@@ -99,7 +100,10 @@ def _print(report: dict[str, Any]) -> None:
     if report["layers"]:
         print_table(("layers", "count", "format", "bits", "one row", "many rows"), _summed_up(report["layers"]))
     declined = (f"{name} declined: {why}" for row in report["layers"] for name, why in row["declined"].items())
-    notes = [*dict.fromkeys(declined), *(f"warning: {text}" for text in report["warnings"])]
+    notes = [
+        *dict.fromkeys(declined),
+        *(f"{kind}: {text}" for kind in ("note", "warning") for text in report[f"{kind}s"]),
+    ]
     print(plain("\n".join([*notes, *([f"problem: {text}" for text in report["problems"]] or ["No problems found."])])))
 
 

@@ -8,7 +8,7 @@ from qsdk._conformance import state
 from qsdk._conformance.case import CORE_WEIGHTS, DTYPES, LAYOUTS, Case, grid, kernels, rows
 from qsdk._conformance.lifecycle import LIFECYCLE
 from qsdk._conformance.operands import BAD_INDICES
-from qsdk._conformance.recipes import RECIPES
+from qsdk._conformance.recipes import ANY_DEPTH, ON_LATTICES, RECIPES
 from qsdk._conformance.sizes import size_cases
 from qsdk._spec.schemes import SCHEMES
 
@@ -56,9 +56,9 @@ def _standard() -> Iterator[Case]:
             yield from grid("numerics", operator=operator, weight=weights, dtype=chosen, data=data, k=k, lead=(count,))
 
     # Every option of the spec, and every kind of group.
-    others = [name for name in RECIPES if name not in SCHEMES]
+    others = [name for name in ANY_DEPTH if name not in SCHEMES]
     yield from kernels("format", weight=others, dtype=dtypes, data=both, size=(70, 544), bias=True)
-    yield from kernels("format", few=1, weight=list(RECIPES), size=[(129, 77), (64, 256)], layout="fenced")
+    yield from kernels("format", few=1, weight=ANY_DEPTH, size=[(129, 77), (64, 256)], layout="fenced")
     far = ["int2-asym", "int3-asym", "int4-asym", "gptq"]
     yield from kernels("format", weight=far, dtype=dtypes, data="one-sign", size=(64, 256))
     yield from kernels("format", weight=core, dtype=["bf16", "fp32"], data="faint-inputs")
@@ -67,17 +67,17 @@ def _standard() -> Iterator[Case]:
     yield from kernels("format", few=1, weight=["nf4", "int3", "int8-asym"], group=[1, 4, 7, 24, 48, 96, 100], k=300)
     yield from grid("format", operator="embedding", weight=[*core, "q4_k", "gptq"], dtype=dtypes, lead=(2, 9), n=200)
     looked_up = functools.partial(grid, "format", operator="embedding", n=70, k=77)
-    yield from looked_up(weight=list(RECIPES), data="random", lead=(80,), layout="fenced")
+    yield from looked_up(weight=ANY_DEPTH, data="random", lead=(80,), layout="fenced")
     yield from looked_up(weight=core, dtype=dtypes, data="random", lead=[(), (1,), (0,)], group=[16, -1])
     yield from looked_up(routing=list(BAD_INDICES), lead=rows(1, 40))
 
     # Inputs far apart in size must each keep their own precision.
     linear = functools.partial(grid, "format", operator="linear", k=544)
-    yield from linear(weight=list(RECIPES), data="spread", lead=rows(1, 7, 19))
+    yield from linear(weight=ANY_DEPTH, data="spread", lead=rows(1, 7, 19))
     yield from linear(
         weight=["int4", "q4_k", "q6_k"], data=["tiny-inputs", "huge-inputs", "outliers"], dtype="fp32", lead=(1,)
     )
-    yield from linear(weight=list(RECIPES), data=both, dtype="fp32", lead=(1,), bias=True)
+    yield from linear(weight=ANY_DEPTH, data=both, dtype="fp32", lead=(1,), bias=True)
     yield from linear(weight="nf4", data="sparse", dtype=["bf16", "fp32"], lead=rows(1, 7, 19))
 
     int8 = functools.partial(grid, "int8", operator="linear")  # activations="int8"
@@ -94,7 +94,7 @@ def _standard() -> Iterator[Case]:
 
     leads = [(1,), (2, 5), (37,)]
     yield from grid("gradient", operator="backward", weight=core, dtype=dtypes, lead=leads, data=both, bias=True)
-    yield from grid("gradient", operator="backward", weight=list(RECIPES), size=[(300, 77), (64, 512)], lead=(7,))
+    yield from grid("gradient", operator="backward", weight=ANY_DEPTH, size=[(300, 77), (64, 512)], lead=(7,))
     yield from grid("gradient", operator="backward", weight=core, layout=list(LAYOUTS), lead=rows(1, 35), n=70, k=100)
     hard = ["nan-row", "outliers", "positive", "zero-groups", "huge-weights", "tiny", "past-float16"]
     yield from grid("gradient", operator="backward", weight=["nf4", "int4"], dtype=halves, data=hard, n=520, k=72)
@@ -109,12 +109,13 @@ def _standard() -> Iterator[Case]:
     yield from routed(operator="experts_backward", weight=["nf4", "gptq"], routing=routings, lead=(4, 2))
     yield from routed(weight=[*core, "q4_k"], dtype=dtypes, data="random", routing=["spread", "spread+int8"], bias=True)
     yield from routed(weight=core, routing=["uneven", "uneven+shared"], lead=[(1, 1), (70, 1), (9, 10)], bias=True)
-    yield from routed(weight=list(RECIPES), routing="uneven+shared", lead=(4, 3), size=(33, 288), bias=True)
+    yield from routed(weight=ANY_DEPTH, routing="uneven+shared", lead=(4, 3), size=(33, 288), bias=True)
     yield from routed(routing=list(BAD_INDICES), lead=[(1, 1), (3, 3), (40, 3)], bias=True)
 
     yield from size_cases()
     yield from _paths()
     yield from _values()
+    yield from _encodings()
     yield from _state()
     yield from _steps()
     for name in LIFECYCLE:
@@ -173,6 +174,23 @@ def _values() -> Iterator[Case]:
         axes.update(weight=weights[::3], dtype=dtypes[0])
         yield from grid("values", operator=["embedding", "backward"], lead=(5,), **{**axes, "bias": False})
         yield from grid("values", operator="matmul_experts", lead=(2, 3), routing="spread", experts=3, **axes)
+
+
+def _encodings() -> Iterator[Case]:
+    """Lattices, which need whole blocks, and the corners of FP8 and NVFP4."""
+    lattices, floats, some = list(ON_LATTICES), ["fp8", "fp8-block", "nvfp4"], ["iq1_m", "iq2_xxs", "iq3_s"]
+    coded = functools.partial(grid, "format", weight=lattices, size=(70, 512), data="random", layout="fenced")
+    yield from kernels("format", few=1, many=19, weight=lattices, size=(70, 768), data=["exact", "random"], bias=True)
+    yield from coded(operator="linear", lead=rows(1, 3), dtype="fp32", data="spread")
+    yield from coded(operator="linear", lead=rows(1, 19), routing="int8")
+    yield from coded(operator=["embedding", "backward"], lead=(5,), dtype="fp16")
+    yield from coded(operator="matmul_experts", lead=(2, 3), routing="spread", experts=3, size=(33, 256), bias=True)
+    hard = ["outliers", "nan-inside", "huge-inputs", "tiny-inputs"]
+    yield from coded(operator="linear", weight=[*floats[1:], *some[:2]], lead=(1,), data=hard, dtype=["bf16", "fp32"])
+    yield from coded(operator="linear", weight=floats, lead=rows(1, 19), routing="int8")
+    yield from coded(operator="gemv", weight=["fp8", "nvfp4"], lead=(1,), group=[7, 16, 32, 64], size=(65, 300))
+    steps = functools.partial(grid, "steps", data="random", lead=(1, 1), dtype="fp32", n=37, k=256)
+    yield from steps(operator="feed_forward", weight=[*floats, *some], routing=["inner256", "inner256+beside-iq2_s"])
 
 
 def _state() -> Iterator[Case]:
@@ -260,7 +278,7 @@ def random_case(seed: int, index: int) -> Case:
         "random",
         operator=operator,
         weight=weight,
-        size=(side(300), side(700)),
+        size=(side(300), 256 * pick.randint(1, 3) if weight in ON_LATTICES else side(700)),
         lead=lead,
         dtype=pick.choice(list(DTYPES)),
         group=pick.choice((None, None, 8, 16, 32, 64, 128, -1, pick.randint(1, 100))) if weight in SCHEMES else None,

@@ -144,6 +144,19 @@ def _misreadings(format: GroupedFormat, stored: dict[str, Array]) -> Mistakes:
     def decoded(format: GroupedFormat = format, **changed: Array) -> Array:
         return oracle.decode_arrays(format, {**stored, **changed}).values
 
+    if format.float_codes:
+        yield "float codes are read as integers", decoded(dataclasses.replace(format, float_codes=False))
+        sizes = stored["codes"].view(np.uint8) & 127
+        flushed = stored["codes"].view(np.uint8) * (sizes > 7)
+        yield "subnormal codes are flushed to zero", decoded(codes=flushed.view(np.int32))
+    if format.narrow_type == "e4m3":
+        yield "E4M3 scales are read as integers", decoded(dataclasses.replace(format, narrow_type="int8"))
+        yield (
+            "subnormal E4M3 scales are flushed to zero",
+            decoded(scales=stored["scales"] * (stored["scales"] & 127 > 7)),
+        )
+    if format.float_codes or format.lattice:  # the mistakes below are about plain codes
+        return
     codes = stored["codes"].view(np.uint32)
     swapped = (codes >> 4 & 0x0F0F0F0F | (codes & 0x0F0F0F0F) << 4).view(np.int32)
     if format.bits == 4:

@@ -14,6 +14,7 @@ import torch
 from qsdk._dispatch.interface import InputRounding
 from qsdk._ops.operators import LINEAR
 from qsdk._spec.format import CodebookFormat, Format, GroupedFormat
+from qsdk._spec.lattices import LATTICES
 from qsdk._spec.weight import QuantizedWeight
 
 Array = np.ndarray
@@ -22,6 +23,7 @@ UNIT_ROUNDOFF = {torch.float32: 2.0**-24, torch.bfloat16: 2.0**-8, torch.float16
 UNDERFLOW = {torch.float32: 2.0**-126, torch.bfloat16: 2.0**-126, torch.float16: 2.0**-25}
 SUM_ROUNDOFF = 2.0**-23  # twice float32's, because matrix units truncate their sums
 INT8_BLOCK = 32
+_E4M3 = np.array([s * ((e > 0) + f / 8) * 2.0 ** (max(e, 1) - 7) for s in (1, -1) for e in range(16) for f in range(8)])
 SIGMAS = 7  # by Hoeffding's inequality, a right element fails less than once in 10**10
 
 
@@ -103,17 +105,30 @@ def _grouped(format: GroupedFormat, stored: Mapping[str, Array]) -> list[Array]:
         if not format.super_size:
             return _reals(matrix(name), format.scale_type)[:, groups]
         wide = _reals(matrix(f"super_{name}"), format.scale_type)
-        return matrix(name)[:, groups] * wide[:, columns // format.super_size]
+        narrow = _E4M3[matrix(name)] if format.narrow_type == "e4m3" else matrix(name)
+        narrow = 2.0 * _fields(narrow, 4, k // format.group_size) + 1 if format.lattice else narrow
+        return narrow[:, groups] * wide[:, columns // format.super_size]
 
     table = _reals(stored["table"], "float32") if format.table else np.arange(2.0**format.bits)
-    level = table[_fields(matrix("codes"), format.bits, k)]
+    codes = _on_lattice(format, matrix("codes")) if format.lattice else _fields(matrix("codes"), format.bits, k)
+    level = (_E4M3 if format.float_codes else table)[codes]
     zero = matrix("zeros")[:, columns // format.group_size] if format.zeros else np.float64(format.zero_point)
     scale = factor("scales")
     offset = factor("offsets") if format.offsets else np.float64(0)
     scaled = scale * (level - zero)
     rounded = np.abs(scaled) + np.abs(offset) + (np.abs(scale * level) if format.table else 0)
-    reach = np.abs(scale) * (np.abs(table).max() + zero) + np.abs(offset)
+    reach = np.abs(scale) * (np.abs(level) if format.float_codes else np.abs(table).max() + zero) + np.abs(offset)
     return [scaled + offset, rounded, reach]
+
+
+def _on_lattice(format: GroupedFormat, words: Array) -> Array:
+    lattice, within = LATTICES[format.lattice], np.arange(256)
+    blocks = words.reshape(len(words), -1, lattice.words)
+    indices = _fields(blocks, lattice.index_bits, 256 // lattice.length)[..., within // lattice.length]
+    codes = np.array(lattice.points)[indices] >> 4 * (within % lattice.length) & 15
+    if lattice.signed:
+        codes += 8 * _fields(blocks[..., -8:], 1, 256)[..., within // 32 * 32 + within % 8 * 4 + within % 32 // 8]
+    return codes.reshape(len(words), -1)
 
 
 def _fields(words: Array, bits: int, count: int) -> Array:

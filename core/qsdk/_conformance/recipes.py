@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qsdk._spec.format import CodebookFormat, Format, GroupedFormat, Part, ceil_div
-from qsdk._spec.packing import pack_bits, tile
+from qsdk._spec.format import CodebookFormat, Format, GroupedFormat, Part
+from qsdk._spec.lattices import LATTICE_BLOCK
+from qsdk._spec.packing import ceil_div, pack_bits, tile
 from qsdk._spec.scales import ENCODINGS
 from qsdk._spec.schemes import SCHEMES, scheme_format, scheme_table
 from qsdk._spec.weight import QuantizedWeight
@@ -41,6 +42,8 @@ RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
     "table8": ("int8", {"table": True, "zero_point": 0}),
     "int4-wide": ("int4", {"scale_type": "float32", **_ASYMMETRIC}),
     "int8-e8m0": ("int8", {"scale_type": "e8m0", "group_size": 32}),
+    "fp8-block": ("fp8", {"group_size": 128, "scale_type": "float32"}),
+    "mlx6": ("int4", {"bits": 6, "group_size": 64, **_OFFSETS}),
     "everything": ("int4", {"table": True, "permuted": True, **_ASYMMETRIC, **_OFFSETS, **_SUPER}),
     "vptq": ("vptq", {"vector_length": 8, "index_bits": 8, "value_type": "float16"}),
     "vptq-65536": ("vptq", {"vector_length": 2, "index_bits": 16, "residual_bits": 16, "value_type": "bfloat16"}),
@@ -50,6 +53,18 @@ RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
         | {"outlier_columns": 5, "outlier_length": 20, "outlier_bits": 5, "normalized": True, "permuted": True},
     ),
 }
+
+ANY_DEPTH = list(RECIPES)
+# With a K that is not whole blocks, these come out as plain codes.
+ON_LATTICES = {
+    name: ("int4", {"table": True, "zero_point": 0, "lattice": lattice, "group_size": group, **_SUPER})
+    for name, lattice, group in (
+        ("iq1_s", "iq1", 32), ("iq1_m", "iq1", 16), ("iq2_xxs", "iq2_xxs", 32), ("iq2_xs", "iq2_xs", 16),
+        ("iq2_s", "iq2_s", 16), ("iq3_xxs", "iq3_xxs", 32), ("iq3_s", "iq3_s", 32), ("iq3-permuted", "iq3_s", 16),
+    )
+}  # fmt: skip
+ON_LATTICES["iq3-permuted"][1]["permuted"] = True
+RECIPES.update(ON_LATTICES)
 
 
 def recipe_format(name: str, n: int, k: int, group: int | None = None) -> Format:
@@ -65,6 +80,8 @@ def recipe_format(name: str, n: int, k: int, group: int | None = None) -> Format
     changes = {**changes, "group_size": base.group_size}
     if changes.get("super_size", 0) % base.group_size:  # K is shorter than one group
         changes["super_size"] = base.group_size
+    if k % LATTICE_BLOCK or base.group_size not in (16, 32):
+        changes.pop("lattice", None)
     return dataclasses.replace(base, scheme=name if changes.keys() - {"group_size", "zeros"} else scheme, **changes)
 
 
@@ -123,14 +140,33 @@ def _grouped(format: GroupedFormat, table: Tensor | None, data: str, generator: 
             values *= 0.5 + torch.rand(n, length, generator=generator)
         return values / (1 if table is not None and table.max() == 1 else top)
 
+    def floats(length: int) -> Tensor:
+        """E4M3 bytes of either sign. Exact ones are 2 to 14, and the others any number, subnormal too."""
+        sizes = 2 * integers(32, 44, length) if exact else integers(0, 127, length)
+        return sizes + 128 * integers(0, 2, length)
+
     if format.table and table is None:
         table = torch.randperm(top, generator=generator).float() - top // 2
-        table += 0 if exact else torch.rand(top, generator=generator)
+        # A real lattice has whole levels, which a backend may treat apart. Only the permuted one goes without.
+        whole = exact or (format.lattice and not format.permuted)
+        table += 0 if whole else torch.rand(top, generator=generator)
     usable = torch.arange(top) if table is None or not exact else (table * 2 % 1 == 0).nonzero()[:, 0]
     parts = {"codes": usable[integers(0, len(usable), k)], "zeros": integers(0, top)}
     signs = 1 if encoding.powers_of_two else 2 * integers(0, 2) - 1
     multiples = integers(-min(top, 16), 1)  # an exact offset is a small multiple of its scale
-    if format.super_size:
+    if format.float_codes:
+        parts["codes"] = floats(k)
+    if format.narrow_type == "e4m3":
+        parts["scales"], parts["super_scales"] = (
+            floats(groups),
+            reals(ceil_div(k, format.super_size)) / (8 if exact else 128),
+        )
+    elif format.lattice:
+        parts["scales"], parts["super_scales"] = (
+            integers(0, 4 if exact else 16),
+            reals(k // LATTICE_BLOCK) / (4 if exact else 16),
+        )
+    elif format.super_size:
         wide = reals(ceil_div(k, format.super_size)) / (4 if exact else 128)
         parts["scales"] = 2 ** integers(0, 3) * signs if exact else integers(-128, 128)
         parts["offsets"] = parts["scales"] * multiples if exact else integers(-128, 128)
@@ -151,7 +187,11 @@ def _grouped(format: GroupedFormat, table: Tensor | None, data: str, generator: 
 
     tensors = {"table": table, "permutation": torch.randperm(k, generator=generator).int()}
     for name, part in format.parts.items():
-        if name == "codes":
+        if format.lattice and name == "codes":  # any bits are valid
+            tensors[name] = tile(integers(-(2**31), 2**31, part.shape[1]).int())
+        elif format.lattice and name == "scales":
+            tensors[name] = tile(pack_bits(parts[name], 4)[:, : part.shape[1]])
+        elif name == "codes":
             tensors[name] = tile(pack_bits(parts[name], format.bits))
         elif name in parts:
             encoded = name != "zeros" and part.dtype == encoding.dtype

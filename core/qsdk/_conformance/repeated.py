@@ -12,7 +12,7 @@ from qsdk._conformance.outcome import Failure, NotRun
 from qsdk._conformance.target import Target
 from qsdk._dispatch.prepare import prepare_weight
 from qsdk._ops import operators
-from qsdk._spec.format import TILE, ceil_div
+from qsdk._spec.packing import TILE, ceil_div
 from qsdk._spec.weight import QuantizedWeight, resized
 
 TILES, ROWS = 3, 19

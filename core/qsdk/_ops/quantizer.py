@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from qsdk._dispatch.registry import native
 from qsdk._errors import InvalidTypeError, InvalidValueError, public
-from qsdk._spec.fitting import encode, fit
+from qsdk._spec.fitting import encode, fit, tensor_scale
 from qsdk._spec.format import Format, GroupedFormat, check_float, one_expert
-from qsdk._spec.grids import Grid, Integers, Table
+from qsdk._spec.grids import Floats, Grid, Integers, Table
 from qsdk._spec.packing import pack_bits, tile
 from qsdk._spec.schemes import scheme_format, scheme_table
 from qsdk._spec.stacks import stack
@@ -22,7 +22,7 @@ def quantize(
 ) -> QuantizedWeight:
     """Quantizes an [N, K] matrix, or a stack of experts [E, N, K], on its own device.
 
-    scheme: nf4, iq4_nl, fp4, mxfp4, int2 to int6, or int8.
+    scheme: nf4, iq4_nl, fp4, mxfp4, nvfp4, fp8, int2 to int6, or int8.
     group_size: columns that share a scale; -1 is one group a row, None the scheme's default.
     symmetric: False gives each group of an integer scheme a zero point of its own.
     """
@@ -56,7 +56,9 @@ def zero_weight(format: Format, dtype: torch.dtype | None, device: torch.device 
 def grid_of(weight: QuantizedWeight) -> Grid:
     format = weight.format
     assert isinstance(format, GroupedFormat)
-    return Table(format, weight.part("table"), weight.device) if format.table else Integers(format)
+    if format.table:
+        return Table(format, weight.part("table"), weight.device)
+    return Floats(format) if format.float_codes else Integers(format)
 
 
 @torch.inference_mode(False)  # or autograd could never save the result for backward
@@ -69,6 +71,7 @@ def _quantize_matrix(dense: Tensor, format: Format, where: str) -> QuantizedWeig
     if (table := scheme_table(format.scheme)) is not None:
         result.part("table").copy_(table)
     grid = grid_of(result)
+    wide = tensor_scale(dense, grid)
     plain = all(type(t) in (Tensor, nn.Parameter) and t.is_cpu for t in (dense, result.part("codes")))
     fit_natively = native("fit") if plain and not torch.compiler.is_compiling() else None
     for rows in slab_rows(format):
@@ -82,7 +85,7 @@ def _quantize_matrix(dense: Tensor, format: Format, where: str) -> QuantizedWeig
                 f"weight[{where}{rows.start + row}, {column}] is {slab[row, column].item()}; "
                 "NaN and infinite values cannot be quantized"
             )
-        parts = fit(slab, grid, limit=torch.finfo(dense.dtype).max)
+        parts = fit(slab, grid, limit=torch.finfo(dense.dtype).max, wide=wide)
         parts["codes"] = pack_bits(encode(slab, grid, parts), format.bits)
         for name, values in parts.items():
             places[name].copy_(tile(values))

@@ -10,7 +10,7 @@ from qsdk._compat.torch import unsafe_view
 from qsdk._dispatch.choice import kernel_for
 from qsdk._dispatch.operator import Operator
 from qsdk._errors import OutOfRangeError
-from qsdk._spec.format import TILE
+from qsdk._spec.packing import TILE
 from qsdk._spec.slicing import take_rows
 from qsdk._spec.weight import QuantizedWeight
 

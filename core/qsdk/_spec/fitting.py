@@ -12,18 +12,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qsdk._spec.grids import Grid
-from qsdk._spec.scales import ENCODINGS
+from qsdk._spec.packing import ceil_div
+from qsdk._spec.scales import E4M3, ENCODINGS, NARROW
 
 Factors = dict[str, Tensor]  # by part, each [rows, groups or super-groups], as it is stored
 _Total = Callable[[Tensor], Tensor]  # adds up each group's terms, by their importance
 _FARTHEST_ZERO = 127  # kernels may hold a code less its zero in a signed byte
 
 
-def fit(values: Tensor, grid: Grid, importance: Tensor | None = None, limit: float = 3.4e38) -> Factors:
+def fit(
+    values: Tensor, grid: Grid, importance: Tensor | None = None, limit: float = 3.4e38, wide: Tensor | None = None
+) -> Factors:
     """Tries several scales, refits each by least squares, and keeps the one with the least error.
 
     importance: [K], how much each column's squared error counts.
     limit: the largest that a decoded value may be.
+    wide: the `tensor_scale` of the weight that these values are a part of.
     """
     format, groups, encoding = grid.format, _groups(values, grid), ENCODINGS[grid.format.scale_type]
     shares = None
@@ -31,8 +35,16 @@ def fit(values: Tensor, grid: Grid, importance: Tensor | None = None, limit: flo
         shares = _groups(importance[None].float(), grid)
         shares = (shares / nonzero(shares.amax(1, keepdim=True))).clamp(min=1e-6).repeat(len(values), 1)
     total = functools.partial(_total, shares)
+    if (wide := tensor_scale(values, grid) if wide is None else wide) is not None:
+        scales = _least(_float_scales(groups / wide, grid, total, limit / wide.item()))
+        spans = ceil_div(values.shape[1], format.super_size)
+        return {
+            "scales": scales.view(len(values), -1),
+            "super_scales": encoding.encode(wide).expand(len(values), spans),
+        }
     low, high = groups.amin(1, keepdim=True), groups.amax(1, keepdim=True)
     peak, zero = torch.where(high >= -low, high, low), format.zero_point
+    peak = peak.abs() if format.float_codes else peak  # other runtimes take only positive scales with these
     parts = {"zeros": torch.zeros_like(peak)} if format.zeros else {}
     if format.offsets:
         parts["scales"], parts["offsets"] = _best_lines(groups, low, high, grid, total)
@@ -65,6 +77,15 @@ def fit(values: Tensor, grid: Grid, importance: Tensor | None = None, limit: flo
     return {name: factor.to(format.parts[name].dtype) for name, factor in parts.items()}
 
 
+def tensor_scale(weight: Tensor, grid: Grid) -> Tensor | None:
+    """Under E4M3 scales, NVFP4 has one for the whole weight. The peak's group keeps room to try wider steps."""
+    if grid.format.narrow_type != "e4m3":
+        return None
+    low, high = weight.aminmax()
+    wide = (torch.maximum(-low, high).float() / (E4M3.LARGEST * min(map(abs, grid.peaks)))).clamp(min=2.0**-126)
+    return ENCODINGS[grid.format.scale_type].encode(wide).float()
+
+
 def encode(values: Tensor, grid: Grid, factors: Factors) -> Tensor:
     """The nearest code to each value, as uint8 [rows, K]."""
     steps, zero = _in_steps(values, grid, factors)
@@ -85,7 +106,7 @@ def _in_steps(values: Tensor, grid: Grid, factors: Factors) -> tuple[Tensor, Ten
         stored = ENCODINGS[format.scale_type].decode(factors[f"super_{name}" if format.super_size else name])
         if format.super_size:
             starts = torch.arange(0, values.shape[1], format.group_size, device=values.device)
-            stored = factors[name] * stored[:, starts // format.super_size]
+            stored = NARROW[format.narrow_type].decode(factors[name]) * stored[:, starts // format.super_size]
         return stored.reshape(-1, 1)
 
     scales, zero = factor("scales"), factors["zeros"].reshape(-1, 1).float() if format.zeros else format.zero_point
@@ -113,7 +134,7 @@ def _in_two_levels(values: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
     run, encoding = grid.format.super_size // grid.format.group_size, ENCODINGS[grid.format.scale_type]
     runs = F.pad(values, (0, -values.shape[1] % run)).unflatten(1, (-1, run))
     wide = encoding.encode(runs.abs().amax(2, keepdim=True) / 127)
-    narrow = (runs / nonzero(encoding.decode(wide))).round_().clamp_(-127, 127)
+    narrow = NARROW["int8"].encode(runs / nonzero(encoding.decode(wide)))
     return narrow.flatten(1)[:, : values.shape[1]], wide[..., 0]
 
 
@@ -136,6 +157,17 @@ def _powers(groups: Tensor, peak: Tensor, grid: Grid, zero: float, total: _Total
         overflows = levels.abs().amax(1, keepdim=True) * torch.exp2(exponents) > limit
         errors = total((levels - scaled).square_()) * torch.exp2(2 * (exponents - standard))
         yield errors.masked_fill(overflows, torch.inf), torch.exp2(exponents)
+
+
+def _float_scales(groups: Tensor, grid: Grid, total: _Total, limit: float) -> _Trials:
+    """E4M3 is too coarse to round a fitted scale to, so each is tried, from one that clips to nearly twice that."""
+    nearest = E4M3.encode(groups.abs().amax(1, keepdim=True) / grid.highest).int()
+    for step in range(-1, 7):
+        stored = (nearest + step).clamp_(0, 126).to(E4M3.dtype)
+        scales = E4M3.decode(stored)
+        decoded = grid.levels(groups, 1 / nonzero(scales), 0) * scales
+        overflows = decoded.abs().amax(1, keepdim=True) > limit
+        yield total((decoded - groups).square_()).masked_fill(overflows, torch.inf), stored
 
 
 def _least(trials: _Trials) -> Tensor:

@@ -12,17 +12,13 @@ import torch
 
 from qsdk._errors import InvalidTypeError, InvalidValueError
 from qsdk._spec.handling import Handling, VendorLayout, check_activations
-from qsdk._spec.scales import ENCODINGS
+from qsdk._spec.lattices import LATTICE_BLOCK, LATTICES
+from qsdk._spec.packing import BLOCK, TILE, ceil_div
+from qsdk._spec.scales import ENCODINGS, NARROW
 
 VERSION = 1
-TILE = 64  # outputs in a tile
-BLOCK = 32  # a row's codes are padded to whole blocks, which fill whole words at every width
 MAX_SIDE = 2**31 - 1
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -131,7 +127,10 @@ class GroupedFormat(Format):
     table: bool = False
     zeros: bool = False
     offsets: bool = False
-    super_size: int = 0  # if set, scales and offsets are int8, times a float shared by this many columns
+    super_size: int = 0  # if set, scales and offsets are of `narrow_type`, times a float shared by this many columns
+    narrow_type: str = "int8"
+    float_codes: bool = False  # with no table, a code stands for its value as an E4M3 float, and not as an integer
+    lattice: str = ""  # if set, codes are stored by this one of LATTICES, and a scale is 2 * (a 4-bit field) + 1
 
     def _check(self) -> None:
         _check_range("bits", self.bits, 2, 8)
@@ -144,22 +143,48 @@ class GroupedFormat(Format):
             raise InvalidValueError(f"{self.scale_type} scales go with neither offsets nor super-groups")
         if self.super_size % self.group_size:
             raise InvalidValueError(f"super_size={self.super_size} is not a multiple of group_size={self.group_size}")
+        if self.narrow_type not in NARROW:
+            raise InvalidValueError(f"narrow_type {self.narrow_type!r} is not one of {', '.join(NARROW)}")
+        shifted, narrow = self.zeros or self.zero_point or self.offsets, self.narrow_type != "int8"
+        if narrow and (shifted or not self.super_size):
+            raise InvalidValueError(f"{self.narrow_type} scales need super-groups, and take neither zeros nor offsets")
+        if self.float_codes and (shifted or self.table or self.bits != 8):
+            raise InvalidValueError("float codes have 8 bits, and take no table, zeros or offsets")
+        if self.lattice:
+            self._check_lattice(plain=not (shifted or narrow))
+
+    def _check_lattice(self, plain: bool) -> None:
+        if self.lattice not in LATTICES:
+            raise InvalidValueError(f"lattice {self.lattice!r} is not one of {', '.join(LATTICES)}")
+        whole = self.super_size == LATTICE_BLOCK and self.shape[1] % LATTICE_BLOCK == 0
+        if not (plain and whole and self.table and self.bits == 4 and self.group_size in (16, 32)):
+            raise InvalidValueError(
+                f"a lattice needs a table of 4 bits, groups of 16 or 32, whole super-groups of {LATTICE_BLOCK}, "
+                "and neither zeros nor offsets"
+            )
+
+    def stretch(self, name: str) -> tuple[int, int]:
+        """A part has, for every so many columns, so many entries."""
+        if name == "codes":
+            return (LATTICE_BLOCK, LATTICES[self.lattice].words) if self.lattice else (BLOCK, self.bits)
+        return self.super_size if name.startswith("super_") else self.group_size * (8 if self.lattice else 1), 1
 
     def _parts(self) -> dict[str, Part]:
         n, k = self.shape
 
-        def tiled(length: int, dtype: torch.dtype) -> Part:
-            return Part((ceil_div(n, TILE), length, TILE), dtype, TILE)
+        def tiled(name: str, dtype: torch.dtype) -> Part:
+            columns, entries = self.stretch(name)
+            return Part((ceil_div(n, TILE), ceil_div(k, columns) * entries, TILE), dtype, TILE)
 
-        groups, real = ceil_div(k, self.group_size), ENCODINGS[self.scale_type].dtype
-        parts = {"codes": tiled(ceil_div(k, BLOCK) * self.bits, torch.int32)}
-        parts["scales"] = tiled(groups, torch.int8 if self.super_size else real)
+        real = ENCODINGS[self.scale_type].dtype
+        narrow = torch.int32 if self.lattice else NARROW[self.narrow_type].dtype
+        parts = {"codes": tiled("codes", torch.int32), "scales": tiled("scales", narrow if self.super_size else real)}
         if self.zeros:
-            parts["zeros"] = tiled(groups, torch.uint8)
+            parts["zeros"] = tiled("zeros", torch.uint8)
         if self.offsets:
             parts["offsets"] = parts["scales"]
         if self.super_size:
-            parts["super_scales"] = tiled(ceil_div(k, self.super_size), real)
+            parts["super_scales"] = tiled("super_scales", real)
             if self.offsets:
                 parts["super_offsets"] = parts["super_scales"]
         if self.table:
@@ -175,11 +200,14 @@ class GroupedFormat(Format):
             "permutation": self.permuted,
             "super_scales": self.super_size,
             self.scale_type: ENCODINGS[self.scale_type].optional,
+            f"{self.narrow_type}_scales": NARROW[self.narrow_type].optional,
+            "float_codes": self.float_codes,
+            "lattice": self.lattice,
         }
         return frozenset(name for name, present in used.items() if present)
 
     def __str__(self) -> str:
-        details = [f"{self.bits} bits", f"groups of {self.group_size}", *sorted(self.features)]
+        details = [*[f"{self.bits} bits"] * (not self.lattice), f"groups of {self.group_size}", *sorted(self.features)]
         return f"{self.scheme} {list(self.sizes)} ({', '.join(details)}, {self.scale_type} scales)"
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from qsdk._spec.format import GroupedFormat
+from qsdk._spec.scales import E4M3
 
 
 class Integers:
@@ -54,4 +55,19 @@ class Table:
         return self._look_up(self._codes, values, 1.0, zero)
 
 
-Grid = Integers | Table
+class Floats:
+    """E4M3. Its precision is the same in every binade, so only one place for the peak is worth trying."""
+
+    lowest, highest, peaks = -E4M3.LARGEST, E4M3.LARGEST, (E4M3.LARGEST,)
+
+    def __init__(self, format: GroupedFormat) -> None:
+        self.format = format
+
+    def levels(self, values: Tensor, factor: Tensor | float, zero: Tensor | float) -> Tensor:
+        return E4M3.decode(E4M3.encode(values * factor))
+
+    def codes(self, values: Tensor, zero: Tensor | float) -> Tensor:
+        return E4M3.encode(values)
+
+
+Grid = Integers | Table | Floats

@@ -38,6 +38,8 @@ def join(qweights: Iterable[QuantizedWeight], dim: int = 0) -> QuantizedWeight:
         return stack(experts, len(experts), common_format([expert.format for expert in experts]))
     if count:
         return stack((join([weight.expert(index) for weight in weights], dim) for index in range(count)), count)
+    if len({getattr(weight.format, "lattice", "") for weight in weights}) > 1:
+        weights = [slicing.without_lattice(weight) for weight in weights]
     if dim == OUTPUTS:
         return _join_outputs(weights)
     return _join_groups(weights) if isinstance(weights[0].format, GroupedFormat) else _join_codebooks(weights)
@@ -67,6 +69,8 @@ def _join_outputs(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
 
 
 def _join_groups(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
+    if len({getattr(weight.format, "group_size", 0) for weight in weights}) > 1:
+        weights = [slicing.without_lattice(weight) for weight in weights]
     spans = end_to_end(weight.shape[COLUMNS] for weight in weights)
     shape = (weights[0].shape[0], spans[-1].stop)
 
@@ -90,7 +94,12 @@ def _join_groups(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
     if format.permuted:
         orders = [weight.tensors["permutation"] + span.start for weight, span in zip(weights, spans, strict=True)]
         whole.tensors["permutation"].copy_(torch.cat(orders))
-    for rows, name in itertools.product(slab_rows(format), [name for name, part in format.parts.items() if part.rows]):
+    tiled = [name for name, part in format.parts.items() if part.rows]
+    if format.lattice:  # each weight is whole blocks
+        for name in tiled:
+            whole.part(name).copy_(torch.cat([weight.part(name) for weight in weights], 1))
+        return whole
+    for rows, name in itertools.product(slab_rows(format), tiled):
         starts = (torch.arange(0, w.shape[1], slicing.width_of(format, name), device=w.device) for w in weights)
         pieces = [by_column(weight, name, rows, at) for weight, at in zip(weights, starts, strict=True)]
         store(whole, name, rows, torch.cat(pieces, 2))

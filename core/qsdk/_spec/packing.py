@@ -6,13 +6,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qsdk._spec.format import BLOCK, TILE, ceil_div
+TILE = 64  # outputs in a tile
+BLOCK = 32  # a row's codes are padded to whole blocks, which fill whole words at every width
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
 
 
 def pack_bits(codes: Tensor, bits: int) -> Tensor:
     """Unsigned codes [..., K] -> int32 words [..., ceil(K / 32) * bits], low bits first."""
     codes = F.pad(codes, (0, -codes.shape[-1] % BLOCK))
-    if bits in (2, 4, 8):  # whole codes to a byte, and some devices shift far more slowly than they multiply
+    if bits in (1, 2, 4, 8):  # whole codes to a byte, and some devices shift far more slowly than they multiply
         fields = codes.to(torch.uint8).unflatten(-1, (-1, 8 // bits))
         packed = fields[..., 0].clone(memory_format=torch.contiguous_format)
         for index in range(1, 8 // bits):

@@ -25,12 +25,20 @@ class Scheme:
     group_size: int = 32
     # bfloat16 has float32's range, so one format fits any weight, and codes are chosen after its rounding.
     scale_type: str = "bfloat16"
+    narrow_type: str | None = None  # if set, a row is one super-group
+    float_codes: bool = False
+
+    @property
+    def integer(self) -> bool:
+        return not (self.table or self.float_codes)
 
 
 SCHEMES = {
     "nf4": Scheme(4, NF4),
     "fp4": Scheme(4, E2M1),
     "mxfp4": Scheme(4, E2M1, scale_type="e8m0"),
+    "nvfp4": Scheme(4, E2M1, group_size=16, scale_type="float32", narrow_type="e4m3"),
+    "fp8": Scheme(8, group_size=-1, float_codes=True),
     "int2": Scheme(2),
     "int3": Scheme(3),
     "int4": Scheme(4),
@@ -57,7 +65,7 @@ def check_options(scheme: str, group_size: int | None, symmetric: bool) -> None:
             raise InvalidValueError(f"group_size={group_size} is not valid; {fix}")
     if not isinstance(symmetric, bool):
         raise InvalidTypeError(f"symmetric={symmetric!r} must be True or False")
-    if not symmetric and SCHEMES[scheme].table:
+    if not symmetric and not SCHEMES[scheme].integer:
         raise InvalidValueError(f"symmetric=False needs an integer scheme such as 'int4', not {scheme!r}")
 
 
@@ -67,15 +75,19 @@ def scheme_format(
     check_options(scheme, group_size, symmetric)
     chosen, k = SCHEMES[scheme], shape[1]
     group_size = chosen.group_size if group_size is None else int(group_size)
+    group_size = k if group_size == -1 else min(group_size, k)
     return GroupedFormat(
         shape=shape,
         scheme=scheme,
         bits=chosen.bits,
-        group_size=k if group_size == -1 else min(group_size, k),
+        group_size=group_size,
         scale_type=chosen.scale_type,
-        zero_point=2 ** (chosen.bits - 1) if symmetric and not chosen.table else 0,
+        zero_point=2 ** (chosen.bits - 1) if symmetric and chosen.integer else 0,
         table=chosen.table is not None,
         zeros=not symmetric,
+        super_size=k + -k % group_size if chosen.narrow_type else 0,
+        narrow_type=chosen.narrow_type or "int8",
+        float_codes=chosen.float_codes,
     )
 
 

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from qsdk._errors import InvalidTypeError, InvalidValueError, public
-from qsdk._spec.format import TILE, CodebookFormat, Format, GroupedFormat, ceil_div
-from qsdk._spec.packing import pack_bits, tile, unpack_bits
+from qsdk._spec.format import CodebookFormat, Format, GroupedFormat
+from qsdk._spec.lattices import LATTICE_BLOCK, LATTICES
+from qsdk._spec.packing import TILE, ceil_div, pack_bits, tile, unpack_bits
 from qsdk._spec.stacks import stack
 from qsdk._spec.weight import QuantizedWeight, check_weight, empty_weight, in_spec_layout, resized, slab_of, slab_rows
 
@@ -89,8 +90,9 @@ def _piece(weight: QuantizedWeight, span: range, dim: int) -> QuantizedWeight:
         raise InvalidValueError(f"{format} is permuted, so no split along K is exact; split it along N")
     # Neighbouring columns are in unrelated groups, so each keeps a scale of its own.
     piece = dataclasses.replace(
-        format, shape=(format.shape[0], len(span)), permuted=False, group_size=1, super_size=min(format.super_size, 1)
-    )
+        format, shape=(format.shape[0], len(span)), permuted=False, lattice="", group_size=1,
+        super_size=min(format.super_size, 1),
+    )  # fmt: skip
     return take_columns(weight, weight.tensors["permutation"].argsort()[span.start : span.stop], piece)
 
 
@@ -127,6 +129,8 @@ def columns_format(format: Format, span: range) -> Format:
         books = ceil_div(span.stop - max(span.start, format.outlier_columns), format.codebook_columns)
         return dataclasses.replace(format, shape=shape, permuted=False, codebooks=books, **outliers)
     assert isinstance(format, GroupedFormat)
+    if format.lattice and span.start % LATTICE_BLOCK == span.stop % LATTICE_BLOCK == 0:
+        return dataclasses.replace(format, shape=shape, permuted=False)
 
     def run(size: int) -> int:
         """A cut inside a group shortens the piece's groups until none crosses an old edge."""
@@ -135,12 +139,16 @@ def columns_format(format: Format, span: range) -> Format:
     group, wide = run(format.group_size), format.super_size and run(format.super_size)
     if wide == len(span):  # it must still be a multiple of the group
         wide = group * ceil_div(wide, group)
-    return dataclasses.replace(format, shape=shape, permuted=False, group_size=group, super_size=wide)
+    return dataclasses.replace(format, shape=shape, permuted=False, lattice="", group_size=group, super_size=wide)
 
 
 def cut_stored_columns(weight: QuantizedWeight, span: range, piece: Format | None = None) -> QuantizedWeight:
     """With a permutation, these are columns `permutation[span]` of W. `piece` may ask for finer groups."""
     format, piece = weight.format, piece or columns_format(weight.format, span)
+    if isinstance(piece, GroupedFormat) and piece.lattice:
+        spans = {name: entries_of(piece, name, span) for name, part in piece.parts.items() if part.rows}
+        tiled = {name: weight.part(name)[:, along].clone() for name, along in spans.items()}
+        return QuantizedWeight(piece, {**tiled, "table": weight.tensors["table"].clone()}, weight.dtype)
     if isinstance(piece, GroupedFormat):
         return take_columns(weight, torch.arange(span.start, span.stop, device=weight.device), piece)
     assert isinstance(format, CodebookFormat) and isinstance(piece, CodebookFormat)
@@ -166,6 +174,24 @@ def codebook_indices(fields: Tensor, format: CodebookFormat) -> Tensor:
     return pack_bits(fields, format.index_bits + format.residual_bits)[..., : format.parts["indices"].shape[-1]]
 
 
+def entries_of(format: GroupedFormat, name: str, columns: range | slice) -> slice:
+    """Where a part has what these columns need."""
+    each, entries = format.stretch(name)
+    return slice(columns.start // each * entries, ceil_div(columns.stop, each) * entries)
+
+
+@torch.inference_mode(False)
+def without_lattice(weight: QuantizedWeight) -> QuantizedWeight:
+    """The same values in plain codes and scales, which can be cut anywhere."""
+    format = weight.format
+    if not isinstance(format, GroupedFormat) or not format.lattice:
+        return weight
+    codes = LATTICES[format.lattice].expand(weight.part("codes").mT).mT
+    scales = 2 * unpack_bits(weight.part("scales").mT, 4, format.shape[1] // format.group_size).mT + 1
+    tensors = {**weight.tensors, "codes": codes, "scales": scales.to(torch.int8)}
+    return QuantizedWeight(dataclasses.replace(format, lattice=""), tensors, weight.dtype)
+
+
 def width_of(format: GroupedFormat, name: str) -> int:
     """How many columns share an entry of this part."""
     return 1 if name == "codes" else format.super_size if name.startswith("super_") else format.group_size
@@ -183,7 +209,7 @@ def by_column(weight: QuantizedWeight, name: str, rows: slice, columns: Tensor) 
 @torch.inference_mode(False)
 def take_columns(weight: QuantizedWeight, columns: Tensor, format: GroupedFormat) -> QuantizedWeight:
     """Some stored columns, in a `format` whose groups each lie within one of the weight's."""
-    piece = empty_weight(format, weight.dtype, weight.device)
+    weight, piece = without_lattice(weight), empty_weight(format, weight.dtype, weight.device)
     if format.table:
         piece.tensors["table"].copy_(weight.tensors["table"])
     for rows in slab_rows(weight.format):

@@ -14,8 +14,8 @@ from torch import Tensor
 from qsdk._compat.torch import pytree
 from qsdk._errors import InvalidTypeError, InvalidValueError, MismatchError, OutOfRangeError, public
 from qsdk._spec import handling
-from qsdk._spec.format import FLOAT_DTYPES, Format, ceil_div, check_float, dtype_name, one_expert, parse_format
-from qsdk._spec.packing import tile
+from qsdk._spec.format import FLOAT_DTYPES, Format, check_float, dtype_name, one_expert, parse_format
+from qsdk._spec.packing import ceil_div, tile
 from qsdk._spec.scales import ENCODINGS
 
 SLAB_ELEMENTS = 2**19  # dense values that tile-by-tile code holds at once, unless one tile is larger
@@ -193,12 +193,18 @@ def check_values(weight: QuantizedWeight) -> None:
         values = weight.part(name)
         if encoding and encoding.optional and name.endswith("scales") and values.dtype == encoding.dtype:
             values = encoding.decode(values)
+        if _holds_e4m3(weight.format, name) and (values.view(torch.uint8) | 128).amax() == 255:
+            raise InvalidValueError(f"{name} holds NaN")
         if name == "permutation":
             in_order = torch.arange(values.shape[-1], dtype=values.dtype, device=values.device)
             if not torch.equal(values.sort().values, in_order.expand_as(values)):
                 raise InvalidValueError(f"permutation does not name each of the {len(in_order)} columns once")
         elif values.is_floating_point() and not all(end.isfinite() for end in values.aminmax()):
             raise InvalidValueError(f"{name} holds NaN or infinite values")
+
+
+def _holds_e4m3(format: Format, name: str) -> bool:
+    return {"codes": "float_codes", "scales": "e4m3_scales"}.get(name) in format.features
 
 
 def _flatten(weight: QuantizedWeight) -> tuple[list[Tensor], list[str]]:

@@ -7,7 +7,7 @@ namespace qsdk {
 
 static_assert(sizeof(void*) == 8, "the call structure assumes 64-bit pointers");
 
-constexpr int ABI_VERSION = 4;
+constexpr int ABI_VERSION = 5;
 constexpr int TILE = 64;
 
 enum Type : int64_t { FLOAT32, BFLOAT16, FLOAT16, E8M0 };
@@ -37,12 +37,26 @@ struct Call {
   const void* bias;
   const void* tensors[8];
 
+  // Fixed for a format too. A lattice has points, of vector_length codes each, and index_bits.
+  int64_t float_codes, float_scales, signs;
+  const uint32_t* points;
+
   int64_t threads;
   const void* x;
   void* out;
 };
 
-static_assert(sizeof(Call) == 8 * 32);
+static_assert(sizeof(Call) == 8 * 36);
+
+constexpr int LATTICE_BLOCK = 256;
+static inline int64_t lattice_words(const Call& call) {
+  return call.index_bits * (call.vector_length == 4 ? 2 : 1) + 8 * call.signs;
+}
+
+// Of one output's codes.
+static inline int64_t code_words(const Call& call) {
+  return call.points ? call.k / LATTICE_BLOCK * lattice_words(call) : (call.k + 31) / 32 * call.bits;
+}
 
 // Follows a Call whose operation is EXPERTS.
 struct Stack {

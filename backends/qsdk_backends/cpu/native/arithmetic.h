@@ -121,7 +121,8 @@ struct ByteMath {
 #endif
   }
   static INLINE Floats finish(Sum sum) { return to_floats(sum); }
-  static INLINE uint32_t first_word(int sum) { return sum; }
+  // What a sum starts from, given what to add to the first two products of every step, and to the last two.
+  static INLINE uint32_t first_word(int low, int high) { return low + high; }
 };
 
 // Weights up to 255, where ByteMath takes only half of that.
@@ -134,13 +135,13 @@ struct SplitByteMath : ByteMath {
 #if defined(QSDK_AVX512_VNNI) || defined(QSDK_AVX_VNNI) || defined(QSDK_NEON)
 using NibbleMath = ByteMath;
 #else
-// With weights up to 15, the sum of 32 columns fits two int16 exactly, which saves widening at each step.
+// With weights within 15 of their centre, the sum of 32 columns fits two int16, which saves widening at each step.
 struct NibbleMath : ByteMath {
   static INLINE Sum step(Words weights, const float* x, Sum sum) {
     return pinned((Ints)((Shorts)sum + add_byte_products(weights, broadcast(x))));
   }
   static INLINE Floats finish(Sum sum) { return to_floats(add_halves((Shorts)sum)); }
-  static INLINE uint32_t first_word(int sum) { return uint16_t(sum); }
+  static INLINE uint32_t first_word(int low, int high) { return uint16_t(low) | uint32_t(high) << 16; }
 };
 #endif
 #endif

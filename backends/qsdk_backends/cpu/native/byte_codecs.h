@@ -20,6 +20,21 @@ struct NibbleCodec {
   }
 };
 
+#if defined(QSDK_FIXED_MATH)
+// A table's bytes as int16, for columns j and j + 4.
+struct WidenedCodec {
+  using Math = FixedMath;
+  static constexpr int STEP = 8, STEP_BITS = 32;
+  NibbleCodec<ByteMath, true> bytes;
+
+  INLINE Words fetch(const uint32_t* codes, uint64_t step) const { return bytes.fetch(codes, step); }
+  INLINE Words lanes(Words word, int j) const {
+    const Shorts four = (Shorts)bytes.lanes(word, j % 2);
+    return (Words)(j / 2 ? four >> 8 : four & 255);
+  }
+};
+#endif
+
 // Bytes for codes of the other widths below 8. Two halves move apart, and then two quarters in each.
 template <int BITS>
 struct SpreadCodec {
@@ -34,8 +49,18 @@ struct SpreadCodec {
   }
 };
 
-// Calls body(codec, folding) with the codec that yields the weight's levels as bytes. Only with `may_round` has a table
-// one.
+// Whether a codec may be given a lattice's codes.
+template <class Codec>
+constexpr bool LOOKS_UP = false;
+template <class Math>
+constexpr bool LOOKS_UP<NibbleCodec<Math, true>> = true;
+#if defined(QSDK_FIXED_MATH)
+template <>
+[[maybe_unused]] constexpr bool LOOKS_UP<WidenedCodec> = true;
+#endif
+
+// Calls body(codec, folding) with the codec that yields the weight's levels as bytes. Unless a table's levels are small
+// whole numbers of some unit, that takes `may_round`.
 template <class Body>
 Status with_byte_codec(const Grouped& weight, bool may_round, const Body& body) {
   Folding folding;
@@ -50,7 +75,6 @@ Status with_byte_codec(const Grouped& weight, bool may_round, const Body& body) 
       else if constexpr (ByteMath::TOP == 255) return body(PlainCodec<ByteMath>{}, folding);
       else return body(PlainCodec<SplitByteMath>{}, folding);
     });
-  if (!may_round) return UNSUITED;
 
   // The table goes onto a grid of bytes that holds 0.
   const Levels levels(weight);
@@ -60,10 +84,21 @@ Status with_byte_codec(const Grouped& weight, bool may_round, const Body& body) 
     low = value < low ? value : low, high = value > high ? value : high;
   }
   if (high - low < 0x1p-40f) return UNSUITED;
-  folding.unit = (high - low) / (ByteMath::TOP - 1);
+  auto is_whole = [&](float unit) {
+    for (float value : levels.value)
+      if (nearest(value / unit) * unit != value) return false;
+    return high - low <= ByteMath::TOP * unit;
+  };
+  for (folding.unit = 1; folding.unit >= 0.125f && !is_whole(folding.unit);) folding.unit /= 2;
+  if (folding.unit < 0.125f) {
+    if (!may_round) return UNSUITED;
+    folding.unit = (high - low) / (ByteMath::TOP - 1);
+  }
   folding.byte_centre = -nearest(low / folding.unit);
   const Words table =
       byte_table([&](int code) { return int(nearest(levels.value[code] / folding.unit)) + folding.byte_centre; });
+  if (high <= 15 * folding.unit && -low <= 15 * folding.unit)
+    return body(NibbleCodec<NibbleMath, true>{table}, folding);
   return body(NibbleCodec<ByteMath, true>{table}, folding);
 }
 

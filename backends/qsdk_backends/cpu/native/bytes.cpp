@@ -6,11 +6,18 @@ namespace qsdk {
 
 Status QSDK_PART(const Call* calls, int count) {
   const Call& call = *calls;
-  if (!scales_spans(call) || (call.rows > 1 && !call.int8_inputs)) return UNSUITED;
+  if (!scales_spans(call) || call.float_codes || (call.rows > 1 && !call.int8_inputs)) return UNSUITED;
   const Grouped weight(call, true);
   return with_byte_codec(weight, call.int8_inputs, [&](const auto& codec, const Folding& folding) {
     if (call.rows > 1) return scale_after(weight, codec, folding);
-    return call.int8_inputs ? one_row<1>(calls, count, codec, folding) : one_row<4>(calls, count, codec, folding);
+    if (call.int8_inputs) return one_row<1>(calls, count, codec, folding);
+#if defined(QSDK_FIXED_MATH) && !defined(QSDK_AVX_VNNI) && !defined(QSDK_AVX512_VNNI)
+    // Without VNNI, a table's products of bytes would each need widening.
+    if constexpr (LOOKS_UP<std::decay_t<decltype(codec)>>)
+      return one_row<2>(calls, count, WidenedCodec{{codec.table}}, folding);
+    else
+#endif
+      return one_row<4>(calls, count, codec, folding);
   });
 }
 

@@ -39,6 +39,26 @@ struct IntegerCodec {
   }
 };
 
+// E4M3 codes as floats, by way of float16.
+struct Float8Codec {
+  using Math = FloatMath;
+  static constexpr int STEP = 4, STEP_BITS = 32;
+
+  INLINE Words fetch(const uint32_t* codes, uint64_t step) const { return load<Words>(codes + step * TILE); }
+  INLINE Words lanes(Words word, int j) const {
+#if defined(QSDK_AVX2)
+    // Two columns at once: this one, and the one that is asked for next.
+    const Shorts order = (Shorts{0, 4, 8, 12, 2, 6, 10, 14, 0, 4, 8, 12, 2, 6, 10, 14} + uint16_t(j % 2)) << 8;
+    const Shorts both = (Shorts)_mm256_permute4x64_epi64((__m256i)look_up_bytes(word, (Words)order), 0xd8);
+    const Floats value = from_float16(half_of(e4m3_as_float16(both), j / 2));
+#else
+    const Halves two = __builtin_convertvector(word >> (j / 2 * 16), Halves);
+    const Floats value = from_float16(e4m3_as_float16(j % 2 ? two : two << 8));
+#endif
+    return (Words)(value * E4M3_UNIT);
+  }
+};
+
 // The value of each 4-bit code. Integers get a table too, so one kernel serves int4, NF4, FP4 and MXFP4.
 struct Levels {
   alignas(64) float value[16];
@@ -163,6 +183,7 @@ struct TableCodec {
 // Calls body with the fastest codec that yields floats. With `may_round`, a table may be rounded to bfloat16.
 template <class Body>
 INLINE auto with_float_codec(const Grouped& weight, [[maybe_unused]] bool may_round, const Body& body) {
+  if (weight.call.float_codes) return body(Float8Codec{});
   return with_constant<2, 8>(weight.call.bits, [&](auto bits) {
     if constexpr (decltype(bits)::value != 4) {
       return body(IntegerCodec<decltype(bits)::value>{});

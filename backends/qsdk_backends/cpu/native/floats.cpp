@@ -1,6 +1,7 @@
 // The part that takes any call, in float32.
 #include "codebook.h"
 #include "fit.h"
+#include "float8_row.h"
 #include "moves.h"
 #include "scale_after.h"
 #include "scale_first.h"
@@ -19,6 +20,7 @@ Status QSDK_PART(const Call* calls, int) {
   if (call.operation == DEQUANTIZE) return dequantize(call, weight);
   if (call.operation == ROWS) return decode_rows(weight);
   if (!has_few_rows(call)) return scale_first<FloatMath>(call, weight);
+  if (call.float_codes && call.rows == 1) return float8_row(weight);
   return with_float_codec(weight, call.type == BFLOAT16,
                           [&](const auto& codec) { return scale_after(weight, codec, {}); });
 }

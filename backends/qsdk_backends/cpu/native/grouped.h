@@ -1,9 +1,16 @@
 // A grouped weight in the spec's layout. A vector lane is always an output, so nothing is summed across lanes.
 #pragma once
-#include "simd.h"
+#include "lattice.h"
 
 namespace qsdk {
 namespace {
+
+constexpr int CHUNK = 256;  // the most columns that are decoded at once
+
+// Room for a chunk of a lattice's codes.
+struct Expanded {
+  alignas(64) uint32_t words[CHUNK / 8 * TILE];
+};
 
 struct Grouped {
   const Call& call;
@@ -16,10 +23,10 @@ struct Grouped {
   // Bytes take any centre at no cost, so `for_bytes` makes it the zero point, if that is a small one that all groups
   // have.
   explicit Grouped(const Call& call, bool for_bytes = false) : call(call), table((const float*)call.tensors[TABLE]) {
-    words = ceil_div(call.k, 32) * call.bits;
+    words = code_words(call);
     groups = ceil_div(call.k, call.group_size);
     super_groups = call.super_size ? ceil_div(call.k, call.super_size) : 0;
-    centre = table ? 0 : 1 << (call.bits - 1);
+    centre = table || call.float_codes ? 0 : 1 << (call.bits - 1);
     if (for_bytes && !call.tensors[ZEROS] && call.zero_point < centre) centre = call.zero_point;
     has_zeros = call.tensors[ZEROS] || call.zero_point != centre;
     has_offsets = call.tensors[OFFSETS];
@@ -28,6 +35,13 @@ struct Grouped {
   }
 
   const uint32_t* codes(int64_t tile) const { return (const uint32_t*)call.tensors[CODES] + tile * words * TILE; }
+
+  // The plain codes of up to a chunk of columns. `first` is a multiple of 32.
+  INLINE const uint32_t* codes(int64_t tile, int64_t first, int count, Expanded& room) const {
+    if (!call.points) return codes(tile) + first / 32 * call.bits * TILE;
+    (call.vector_length == 4 ? expand<4> : expand<8>)(call, codes(tile), first, count, room.words);
+    return room.words;
+  }
 
   // For the tile's 64 outputs. Zeros and offsets are written only if the weight has them.
   INLINE void read_group(int64_t tile, int64_t group, float* scale, float* zero, float* offset) const {
@@ -55,11 +69,24 @@ struct Grouped {
   INLINE void read_factors(Part part, Part super_part, int64_t tile, int64_t group, float* to) const {
     const int64_t index = (tile * groups + group) * TILE;
     if (!super_groups) return read_reals(call.scale_type, call.tensors[part], index, to);
-    prefetch(call.tensors[part], index + AHEAD * TILE);
     const int64_t super_group = uint32_t(group * call.group_size) / uint32_t(call.super_size);
     read_reals(call.scale_type, call.tensors[super_part], (tile * super_groups + super_group) * TILE, to);
-    UNROLLED_FOR (int i = 0; i < TILE; i += LANES)
-      store(to + i, load<Floats>(to + i) * to_floats(widen((const int8_t*)call.tensors[part] + index + i)));
+    read_narrow(call.tensors[part], index, to, to);
+  }
+
+  // A group's scales or offsets, from those of its super-group.
+  INLINE void read_narrow(const void* part, uint64_t index, const float* wide, float* to) const {
+    auto times = [&](const auto& narrow) INLINED {
+      UNROLLED_FOR (int i = 0; i < TILE; i += LANES) store(to + i, load<Floats>(wide + i) * narrow(i));
+    };
+    if (call.points) {
+      const uint32_t *fields = (const uint32_t*)part + index / (8 * TILE) * TILE, shift = index / TILE % 8 * 4;
+      prefetch(fields, 8 * TILE + shift * 8);
+      return times([&](int i) INLINED { return to_floats((Ints)(load<Words>(fields + i) >> shift & 15) * 2 + 1); });
+    }
+    prefetch(part, index + AHEAD * TILE);
+    if (call.float_scales) times([&](int i) INLINED { return load_e4m3((const uint8_t*)part + index + i); });
+    else times([&](int i) INLINED { return to_floats(widen((const int8_t*)part + index + i)); });
   }
 };
 
@@ -100,13 +127,11 @@ class Terms {
   const Grouped weight;
   const Call& call;
   int64_t index, wide_index, next = 0, next_wide = 0;
-  alignas(64) float wide[2][TILE];
+  alignas(64) float wide[2][TILE] = {};
 
   INLINE void read(const void* part, const float* factors, float* to) const {
-    if (!weight.super_groups) return Grouped::read_reals(call.scale_type, part, index, to);
-    prefetch(part, index + Grouped::AHEAD * TILE);
-    UNROLLED_FOR (int i = 0; i < TILE; i += LANES)
-      store(to + i, load<Floats>(factors + i) * to_floats(widen((const int8_t*)part + index + i)));
+    if (weight.super_groups) weight.read_narrow(part, index, factors, to);
+    else Grouped::read_reals(call.scale_type, part, index, to);
   }
 };
 

@@ -34,7 +34,7 @@ Status QSDK_PART(const Call* calls, int) {
   const Call& call = *calls;
   if (call.type != BFLOAT16) return UNSUITED;
 #if !defined(QSDK_PAIR_MATH)
-  return scales_spans(call) ? with_fixed_point(Grouped(call)) : UNSUITED;
+  return scales_spans(call) && !call.float_codes ? with_fixed_point(Grouped(call)) : UNSUITED;
 #else
   if (call.codebooks) return scale_first<PairMath>(call, Codebook{call});
   const Grouped weight(call);

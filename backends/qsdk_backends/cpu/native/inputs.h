@@ -128,15 +128,22 @@ INLINE float peak_of_block(const float* values) {
   return load<float>(&size);
 }
 
-INLINE int sum_of_16(const int8_t* bytes) {
+// Of a span's bytes. Sets `first_word` to what takes the centre out of each of the span's products.
+template <class Math>
+INLINE int sum_of_span(const float* words, const Folding& folding, uint32_t& first_word) {
+  int low = 0, high = 0;
+  for (int j = 0; j < folding.span / 4; j += 4) {
 #if defined(QSDK_AVX2) || defined(QSDK_AVX512)
-  const __m128i halves = _mm_sad_epu8(load<__m128i>(bytes) ^ _mm_set1_epi8(-128), __m128i{});
-  return halves[0] + halves[1] - 16 * 128;
+    const __m128i apart = _mm_set_epi64x(0x0f0e0b0a07060302, 0x0d0c090805040100);
+    const __m128i sums =
+        _mm_sad_epu8(_mm_shuffle_epi8(load<__m128i>(words + j), apart) ^ _mm_set1_epi8(-128), __m128i{});
+    low += sums[0] - 8 * 128, high += sums[1] - 8 * 128;
 #else
-  int sum = 0;
-  for (int j = 0; j < 16; j++) sum += bytes[j];
-  return sum;
+    for (int i = 0; i < 16; i++) (i & 2 ? high : low) += ((const int8_t*)(words + j))[i];
 #endif
+  }
+  first_word = Math::first_word(-folding.byte_centre * low, -folding.byte_centre * high);
+  return low + high;
 }
 
 // A block's bytes. With `nibbles`, of each eight the even ones come first.
@@ -159,8 +166,9 @@ void round_to_bytes(const float* values, int count, const Folding& folding, floa
       store_low_bytes(bytes + j, nearest_integers(load<Floats>(values + first + j) * inverse));
     copy_in_order(bytes, folding.nibbles, words + first / 4);
     for (int j = 0; j < ROUNDED_BLOCK; j += folding.span) {
-      const int sum = sum_of_16(bytes + j) + (folding.span == 32 ? sum_of_16(bytes + 16) : 0);
-      *inputs++ = {sum * step / folding.unit, step, Math::first_word(-folding.byte_centre * sum)};
+      uint32_t first_word;
+      const int sum = sum_of_span<Math>(words + (first + j) / 4, folding, first_word);
+      *inputs++ = {sum * step / folding.unit, step, first_word};
     }
   }
 }

@@ -49,7 +49,7 @@ bool alike(const Call& a, const Call& b) {
   const auto *table = a.tensors[TABLE], *other = b.tensors[TABLE];
   return a.rows == 1 && !a.codebooks && !b.codebooks && a.bits == b.bits && a.group_size == b.group_size &&
          a.int8_inputs == b.int8_inputs && a.zero_point == b.zero_point && !a.tensors[ZEROS] == !b.tensors[ZEROS] &&
-         !a.tensors[PERMUTATION] && !b.tensors[PERMUTATION] &&
+         a.float_codes == b.float_codes && a.points == b.points && !a.tensors[PERMUTATION] && !b.tensors[PERMUTATION] &&
          (table && other ? !memcmp(table, other, sizeof(float) << a.bits) : table == other);
 }
 

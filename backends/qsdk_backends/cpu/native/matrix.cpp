@@ -65,7 +65,7 @@ void add_pairs(const float* x, float* panel, int used, int rows, float* totals) 
 
 Status QSDK_PART(const Call* calls, int) {
   const Call& call = *calls;
-  const bool as_bytes = call.int8_inputs && scales_spans(call);
+  const bool as_bytes = call.int8_inputs && scales_spans(call) && !call.float_codes;
   if (call.rows < (as_bytes ? BEATS_BYTES : BEATS_PAIRS)) return UNSUITED;
 #if !defined(QSDK_AMX)
   if (as_bytes) {

@@ -2,7 +2,10 @@
 //
 // One digit is the rounding to int8 that a caller may allow. Four hold x in fixed point, to 2 ** -30 of the largest of
 // each 32 inputs. That is far below what a float32 sum of those terms loses, and needs half the instructions.
+// Two digits are of 16 bits each, and do the same.
 #pragma once
+#include <type_traits>
+
 #include "byte_codecs.h"
 
 namespace qsdk {
@@ -10,9 +13,10 @@ namespace {
 
 template <int DIGITS>
 struct Block {  // of 32 inputs
-  float words[DIGITS][8];
+  float words[DIGITS][DIGITS == 2 ? 16 : 8];
   uint32_t first_words[2][DIGITS];  // for each span
   float sums[2], step;
+  bool high_only;
 };
 
 template <int DIGITS, class Math>
@@ -31,61 +35,110 @@ INLINE void fill_block(const float* values, const Folding& folding, Block<DIGITS
         (nearest_integers(load<Floats>(values + j) * inverse) + 0x808080 * (DIGITS > 1)) ^ 0x808080 * (DIGITS > 1);
     UNROLLED_FOR (int d = 0; d < DIGITS; d++) store_low_bytes(bytes[d] + j, whole >> (8 * d));
   }
+  UNROLLED_FOR (int d = 0; d < DIGITS; d++) copy_in_order(bytes[d], folding.nibbles, block.words[d]);
   for (int s = 0; s * folding.span < 32; s++) {
     float total = 0;
-    UNROLLED_FOR (int d = DIGITS - 1; d >= 0; d--) {
-      const int sum = sum_of_16(bytes[d] + 16 * s) + (folding.span == 32 ? sum_of_16(bytes[d] + 16) : 0);
-      block.first_words[s][d] = Math::first_word(-folding.byte_centre * sum), total = 256 * total + sum;
-    }
+    UNROLLED_FOR (int d = DIGITS - 1; d >= 0; d--)
+      total = 256 * total + sum_of_span<Math>(block.words[d] + 4 * s, folding, block.first_words[s][d]);
     block.sums[s] = total * block.step / folding.unit;
   }
-  UNROLLED_FOR (int d = 0; d < DIGITS; d++) copy_in_order(bytes[d], folding.nibbles, block.words[d]);
 }
 
-template <int DIGITS, int SPAN, class Codec>
-INLINE void add_tile(const Codec codec, const Grouped& weight, int64_t tile, const Block<DIGITS>* block,
-                     float* totals) {
+// Two digits of 16 bits. The high one alone holds most blocks of bfloat16.
+INLINE void fill_wide_block(const float* values, const Folding& folding, Block<2>& block) {
+  const float peak = peak_of_block(values) * (1 + 0x1p-14f);  // which leaves room for the carry
+  const int exponent = max(-96, int(load<uint32_t>(&peak) >> 23) - 127) - 30;
+  block.step = power_of_two(exponent);
+  int32_t digits[2][32], any_low = 0;
+  UNROLLED_FOR (int j = 0; j < 32; j += LANES) {
+    const Ints whole = nearest_integers(load<Floats>(values + j) * power_of_two(-exponent));
+    store(digits[0] + j, (Words)whole << 16), store(digits[1] + j, whole + 0x8000);
+  }
+  for (int j = 0; j < 32; j++) any_low |= digits[0][j];
+  block.high_only = !any_low;
+  for (int d = 0; d < 2; d++) pair_up((const float*)digits[d], 32, block.words[d]);
+  for (int s = 0; s * folding.span < 32; s++) {
+    int sums[2] = {};
+    for (int d = 0; d < 2; d++) {
+      for (int j = 0; j < folding.span; j++) sums[d] += digits[d][16 * s + j] >> 16;
+      block.first_words[s][d] = -folding.byte_centre * sums[d];
+    }
+    block.sums[s] = (65536.f * sums[1] + sums[0]) * block.step / folding.unit;
+  }
+}
+
+// A lattice's points, of LENGTH columns, are fetched among the products and never stored.
+template <int DIGITS, int SPAN, int LENGTH, class Codec>
+__attribute__((noinline)) void add_tile(const Codec codec, const Grouped& weight, int64_t tile,
+                                        const Block<DIGITS>* block, float* totals) {
   using Math = typename Codec::Math;
-  constexpr int VECTORS = DIGITS == 1 ? 4 : BLOCK_VECTORS, STEPS = SPAN / Codec::STEP, PER_STEP = Codec::STEP / 4;
+  constexpr int STEPS = SPAN / Codec::STEP, PER_STEP = Codec::STEP / Math::COLUMNS;
   constexpr int WORDS = Codec::STEP_BITS / Codec::STEP * TILE, AHEAD = 4096;  // in a block; bytes
+  constexpr float BASE = DIGITS == 2 ? 65536 : 256;
   const uint32_t* codes = weight.codes(tile);
-  const int64_t depth = weight.call.k;
   Terms terms(weight, tile);
   const bool shifts = weight.has_zeros || weight.has_offsets;
   alignas(64) float scale[TILE], shift[TILE];
-  for (int64_t column = 0; column < depth; column += 32, block++, codes += WORDS)
-    UNROLLED_FOR (int s = 0; s < 32 / SPAN; s++) {
-      terms.advance(column + s * SPAN, scale, shift);
-      ROLLED_FOR (int i = 0; i < TILE; i += VECTORS * LANES) {
-        constexpr int SHARE = 4 * WORDS * SPAN / 32 * VECTORS * LANES / TILE;
-        const int64_t ahead = AHEAD + s * 4 * WORDS * SPAN / 32 + i / (VECTORS * LANES) * SHARE;
-        Ints sums[DIGITS][VECTORS];
-        UNROLLED_FOR (int d = 0; d < DIGITS; d++)
-          UNROLLED_FOR (int v = 0; v < VECTORS; v++) sums[d][v] = (Ints)(Words{} + block->first_words[s][d]);
-        UNROLLED_FOR (int step = 0; step < STEPS; step++) {
-          prefetch_part<SHARE, STEPS, true>(codes, ahead, step);
-          UNROLLED_FOR (int j = 0; j < PER_STEP; j++)
-            UNROLLED_FOR (int v = 0; v < VECTORS; v++) {
-              const Words lanes = codec.lanes(codec.fetch(codes + i + v * LANES, s * STEPS + step), j);
-              UNROLLED_FOR (int d = 0; d < DIGITS; d++)
-                sums[d][v] = Math::step(lanes, block->words[d] + (s * STEPS + step) * PER_STEP + j, sums[d][v]);
-            }
-        }
-        UNROLLED_FOR (int v = 0; v < VECTORS; v++) {
-          const int at = i + v * LANES;
-          Floats sum = Math::finish(sums[DIGITS - 1][v]), total = load<Floats>(totals + at);
-          UNROLLED_FOR (int d = DIGITS - 2; d >= 0; d--) sum = multiply_add(sum, splat(256), Math::finish(sums[d][v]));
-          if (shifts) total = multiply_add(load<Floats>(shift + at), splat(block->sums[s]), total);
-          store(totals + at, multiply_add(sum * block->step, load<Floats>(scale + at), total));
-        }
+  [[maybe_unused]] LatticeRun<LENGTH ? LENGTH : 8> run;
+
+  auto add_span = [&](int s, auto lowest_digit) INLINED {
+    constexpr int LOWEST = decltype(lowest_digit)::value, VECTORS = LENGTH                 ? 2
+                                                                    : DIGITS - LOWEST == 1 ? 4
+                                                                                           : BLOCK_VECTORS;
+    const float step_size = LOWEST ? BASE * block->step : block->step;
+    ROLLED_FOR (int i = 0; i < TILE; i += VECTORS * LANES) {
+      constexpr int SHARE = 4 * WORDS * SPAN / 32 * VECTORS * LANES / TILE;
+      const int64_t ahead = AHEAD + s * 4 * WORDS * SPAN / 32 + i / (VECTORS * LANES) * SHARE;
+      Ints sums[DIGITS][VECTORS];
+      UNROLLED_FOR (int d = LOWEST; d < DIGITS; d++)
+        UNROLLED_FOR (int v = 0; v < VECTORS; v++) sums[d][v] = (Ints)(Words{} + block->first_words[s][d]);
+      UNROLLED_FOR (int step = s * STEPS; step < (s + 1) * STEPS; step++) {
+        if (!LENGTH) prefetch_part<SHARE, STEPS, true>(codes, ahead, step % STEPS);
+        Words fetched[VECTORS];
+        UNROLLED_FOR (int v = 0; v < VECTORS; v++)
+          fetched[v] = LENGTH ? run.word(i + v * LANES, step) : codec.fetch(codes + i + v * LANES, step);
+        UNROLLED_FOR (int turn = 0; turn < PER_STEP; turn++)
+          UNROLLED_FOR (int v = 0; v < VECTORS; v++) {
+            const int j = PER_STEP == 4 ? (turn & 1) << 1 | turn >> 1 : turn;  // those that share a lookup together
+            const Words lanes = codec.lanes(fetched[v], j);
+            UNROLLED_FOR (int d = LOWEST; d < DIGITS; d++)
+              sums[d][v] = Math::step(lanes, block->words[d] + step * PER_STEP + j, sums[d][v]);
+          }
+      }
+      UNROLLED_FOR (int v = 0; v < VECTORS; v++) {
+        const int at = i + v * LANES;
+        Floats sum = Math::finish(sums[DIGITS - 1][v]), total = load<Floats>(totals + at);
+        UNROLLED_FOR (int d = DIGITS - 2; d >= LOWEST; d--)
+          sum = multiply_add(sum, splat(BASE), Math::finish(sums[d][v]));
+        if (shifts) total = multiply_add(load<Floats>(shift + at), splat(block->sums[s]), total);
+        store(totals + at, multiply_add(sum * step_size, load<Floats>(scale + at), total));
       }
     }
+  };
+  for (int64_t column = 0, depth = weight.call.k; column < depth; column += 32, block++, codes += LENGTH ? 0 : WORDS) {
+    if (LENGTH) run.read(weight.call, codes, column);
+    UNROLLED_FOR (int s = 0; s < 32 / SPAN; s++) {
+      terms.advance(column + s * SPAN, scale, shift);
+      if (DIGITS == 2 && block->high_only) add_span(s, Constant<DIGITS == 2>{});
+      else add_span(s, Constant<0>{});
+    }
+  }
+}
+
+template <int DIGITS, class Codec>
+INLINE auto* tile_kernel(const Call& call, int span) {
+  if constexpr (LOOKS_UP<Codec>) {
+    if (call.vector_length == 4) return add_tile<DIGITS, 32, 4, Codec>;
+    if (call.vector_length == 8) return span == 16 ? add_tile<DIGITS, 16, 8, Codec> : add_tile<DIGITS, 32, 8, Codec>;
+  }
+  return span == 16 ? add_tile<DIGITS, 16, 0, Codec> : add_tile<DIGITS, 32, 0, Codec>;
 }
 
 // For `count` weights that take the same x in the same way. Their tiles are one job.
 template <int DIGITS, class Codec>
 Status one_row(const Call* calls, int count, const Codec& codec, Folding folding) {
   const Call& first = *calls;
+  if (first.vector_length == 4 && first.group_size == 16) return UNSUITED;  // no file has such a weight
   const int64_t blocks = ceil_div(first.k, 32);
   const Scratch memory(64 * blocks + blocks * sizeof(Block<DIGITS>) / sizeof(float));
   if (!memory) return OUT_OF_MEMORY;
@@ -95,7 +148,9 @@ Status one_row(const Call* calls, int count, const Codec& codec, Folding folding
   if (!normalize<DIGITS == 1 ? Input::ROUNDED : Input::DIGITS>(values, 32 * blocks, gain) && DIGITS > 1)
     return UNSUITED;
   folding.span = min(32, Grouped(first).span);
-  for (int64_t b = 0; b < blocks; b++) fill_block<DIGITS, typename Codec::Math>(values + 32 * b, folding, inputs[b]);
+  for (int64_t b = 0; b < blocks; b++)
+    if constexpr (DIGITS == 2) fill_wide_block(values + 32 * b, folding, inputs[b]);
+    else fill_block<DIGITS, typename Codec::Math>(values + 32 * b, folding, inputs[b]);
 
   int64_t tiles = 0;
   for (int i = 0; i < count; i++) tiles += ceil_div(calls[i].n, TILE);
@@ -103,8 +158,7 @@ Status one_row(const Call* calls, int count, const Codec& codec, Folding folding
     const Call* call = calls;
     for (; tile * TILE >= call->n; call++) tile -= ceil_div(call->n, TILE);
     alignas(64) float totals[TILE] = {};
-    if (folding.span == 16) add_tile<DIGITS, 16>(codec, Grouped(*call, true), tile, inputs, totals);
-    else add_tile<DIGITS, 32>(codec, Grouped(*call, true), tile, inputs, totals);
+    tile_kernel<DIGITS, Codec>(first, folding.span)(codec, Grouped(*call, true), tile, inputs, totals);
     finish_sums(*call, tile * TILE, folding.unit, gain, totals);
     write_values(call->type, call->out, tile * TILE, min(TILE, call->n - tile * TILE), totals);
   });

@@ -5,8 +5,6 @@
 namespace qsdk {
 namespace {
 
-constexpr int CHUNK = 256;  // the most columns in a panel
-
 struct Group {
   alignas(64) float scale[TILE], zero[TILE], offset[TILE];
 };
@@ -44,6 +42,7 @@ inline void decode_column(const Grouped& weight, const uint32_t* codes, int64_t 
     if (shift + bits > 32) code |= load<Words>(codes + TILE + i) << (32 - shift);
     code &= (1 << bits) - 1;
     Floats value = to_floats((Ints)code - weight.centre);
+    if (weight.call.float_codes) value = (Floats)Float8Codec{}.lanes(code, 0);
     if (weight.table)
       for (int lane = 0; lane < LANES; lane++) value[lane] = load<float>(weight.table + code[lane]);
     store(to + i,
@@ -55,7 +54,8 @@ inline void decode_column(const Grouped& weight, const uint32_t* codes, int64_t 
 // For pairs the weight must have a span, and the padding is any finite number.
 template <class Math = FloatMath>
 void decode_panel(const Grouped& weight, int64_t tile, int64_t first, int count, bool may_round, float* panel) {
-  const uint32_t* codes = weight.codes(tile);
+  Expanded room;
+  const uint32_t* codes = weight.codes(tile, first, count, room);
   const int64_t size = weight.call.group_size, end = first + count;
   Group group;
   for (int i = 0; i < TILE; i++) group.zero[i] = 0, group.offset[i] = -0.f;  // adding -0 changes no value
@@ -63,8 +63,8 @@ void decode_panel(const Grouped& weight, int64_t tile, int64_t first, int count,
   auto for_each_group = [&](const auto& decode) INLINED {
     for (int64_t g = first / size; g * size < end; g++) {
       weight.read_group(tile, g, group.scale, group.zero, group.offset);
-      const int64_t from = max(first, g * size);
-      decode(from, min(end, (g + 1) * size), panel + (from - first) / Math::COLUMNS * TILE);
+      const int64_t from = max(0, g * size - first);
+      decode(from, min(count, (g + 1) * size - first), panel + from / Math::COLUMNS * TILE);
     }
   };
   if (weight.span) {
@@ -104,18 +104,20 @@ inline Status decode_rows(const Grouped& weight) {
     if (uint64_t(index(row)) >= uint64_t(call.n)) return BAD_ROW;
   return for_each_item(threads_for(call, 8 * call.rows * call.k), call.rows, CHUNK, [&](int64_t row, float* values) {
     const int64_t tile = index(row) / TILE, lane = index(row) % TILE, bits = call.bits;
-    const uint32_t* codes = weight.codes(tile) + lane;
+    Expanded room;
     Group group;
     group.zero[lane] = 0, group.offset[lane] = -0.f;
     for (int64_t first = 0, next = 0; first < call.k; first += CHUNK) {
       const int count = min(CHUNK, call.k - first);
+      const uint32_t* codes = weight.codes(tile, first, count, room) + lane;
       for (int64_t column = first; column < first + count; column++) {
         if (column == next * call.group_size) weight.read_group(tile, next++, group.scale, group.zero, group.offset);
-        const uint64_t word = column * bits / 32, shift = column * bits % 32;
+        const uint64_t word = (column - first) * bits / 32, shift = column * bits % 32;
         uint32_t code = load<uint32_t>(codes + word * TILE) >> shift;
         if (shift + bits > 32) code |= load<uint32_t>(codes + (word + 1) * TILE) << (32 - shift);
         code &= (1 << bits) - 1;
-        const float level = weight.table ? load<float>(weight.table + code) : int(code) - weight.centre;
+        float level = weight.table ? load<float>(weight.table + code) : int(code) - weight.centre;
+        if (call.float_codes) level = ((Floats)Float8Codec{}.lanes(Words{} + code, 0))[0];
         values[column - first] = (level - group.zero[lane]) * group.scale[lane] + group.offset[lane];
       }
       write_columns(call, row, first, count, values);

@@ -188,9 +188,10 @@ Status for_each_chunk(const Grouped& weight, Folding folding, bool with_panel, c
   auto one_tile = [&](const auto& x, int64_t tile, int64_t first_row, int rows, float* totals, float* scratch) {
     ChunkFactors& factors = *(ChunkFactors*)scratch;
     Terms terms(weight, tile);
+    Expanded room;
     for (int64_t index = 0; index < x.chunks; index++) {
       const Chunk<Math> chunk = {x, factors, index, int(round_up(min(CHUNK, call.k - index * CHUNK), 32))};
-      const uint32_t* codes = weight.codes(tile) + index * (CHUNK / 32 * call.bits * TILE);
+      const uint32_t* codes = weight.codes(tile, index * CHUNK, chunk.columns, room);
       read_factors(terms, index * CHUNK, chunk.columns, folding.span, factors);
       add(chunk, codes, (uint32_t*)scratch + FACTOR_FLOATS, first_row, rows, totals);
     }

@@ -149,20 +149,48 @@ INLINE Ints widen(const T* from) {
 #endif
 }
 
-INLINE Floats load_float16(const uint16_t* from) {
+INLINE Floats from_float16(Halves halves) {
 #if defined(QSDK_AVX512)
-  return _mm512_cvtph_ps(load<__m256i>(from));
+  return _mm512_cvtph_ps((__m256i)halves);
 #elif defined(QSDK_AVX2)
-  return _mm256_cvtph_ps(load<__m128i>(from));
+  return _mm256_cvtph_ps((__m128i)halves);
 #elif defined(QSDK_NEON)
-  return vcvt_f32_f16(vreinterpret_f16_u16(load<uint16x4_t>(from)));
+  return vcvt_f32_f16(vreinterpret_f16_u16(halves));
 #else
-  const Words bits = (Words)widen(from), magnitude = bits & 0x7fff;
+  const Words bits = __builtin_convertvector(halves, Words), magnitude = bits & 0x7fff;
   const Words normal = (magnitude << 13) + (112 << 23), special = magnitude << 13 | 0x7f800000;
   const Words subnormal = (Words)(to_floats((Ints)magnitude) * 0x1p-24f);
   const Words value = select(magnitude < 0x400, subnormal, select(magnitude < 0x7c00, normal, special));
   return (Floats)(value | (bits & 0x8000) << 16);
 #endif
+}
+
+// From E4M3 in each high byte to a float16 that is E4M3_UNIT times too small. Their subnormals match.
+constexpr float E4M3_UNIT = 256;
+template <class Vector>
+INLINE Vector e4m3_as_float16(Vector raised) {
+  typedef int16_t Signed __attribute__((vector_size(sizeof(Vector))));
+  return (Vector)((Signed)raised >> 1 & ~0x407f);
+}
+
+INLINE Halves half_of(Shorts whole, int which) {
+#if defined(QSDK_AVX2)
+  return (Halves)(which ? _mm256_extracti128_si256((__m256i)whole, 1) : _mm256_castsi256_si128((__m256i)whole));
+#else
+  return load<Halves>((const Halves*)&whole + which);
+#endif
+}
+
+INLINE Floats load_e4m3(const uint8_t* from) {
+#if defined(QSDK_AVX2)
+  const Halves raised = (Halves)_mm_unpacklo_epi8(__m128i{}, _mm_cvtsi64_si128(load<int64_t>(from)));
+#elif defined(QSDK_AVX512)
+  const Halves raised = (Halves)_mm256_cvtepu8_epi16(load<__m128i>(from)) << 8;
+#else
+  typedef uint8_t Bytes __attribute__((vector_size(LANES)));
+  const Halves raised = __builtin_convertvector(load<Bytes>(from), Halves) << 8;
+#endif
+  return from_float16(e4m3_as_float16(raised)) * E4M3_UNIT;
 }
 
 INLINE Halves to_float16(Floats value) {
@@ -200,7 +228,7 @@ INLINE void with_constant(Type type, Use use) {
 
 INLINE Floats load_as(Type type, const void* base, int64_t index) {
   if (type == BFLOAT16) return (Floats)((Words)widen((const uint16_t*)base + index) << 16);
-  if (type == FLOAT16) return load_float16((const uint16_t*)base + index);
+  if (type == FLOAT16) return from_float16(load<Halves>((const uint16_t*)base + index));
   if (type == FLOAT32) return load<Floats>((const float*)base + index);
   const Words exponent = (Words)widen((const uint8_t*)base + index);
   return (Floats)select(exponent == 0, Words{} + (1 << 22), exponent << 23);

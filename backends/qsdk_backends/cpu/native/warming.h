@@ -19,9 +19,10 @@ class Warming {
     for (tile = tile * rank / threads; tile >= tiles(own->call); own++) tile -= tiles(own->call);
     const Call& call = own->call;
     if (call.codebooks || own->stack.experts) return;
-    const int64_t code_bytes = (call.k + 31) / 32 * call.bits * 4 * TILE;
+    const int64_t code_bytes = code_words(call) * 4 * TILE;
     const int64_t scale_size = call.super_size || call.scale_type == E8M0 ? 1 : call.scale_type == FLOAT32 ? 4 : 2;
-    const int64_t scale_bytes = (call.k + call.group_size - 1) / call.group_size * scale_size * TILE;
+    const int64_t scale_bytes =
+        (call.k + call.group_size - 1) / call.group_size * scale_size * (call.points ? TILE / 2 : TILE);
     codes = (const char*)call.tensors[CODES] + tile * code_bytes;
     scales = (const char*)call.tensors[SCALES] + tile * scale_bytes;
     end = (tiles(call) - tile) * code_bytes, scale_share = float(scale_bytes) / code_bytes;

@@ -9,7 +9,7 @@
 #define SIMD_GROUPS (THREADS / 32u)
 // The GPU flushes subnormals, and an unscaled sum of faint inputs can be one though the result is not. Only with
 // integer levels and 16-bit inputs is that loss within the contract.
-#define SCALES_FIRST (HAS_TABLE || sizeof(Real) == 4)
+#define SCALES_FIRST (HAS_TABLE || FLOAT_CODES || sizeof(Real) == 4)
 
 static_assert(ROWS * STRIP <= THREADS, "a thread writes one result");
 

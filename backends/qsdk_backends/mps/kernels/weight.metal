@@ -62,9 +62,23 @@ inline ulong group_index(thread const Weight& weight, uint column, uint span) {
   return (ulong(weight.output / TILE) * (last / span + 1u) + group) * TILE + weight.output % TILE;
 }
 
+// The E4M3 floats in the low bytes. Subnormals, which the GPU would flush, are built a binade higher and moved down.
+inline float4 from_e4m3(uint4 bytes) {
+  const uint4 size = bytes & 127u, below = (size - 8u) >> 31u;
+  const float4 raised = as_type<float4>((size + below * 8u + 120u * 8u) << 20u);
+  return as_type<float4>(as_type<uint4>(fma(float4(below), float4(-0.015625f), raised)) | (bytes & 128u) << 24u);
+}
+
 inline Group read_group(thread const Weight& weight, uint column) {
+#ifdef POINT_LENGTH
+  const ulong at = group_index(weight, column, 8u * GROUP_SIZE);
+  const uint4 fields = uint4(weight.scales[at], weight.scales[at + 1u], weight.scales[at + 2u], weight.scales[at + 3u]);
+  const float4 scale = float4((fields >> (column / GROUP_SIZE % 8u * 4u) & 15u) * 2u + 1u);
+#else
   const ulong at = group_index(weight, column, GROUP_SIZE);
-  Group group = {read_four(weight.scales + at), float4(float(ZERO_POINT)), float4(0.0f)};
+  const float4 scale = read_four(weight.scales + at);
+#endif
+  Group group = {FLOAT_SCALES ? from_e4m3(uint4(scale)) : scale, float4(float(ZERO_POINT)), float4(0.0f)};
 #ifdef SCALES_E8M0
   group.scale = as_type<float4>(max(uint4(group.scale) << 23u, uint4(1u << 22u)));
 #endif
@@ -79,6 +93,23 @@ inline Group read_group(thread const Weight& weight, uint column) {
 }
 
 // The codes of one chunk of a block, in the low bits.
+#ifdef POINT_LENGTH
+inline uint4 read_chunk(thread const Weight& weight, uint block, uint chunk) {
+  const uint index_words = 8u / POINT_LENGTH * INDEX_BITS, length = index_words + 8u * SIGNED;  // for 256 columns
+  const ulong first = (ulong(weight.output / TILE) * (weight.k / 256u) + block / 8u) * length;
+  device const packed_uint4* words = weight.codes + first * (TILE / 4u) + weight.output % TILE / 4u;
+  const uint column = block % 8u * BLOCK + chunk * CHUNK, bit = column / POINT_LENGTH * INDEX_BITS;
+  uint4 index = uint4(words[bit / 32u * (TILE / 4u)]) >> (bit % 32u);
+  if (bit % 32u + INDEX_BITS > 32u) index |= uint4(words[(bit / 32u + 1u) * (TILE / 4u)]) << (32u - bit % 32u);
+  index = index & ((1u << INDEX_BITS) - 1u);
+  uint4 codes = uint4(POINTS[index.x], POINTS[index.y], POINTS[index.z], POINTS[index.w]) >> (column % POINT_LENGTH * 4u);
+  if (SIGNED) {
+    const uint4 signs = uint4(words[(index_words + block % 8u) * (TILE / 4u)]);
+    codes |= (signs >> (chunk / 2u + chunk % 2u * 16u) & 0x1111u) << 3u;
+  }
+  return codes;
+}
+#else
 inline uint4 read_chunk(thread const Weight& weight, uint block, uint chunk) {
   const uint blocks = (weight.k - 1u) / BLOCK + 1u;
   const ulong first = (ulong(weight.output / TILE) * blocks + block) * (BITS * TILE / 4u) + weight.output % TILE / 4u;
@@ -89,10 +120,12 @@ inline uint4 read_chunk(thread const Weight& weight, uint block, uint chunk) {
   if (32u % (CHUNK * BITS) != 0u && shift + CHUNK * BITS > 32u) codes |= uint4(words[TILE / 4u]) << (32u - shift);
   return codes;
 }
+#endif
 
 // table[code] - zero, for column i of a chunk.
 inline float4 unscaled(thread const Weight& weight, uint4 codes, uint i, float4 zero) {
   const uint mask = (1u << BITS) - 1u;
+  if (FLOAT_CODES) return from_e4m3(codes >> (i * BITS));
   if (HAS_TABLE) {
     const uint4 code = (codes >> (i * BITS)) & mask;
     threadgroup const float* levels = weight.levels;

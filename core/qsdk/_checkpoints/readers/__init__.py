@@ -2,20 +2,39 @@
 
 Each has SUFFIXES, the names of a layer's tensors (the most telling first), and `read_layer(source, name)`, which
 checks them against each other and against the config. A dot comes before a suffix unless the module has
-another SEPARATOR. GGUF is a container of its own, and has `open_gguf`.
+another SEPARATOR. With STRICT, a layer may have no tensor but its bias that the reader did not take, and with
+`own_name` the format's names are not transformers'. GGUF is a container of its own, and has `open_gguf`.
 """
 
 from types import ModuleType
 
-from qsdk._checkpoints.readers import awq, bitsandbytes, compressed_tensors, gptq, llm_awq, mxfp4, native, torchao, vptq
+from qsdk._checkpoints.readers import (
+    auto_round,
+    awq,
+    bitsandbytes,
+    compressed_tensors,
+    fp8,
+    gptq,
+    llm_awq,
+    mlx,
+    modelopt,
+    mxfp4,
+    native,
+    torchao,
+    vptq,
+)  # fmt: skip
 
 READERS: dict[str, ModuleType] = {
     "qsdk": native,
-    "bitsandbytes": bitsandbytes,
-    "gptq": gptq,
+    "auto-round": auto_round,
     "awq": awq,
-    "llm-awq": llm_awq,
+    "bitsandbytes": bitsandbytes,
     "compressed-tensors": compressed_tensors,
+    "fp8": fp8,
+    "gptq": gptq,
+    "llm-awq": llm_awq,
+    "mlx": mlx,
+    "modelopt": modelopt,
     "mxfp4": mxfp4,
     "torchao": torchao,
     "vptq": vptq,

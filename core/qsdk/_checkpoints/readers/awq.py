@@ -7,8 +7,8 @@ from qsdk._checkpoints.layer import StoredLayer, Window, grouped_layer
 from qsdk._checkpoints.readers.integers import Words, along_k, group_width, integer_layer, transposed
 from qsdk._checkpoints.source import Source
 from qsdk._checkpoints.stored import Stored
-from qsdk._spec.format import GroupedFormat, ceil_div, dtype_name
-from qsdk._spec.packing import pack_bits, unpack_bits, unpack_bytes
+from qsdk._spec.format import GroupedFormat, dtype_name
+from qsdk._spec.packing import ceil_div, pack_bits, unpack_bits, unpack_bytes
 
 SUFFIXES = ("qweight", "qzeros")
 _VERSIONS = ("gemm", "gemv", "gemv_fast")

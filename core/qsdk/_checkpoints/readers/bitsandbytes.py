@@ -1,5 +1,6 @@
-"""bitsandbytes' NF4 and FP4: blocks of the flattened weight, the first code in the high nibble."""
+"""bitsandbytes' NF4 and FP4, in blocks of the flattened weight with the high nibble first, and its LLM.int8()."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 
@@ -7,20 +8,21 @@ import torch
 from torch import Tensor
 
 from qsdk._checkpoints.layer import StoredLayer, Window, grouped_layer
-from qsdk._checkpoints.readers.integers import Words
+from qsdk._checkpoints.readers.integers import Words, from_bytes, integer_layer
 from qsdk._checkpoints.settings import Settings
-from qsdk._checkpoints.source import Source
+from qsdk._checkpoints.source import ACTIVATIONS, Source
 from qsdk._checkpoints.stored import parse_json
-from qsdk._spec.format import GroupedFormat, ceil_div
-from qsdk._spec.packing import pack_bits, unpack_bytes
+from qsdk._spec.format import GroupedFormat
+from qsdk._spec.packing import ceil_div, pack_bits, unpack_bytes
 
 _STATES = {f"weight.quant_state.bitsandbytes__{kind}": kind for kind in ("nf4", "fp4")}
-SUFFIXES = ("weight.absmax", "weight.quant_map", *_STATES, "weight.nested_absmax", "weight.nested_quant_map", "SCB")
+_NESTED = ("weight.nested_absmax", "weight.nested_quant_map")
+SUFFIXES = ("weight.absmax", "weight.quant_map", *_STATES, *_NESTED, "SCB", "weight_format")
 
 
 def read_layer(source: Source, name: str) -> StoredLayer:
-    if int8_scales := source.take_if_present(f"{name}.SCB"):
-        raise int8_scales.error("belongs to LLM.int8(), which quantizes activations; qsdk reads NF4 and FP4")
+    if f"{name}.SCB" in source.tensors or f"{name}.weight_format" in source.tensors:
+        return _read_int8(source, name)
     suffix = next((suffix for suffix in _STATES if f"{name}.{suffix}" in source.tensors), next(iter(_STATES)))
     record = source.take(f"{name}.{suffix}").expect((None,), torch.uint8)
     where = f"{record.file}: tensor {record.name}"
@@ -71,6 +73,20 @@ def read_layer(source: Source, name: str) -> StoredLayer:
         return {"codes": words, "scales": group_scales, "table": table.read()}
 
     return grouped_layer(format, codes, read)
+
+
+def _read_int8(source: Source, name: str) -> StoredLayer:
+    n, k = (codes := source.take(f"{name}.weight")).expect((None, None), torch.int8).shape
+    peaks, layout = source.take_reals(f"{name}.SCB", n), source.take_if_present(f"{name}.weight_format")
+    if layout and layout.read().any():
+        raise layout.error("says that the codes are in a GPU's tiles; qsdk reads 0, which is row by row")
+    source.left_as_floats.add(ACTIVATIONS)
+
+    def read_scales(outputs: slice, _: slice) -> Tensor:
+        return peaks.block(outputs).float()[:, None] / 127
+
+    scales = dataclasses.replace(peaks, dtype=torch.float32)
+    return integer_layer(codes, (n, k), 8, k, from_bytes(codes, 8), scales, read_scales)
 
 
 def _scales(source: Source, name: str, state: Settings, blocks: int) -> Callable[[slice], Tensor]:

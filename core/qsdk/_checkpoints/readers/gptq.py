@@ -6,8 +6,7 @@ from torch import Tensor
 from qsdk._checkpoints.layer import StoredLayer, Window
 from qsdk._checkpoints.readers.integers import Words, group_width, integer_layer, transposed
 from qsdk._checkpoints.source import Source
-from qsdk._spec.format import ceil_div
-from qsdk._spec.packing import pack_bits, unpack_bits
+from qsdk._spec.packing import ceil_div, pack_bits, unpack_bits
 
 SUFFIXES = ("qweight", "qzeros", "g_idx")
 _WIDTHS = (2, 3, 4, 8)

@@ -28,6 +28,24 @@ def along_k(codes: Stored, bits: int) -> Callable[[Window], Words]:
     return lambda window: codes.block(window.rows, window.entries(32, bits)).__getitem__
 
 
+def unsigned(tensor: Stored, values: Tensor, bits: int) -> Tensor:
+    """Codes, from some signed bytes of a tensor."""
+    half = 2 ** (bits - 1)
+    if int(values.min()) < -half or int(values.max()) >= half:
+        raise tensor.error(f"holds values outside the range of int{bits}")
+    return values.view(torch.uint8) + half  # wraps round, as two's complement needs
+
+
+def from_bytes(codes: Stored, bits: int) -> Callable[[Window], Words]:
+    """For codes [N, K] that have a signed byte each."""
+
+    def read(window: Window) -> Words:
+        values = codes.block(*window)
+        return lambda rows: pack_bits(unsigned(codes, values[rows], bits), bits)
+
+    return read
+
+
 def integer_layer(
     origin: Stored,
     shape: tuple[int, int],

@@ -7,8 +7,9 @@ from torch import Tensor
 from qsdk._checkpoints.layer import StoredLayer, StoredStack, StoredWeight, Window
 from qsdk._checkpoints.source import Source
 from qsdk._checkpoints.stored import Stored
-from qsdk._spec.format import BLOCK, TILE, VERSION, Format, GroupedFormat, ceil_div, one_expert
-from qsdk._spec.slicing import width_of
+from qsdk._spec.format import VERSION, Format, GroupedFormat, one_expert
+from qsdk._spec.packing import TILE, ceil_div
+from qsdk._spec.slicing import entries_of
 from qsdk._spec.state import HEADER, marker_name, read_header
 
 SUFFIXES = (HEADER, "codes")
@@ -35,9 +36,7 @@ def _read(format: Format, parts: dict[str, Stored], window: Window) -> dict[str,
     def read(name: str) -> Tensor:
         if not isinstance(format, GroupedFormat) or not format.parts[name].rows:
             return parts[name].read()
-        along = window.entries(BLOCK if name == "codes" else width_of(format, name))
-        if name == "codes":
-            along = slice(along.start * format.bits, along.stop * format.bits)
+        along = entries_of(format, name, window.columns)
         return parts[name].block(slice(window.rows.start // TILE, ceil_div(window.rows.stop, TILE)), along)
 
     return {name: read(name) for name in parts}

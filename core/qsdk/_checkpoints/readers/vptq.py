@@ -9,8 +9,8 @@ from qsdk._checkpoints.settings import Settings
 from qsdk._checkpoints.source import Source
 from qsdk._checkpoints.stored import Stored
 from qsdk._errors import CheckpointError
-from qsdk._spec.format import CodebookFormat, ceil_div, dtype_name
-from qsdk._spec.packing import pack_bits
+from qsdk._spec.format import CodebookFormat, dtype_name
+from qsdk._spec.packing import ceil_div, pack_bits
 
 SUFFIXES = (
     "indices", "res_indices", "centroids.weight", "res_centroids.weight", "outlier_indices",

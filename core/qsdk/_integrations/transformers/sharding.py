@@ -23,10 +23,10 @@ from qsdk._errors import InvalidTypeError, InvalidValueError, concerning, unknow
 from qsdk._models.carry_out import stand_ins
 from qsdk._models.obstacles import experts_obstacle
 from qsdk._models.plan import Plan, Step
-from qsdk._ops.quantizer import quantize
+from qsdk._ops.quantizer import quantize, quantize_as
 from qsdk._parallel.layers import ParallelExperts, own_span, share_last_outputs, share_parameters
 from qsdk._parallel.styles import ColwiseParallel, LinearStyle, RowwiseParallel, dense_linear, is_plain_linear, narrowed
-from qsdk._spec.slicing import OUTPUTS, columns_format, cut_stored_columns
+from qsdk._spec.slicing import OUTPUTS, columns_format, cut_outputs, cut_stored_columns
 from qsdk._spec.weight import empty_weight, resized
 
 STYLES: dict[str, LinearStyle | None] = {
@@ -213,6 +213,11 @@ def _quantized_as_read(dense: Stored, step: Step) -> StoredLayer:
     format: Any = step.format
 
     def read(window: Window) -> dict[str, Tensor]:
+        if format.narrow_type != "int8":  # one scale is the whole weight's
+            with blaming(f"{dense.file}: tensor {dense.name}"):
+                weight = quantize_as(dense.read().to(step.dtype), format)
+            rows, columns = (range(span.start, span.stop) for span in window)
+            return cut_stored_columns(cut_outputs(weight, rows), columns, window.of(format)).tensors
         size = format.group_size
         groups = window.entries(size)
         wide = slice(groups.start * size, min(groups.stop * size, format.shape[1]))

@@ -37,6 +37,12 @@ EMULATE __m512i by_halves(__m512i a, __m512i b, Half half) {
   return a;
 }
 
+EMULATE __m512 join(__m256 low, __m256 high) {
+  __m512 out;
+  memcpy(&out, &low, 32), memcpy((char*)&out + 32, &high, 32);
+  return out;
+}
+
 EMULATE __m512 cvtph_ps(__m256i halves) {
   __m512 out = {};
   for (int i = 0; i < 16; i++) out[i] = _cvtsh_ss(((u16x16)halves)[i]);
@@ -188,6 +194,9 @@ EMULATE void tile_dpbf16ps(int c, int a, int b) {
 #define _mm512_cvtepu16_epi32 emulated::extend<emulated::u16x16>
 #define _mm512_cvtepu8_epi32 emulated::extend<emulated::u8x16>
 #define _mm512_cvtepi8_epi32 emulated::extend<emulated::i8x16>
+#undef _mm512_insertf32x8
+#define _mm512_castps256_ps512(low) (low)  // only ever to be joined
+#define _mm512_insertf32x8(low, high, one) emulated::join(low, high)
 #define _mm512_cvtph_ps emulated::cvtph_ps
 #define _mm512_cvtps_ph emulated::cvtps_ph
 #define _mm512_permutexvar_ps emulated::permutexvar_ps

@@ -1,19 +1,21 @@
 """ggml's block types. Each function takes blocks as bytes [..., size] and takes some of the spec's parts from them."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qsdk._checkpoints.layer import StoredLayer, Window
+from qsdk._checkpoints.layer import StoredLayer, StoredStack, StoredWeight, Window
+from qsdk._checkpoints.readers.gguf import lattices
 from qsdk._checkpoints.readers.gguf.moving import write_codes
 from qsdk._checkpoints.stored import Stored
 from qsdk._memory import use_huge_pages
 from qsdk._spec.format import GroupedFormat
-from qsdk._spec.packing import tile, unpack_bytes
+from qsdk._spec.lattices import LATTICES
+from qsdk._spec.packing import pack_bits, tile, unpack_bytes
 from qsdk._spec.schemes import E2M1, IQ4_NL
 from qsdk._spec.weight import QuantizedWeight, slab_of, slab_rows
 
@@ -74,18 +76,42 @@ def _iq4_xs_factors(b: Tensor) -> Parts:
     return {"scales": scales.view(torch.int8) - 32, "super_scales": _half(b, 0)}
 
 
+def _odd_factors(fields: Tensor, wide: Tensor) -> Parts:
+    """A lattice's scales [N, blocks, groups], eight to a word, and blocks that start with the wide one."""
+    return {"scales": pack_bits(fields.flatten(1), 4)[:, : fields[0].numel() // 8], "super_scales": _half(wide, 0)}
+
+
 _SCALE, _SCALE_AND_OFFSET = partial(_plain_factors, False), partial(_plain_factors, True)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Block:
     name: str
     values: int
     size: int  # in bytes
     format: dict[str, Any]
     factors: Callable[[Tensor], Parts]
-    codes: Callable[[Tensor], Tensor]  # it may only move bits and flip them
+    codes: Callable[[Tensor], Any]  # or a lattice's fields; it may only move bits, flip them and add them modulo 2
     table: tuple[float, ...] | None = None
+
+    @property
+    def lattice(self) -> str:
+        return str(self.format.get("lattice", ""))
+
+    def words(self, blocks: Tensor) -> Tensor:
+        """Bytes [N, blocks, size] -> the spec's codes, [N, words]."""
+        if self.lattice:
+            return LATTICES[self.lattice].pack(*self.codes(blocks))
+        return pack_bits(self.codes(blocks).flatten(1), self.format["bits"])
+
+
+def _on_lattice(name: str, size: int, group_size: int, fields: Callable[[Tensor], Tensor] | None) -> Block:
+    def factors(b: Tensor) -> Parts:
+        return _odd_factors(fields(b), b) if fields else _odd_factors(*lattices.iq1_m_fields(b))
+
+    lattice = "iq1" if name.startswith("IQ1") else name.lower()
+    format = {"bits": 4, "group_size": group_size, "lattice": lattice}
+    return Block(name, 256, size, format, factors, getattr(lattices, name.lower()), lattices.TABLES[lattice])
 
 
 BLOCKS = {
@@ -111,24 +137,38 @@ BLOCKS = {
         "Q6_K", 256, 210, {"bits": 6, "group_size": 16, "zero_point": 32}, _q6_k_factors,
         lambda b: _planes(b[..., :128], 4, 64) | _planes(b[..., 128:192], 2, 32) << 4,
     ),
+    16: _on_lattice("IQ2_XXS", 66, 32, lambda b: b[..., 9::8] >> 4),
+    17: _on_lattice("IQ2_XS", 74, 16, lambda b: unpack_bytes(b[..., 66:], 4)),
+    18: _on_lattice("IQ3_XXS", 98, 32, lambda b: b[..., 69::4] >> 4),
+    19: _on_lattice("IQ1_S", 50, 32, lambda b: b[..., 35::2] >> 4 & 7),
     20: Block("IQ4_NL", 32, 18, {"bits": 4}, _SCALE, _nibbles, IQ4_NL),
+    21: _on_lattice("IQ3_S", 110, 32, lambda b: unpack_bytes(b[..., 106:], 4)),
+    22: _on_lattice("IQ2_S", 82, 16, lambda b: unpack_bytes(b[..., 74:], 4)),
     23: Block("IQ4_XS", 256, 136, {"bits": 4}, _iq4_xs_factors, lambda b: _planes(b[..., 8:], 4, 16), IQ4_NL),
+    29: _on_lattice("IQ1_M", 56, 16, None),
     39: Block("MXFP4", 32, 17, {"bits": 4, "scale_type": "e8m0"}, lambda b: {"scales": b[..., :1]}, _nibbles, E2M1),
 }  # fmt: skip
-UNREAD_TYPES = {
-    9: "Q8_1", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 21: "IQ3_S", 22: "IQ2_S",
-    29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0",
-}  # fmt: skip
+UNREAD_TYPES = {9: "Q8_1", 15: "Q8_K", 34: "TQ1_0", 35: "TQ2_0", 40: "NVFP4", 41: "Q1_0"}
 
 
 @dataclass(frozen=True)
 class Record:
-    tensor: Stored  # a quantized one is bytes: [N, blocks, bytes in a block]
+    tensor: Stored  # a quantized one is bytes: [N, blocks, bytes in a block], and experts come before that
     type: int
 
 
-def block_layer(record: Record, order: Tensor | None) -> StoredLayer:
-    """Output i is the file's row `order[i]`."""
+def block_weight(record: Record, order: Tensor | None = None, columns: Tensor | None = None) -> StoredWeight:
+    if len(record.tensor.shape) == 3:
+        return block_layer(record, order, columns)
+
+    def expert(index: int) -> StoredLayer:
+        return block_layer(Record(record.tensor.entry(index), record.type), order, columns)
+
+    return StoredStack(replace(expert(0).format, experts=record.tensor.shape[0]), expert, record.tensor)
+
+
+def block_layer(record: Record, order: Tensor | None, columns: Tensor | None = None) -> StoredLayer:
+    """Output i is the file's row `order[i]`, and column j its column `columns[j]`."""
     block, tensor = BLOCKS[record.type], record.tensor
     n, blocks, _ = tensor.shape
     format = GroupedFormat(
@@ -136,6 +176,7 @@ def block_layer(record: Record, order: Tensor | None) -> StoredLayer:
         scheme=block.name.lower(),
         super_size=256 if block.values == 256 else 0,
         table=block.table is not None,
+        permuted=columns is not None,
         **{"group_size": 32, "scale_type": "float16", **block.format},
     )
 
@@ -148,14 +189,16 @@ def block_layer(record: Record, order: Tensor | None) -> StoredLayer:
             rows = slice(window.rows.start + slab.start, window.rows.start + slab.stop)
             if order is None:
                 data = tensor.block(rows, along)
-            else:  # it moves rows only within a head
+            else:  # it moves rows only a short way
                 low, high = map(int, order[rows].aminmax())
                 data = tensor.block(slice(low, high + 1), along).index_select(0, order[rows] - low)
-            write_codes(data, block.codes, format.bits, slab_of(own, "codes", weight.part("codes"), slab))
+            write_codes(data, block.words, slab_of(own, "codes", weight.part("codes"), slab))
             for name, values in block.factors(data).items():
                 slab_of(own, name, weight.part(name), slab).copy_(tile(values.flatten(1)))
         if block.table:
             weight.part("table").copy_(torch.tensor(block.table, device="cpu"))
+        if columns is not None:
+            weight.part("permutation").copy_(columns.argsort())
         return weight.tensors
 
     return StoredLayer(format, read, tensor)

@@ -1,5 +1,6 @@
 """GGUF's header. Every count is held against the file's size before anything is allocated for it."""
 
+import array
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,7 +39,6 @@ class _Cursor:
         return self.stream.read(self.need(self.number("Q"))).decode(errors="replace")
 
     def value(self, kind: int) -> Any:
-        """An array of numbers comes back as a range of its length: only the tokenizer needs what is in one."""
         if kind in _SCALARS:
             return self.number(_SCALARS[kind])
         if kind == _STRING:
@@ -47,12 +47,11 @@ class _Cursor:
             raise self.damaged(f"has the unknown type {kind}")
         element, count = self.number("I"), self.number("Q")
         if element in _SCALARS:
-            self.stream.seek(self.need(count * struct.calcsize(_SCALARS[element])), 1)
-        elif element == _STRING:
-            return [self.text() for _ in range(self.need(8 * count) // 8)]
-        else:
+            code = _SCALARS[element].replace("?", "B")
+            return array.array(code, self.stream.read(self.need(count * struct.calcsize(code))))
+        if element != _STRING:
             raise self.damaged(f"is an array of type {element}")
-        return range(count)
+        return [self.text() for _ in range(self.need(8 * count) // 8)]
 
 
 def read_container(file: Path) -> tuple[dict[str, Any], dict[str, Record]]:
@@ -101,8 +100,8 @@ def _tensor(file: Path, name: str, shape: tuple[int, ...], kind: int, offset: in
         known = ", ".join(block.name for block in BLOCKS.values())
         raise CheckpointError(f"{file}: tensor {name} has type {UNREAD_TYPES.get(kind, kind)}, but qsdk reads {known}")
     block = BLOCKS[kind]
-    if len(shape) != 2 or shape[1] % block.values:
+    if len(shape) not in (2, 3) or not all(shape) or shape[-1] % block.values:
         raise CheckpointError(
             f"{file}: tensor {name} has shape {list(shape)}, not a matrix of whole {block.name} blocks"
         )
-    return in_file(file, name, (shape[0], shape[1] // block.values, block.size), torch.uint8, offset, size)
+    return in_file(file, name, (*shape[:-1], shape[-1] // block.values, block.size), torch.uint8, offset, size)

@@ -8,26 +8,26 @@ import torch
 from torch import Tensor
 
 from qsdk._dispatch.registry import native
-from qsdk._spec.packing import pack_bits, tile, unpack_bytes
+from qsdk._spec.packing import tile, unpack_bytes
 
-Codes = Callable[[Tensor], Tensor]
+Words = Callable[[Tensor], Tensor]
 
 
-def write_codes(blocks: Tensor, codes: Codes, bits: int, out: Tensor) -> None:
+def write_codes(blocks: Tensor, to_words: Words, out: Tensor) -> None:
     """`blocks` is bytes [N, blocks in a row, size]."""
     if move_bits := native("move_bits"):
-        move_bits(blocks.contiguous(), *_moves(codes, blocks.shape[2], bits), out)
+        move_bits(blocks.contiguous(), *_moves(to_words, blocks.shape[2]), out)
     else:
-        out.copy_(tile(pack_bits(codes(blocks).flatten(1), bits)))
+        out.copy_(tile(to_words(blocks)))
 
 
 @functools.cache
-def _moves(codes: Codes, size: int, bits: int) -> tuple[Tensor, Tensor]:
+def _moves(to_words: Words, size: int) -> tuple[Tensor, Tensor]:
     """Where each bit of a block goes, found by setting one at a time, and the words that a block of zeros gives."""
     single = torch.zeros(8 * size + 1, size, dtype=torch.uint8, device="cpu")
     sources = torch.arange(8 * size, device="cpu")
     single[sources, sources // 8] = (1 << sources % 8).to(torch.uint8)
-    words = pack_bits(codes(single), bits)
+    words = to_words(single[:, None])
     masks: dict[tuple[int, int, int], int] = defaultdict(int)
     for source, target in unpack_bytes(words[:-1] ^ words[-1], 1).nonzero().tolist():
         word = (size - 1 - source // 8) // 4  # counted from the end
