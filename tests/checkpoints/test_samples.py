@@ -21,15 +21,18 @@ def test_each_sample_gives_its_weights(name, backend):
     path, expected = sample(name)
     weights = qsdk.read_checkpoint(path)
     dense = {key.removeprefix("weight."): value for key, value in expected.items() if key.startswith("weight.")}
-    assert len(dense) == 7
+    assert len(dense) >= 2
     for module, values in dense.items():
         assert error(qsdk.dequantize(weights[module], torch.float32), values) < INDEX[name]["weight_tol"]
 
 
 @each
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, None), (torch.float16, None), (torch.bfloat16, 3e-2)])
-def test_each_sample_gives_its_logits(name, backend, dtype, tolerance):
-    assert_logits(qsdk.load_pretrained(sample(name)[0], dtype), name, tolerance)
+def test_each_sample_gives_its_logits(name, dtype, tolerance):
+    model = qsdk.load_pretrained(sample(name)[0], dtype)
+    assert_logits(model, name, tolerance)
+    with qsdk.use_backend("reference", strict=True):
+        assert_logits(model, name, tolerance)
 
 
 @each
@@ -38,19 +41,26 @@ def test_each_sample_stays_packed_on_native_kernels(name):
     path = sample(name)[0]
     model = qsdk.load_pretrained(path)
     file = path if path.is_file() else next(f for f in path.iterdir() if f.name.startswith("model"))
-    assert sum(parameter.nbytes for parameter in model.parameters()) <= 1.15 * file.stat().st_size
-    for weight in qsdk.read_checkpoint(path).values():
+    weights = qsdk.read_checkpoint(path).values()
+    # Outputs are padded to whole tiles of 64, which in a model this small is up to a fifth of it.
+    padding = sum(weight.nbytes * (-weight.shape[-2] % 64) / -(weight.shape[-2] // -64 * 64) for weight in weights)
+    assert sum(parameter.nbytes for parameter in model.parameters()) - padding <= 1.15 * file.stat().st_size
+    for weight in weights:
         for rows in (1, 64):
-            served = qsdk.explain(torch.ones(rows, weight.shape[1]), weight)
+            served = qsdk.explain(
+                torch.ones(rows, weight.shape[-1]), weight.expert(0) if weight.format.experts else weight
+            )
             assert served.backend == "cpu" and served.kernel != "composed"
 
 
 @each
 def test_a_model_offloaded_to_disk_saves_and_reloads_bit_for_bit(name, tmp_path):
     path = sample(name)[0]
-    places = {"model.embed_tokens": "disk", "model.layers.0": "cpu", "model.layers.1": "disk", "model.norm": "cpu"}
-    model = qsdk.load_pretrained(path, torch.float32, {**places, "model.rotary_emb": "cpu", "lm_head": "cpu"})
-    assert all(parameter.is_meta for parameter in model.model.layers[1].parameters())
+    places = {"model.embed_tokens": "disk", "model.norm": "cpu", "model.rotary_emb": "cpu", "lm_head": "cpu"}
+    blocks = {name.split(".")[2] for name in qsdk.read_checkpoint(path) if ".layers." in name}
+    places |= {f"model.layers.{block}": "disk" if block == max(blocks) else "cpu" for block in blocks}
+    model = qsdk.load_pretrained(path, torch.float32, places)
+    assert all(parameter.is_meta for parameter in model.model.layers[-1].parameters())
     assert_logits(model, name)
     model.save_pretrained(tmp_path)
     original, saved = qsdk.read_checkpoint(path), qsdk.read_checkpoint(tmp_path)

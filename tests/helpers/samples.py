@@ -6,8 +6,11 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-FOLDER = Path(os.environ.get("QSDK_TEST_CHECKPOINTS") or "not set")
-INDEX = json.loads((FOLDER / "index.json").read_text()) if FOLDER.is_dir() else {}
+INDEX = {
+    name: entry | {"folder": folder}
+    for folder in map(Path, filter(None, os.environ.get("QSDK_TEST_CHECKPOINTS", "").split(os.pathsep)))
+    for name, entry in json.loads((folder / "index.json").read_text()).items()
+}
 
 
 def error(got, expected):
@@ -15,4 +18,5 @@ def error(got, expected):
 
 
 def sample(name):
-    return FOLDER / INDEX[name]["path"], load_file(FOLDER / name / "expected.safetensors")
+    folder = INDEX[name]["folder"]
+    return folder / INDEX[name]["path"], load_file(folder / name / "expected.safetensors")

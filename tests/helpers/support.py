@@ -17,7 +17,7 @@ from qsdk.backend import BackendInfo
 from qsdk_backends.cpu.backend import CpuBackend, probe
 
 ROOT = Path(__file__).parents[2]
-SCHEMES = ["nf4", "iq4_nl", "fp4", "mxfp4", "int2", "int3", "int4", "int5", "int6", "int8"]
+SCHEMES = ["nf4", "iq4_nl", "fp4", "mxfp4", "nvfp4", "fp8", "int2", "int3", "int4", "int5", "int6", "int8"]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ISAS = [] if probe() else CpuBackend()._library.isas  # of this processor, the best first

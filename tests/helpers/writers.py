@@ -99,6 +99,97 @@ def compressed_tensors(n, k, bits=4, group=32, symmetric=False, scattered=False)
     return tensors, {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}, dense
 
 
+def blocks_of(n, k, block, dtype=torch.float32):
+    """Random scales, and the same for each weight."""
+    height, width = (side or max(n, k) for side in block)
+    scales = ((0.5 + torch.rand(-(-n // height), -(-k // width))) / 2000).to(dtype)
+    return scales, scales.float()[torch.arange(n) // height][:, torch.arange(k) // width]
+
+
+def e4m3(*shape, signed=True):
+    """Any number, subnormal ones too."""
+    return (torch.randint(0, 127, shape) + 128 * torch.randint(0, 1 + signed, shape)).byte().view(torch.float8_e4m3fn)
+
+
+def e2m1(n, k):
+    codes, sizes = torch.randint(0, 16, (n, k)), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    return (codes[:, 0::2] + 16 * codes[:, 1::2]).byte(), torch.cat([sizes, -sizes])[codes]
+
+
+def fp8(n, k, block=(128, 128), dtype=torch.float32):
+    codes, (scales, each) = e4m3(n, k), blocks_of(n, k, block or (0, 0), dtype)
+    tensors = (
+        {"weight_scale_inv": scales} if block else {"weight_scale": scales.view(()), "input_scale": torch.ones(())}
+    )
+    config = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": block}
+    return tensors | {"weight": codes}, config, codes.float() * each
+
+
+def compressed_bytes(n, k, kind="float", block=(1, 0), bits=8, symmetric=True):
+    """A side of 0 is the whole."""
+    codes = e4m3(n, k) if kind == "float" else torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (n, k)).char()
+    (scales, each), zeros = (
+        blocks_of(n, k, block, torch.bfloat16),
+        torch.randint(-8, 8, (n, 1)).char() * (not symmetric),
+    )
+    strategy = "block" if block[0] > 1 else "group" if block[1] else "channel" if block[0] else "tensor"
+    tensors = {"weight": codes, "weight_scale": scales.view(1) if strategy == "tensor" else scales}
+    tensors |= {"input_scale": torch.ones(1)} | ({} if symmetric else {"weight_zero_point": zeros})
+    weights = {"num_bits": bits, "type": kind, "symmetric": symmetric, "strategy": strategy}
+    weights |= {"block_structure": block} if strategy == "block" else {"group_size": block[1] or None}
+    group = {"weights": weights, "input_activations": {"num_bits": 8}, "format": f"{kind}-quantized"}
+    config = {"quant_method": "compressed-tensors", "format": group["format"], "config_groups": {kind: group}}
+    return tensors, config, (codes.float() - zeros) * each
+
+
+def compressed_fp4(n, k, kind="nvfp4"):
+    (codes, values), size = e2m1(n, k), 16 if kind == "nvfp4" else 32
+    scales = e4m3(n, k // size, signed=False) if kind == "nvfp4" else torch.randint(118, 123, (n, k // size)).byte()
+    factors = scales.float() / 4096 if kind == "nvfp4" else 2.0 ** (scales.float() - 127)
+    tensors = {"weight_packed": codes, "weight_scale": scales}
+    tensors |= {"weight_global_scale": torch.tensor([4096.0])} if kind == "nvfp4" else {}
+    weights = {
+        "num_bits": 4,
+        "type": "float",
+        "group_size": size,
+        "strategy": "tensor_group" if size == 16 else "group",
+    }
+    group = {"weights": weights, "format": f"{kind}-pack-quantized"}
+    config = {"quant_method": "compressed-tensors", "format": group["format"], "config_groups": {kind: group}}
+    return tensors, config, values * factors.repeat_interleave(size, 1)
+
+
+def modelopt(n, k, algorithm="NVFP4"):
+    config = {"quant_method": "modelopt", "quant_algo": algorithm}
+    if "NVFP4" in algorithm:
+        tensors, _, dense = compressed_fp4(n, k)
+        own = {"weight": tensors["weight_packed"], "weight_scale_2": torch.tensor(1 / 4096), "k_scale": torch.ones(())}
+        return own | {"weight_scale": tensors["weight_scale"]}, config, dense
+    codes, (scales, each) = e4m3(n, k), blocks_of(n, k, (int(algorithm != "FP8"), 0))
+    return {"weight": codes, "weight_scale": scales.squeeze()}, config, codes.float() * each
+
+
+def mlx(n, k, bits=4, group=32):
+    codes, (scales, biases) = torch.randint(0, 2**bits, (n, k)), (torch.randn(2, n, k // group) / 10).half()
+    scales = scales / 2**bits
+    tensors = {"weight": stream(codes, bits).view(torch.uint32), "scales": scales, "biases": biases.clone()}
+    dense = codes * scales.float().repeat_interleave(group, 1) + biases.float().repeat_interleave(group, 1)
+    return tensors, {"bits": bits, "group_size": group}, dense
+
+
+def llm_int8(n, k):
+    codes, peaks = torch.randint(-127, 128, (n, k)).char(), torch.rand(n) / 10
+    tensors = {"weight": codes, "SCB": peaks, "weight_format": torch.tensor(0).byte()}
+    return tensors, {"quant_method": "bitsandbytes", "load_in_8bit": True}, codes * (peaks[:, None] / 127)
+
+
+def auto_round(n, k, bits=4, group=32, symmetric=True):
+    tensors, _, dense = gptq(n, k, bits, group, symmetric=True) if symmetric else awq(n, k, group=group)
+    tensors = {name: -tensor if name == "scales" else tensor for name, tensor in tensors.items() if name != "g_idx"}
+    config = {"quant_method": "auto-round", "bits": bits, "group_size": group, "sym": symmetric, "data_type": "int"}
+    return tensors, config | {"packing_format": f"auto_round:auto_{'gptq' if symmetric else 'awq'}"}, -dense
+
+
 def torchao(n, k, bits=4, group=32):
     codes, zeros, scales, _, dense = integers(n, k, bits, group)
     half = 2 ** (bits - 1)
@@ -198,6 +289,30 @@ def save_gguf(file, model, kind="Q8_0", extra=None, keys=None, **limits):
         )
     for name, data in (extra or {}).items():
         writer.add_tensor(name, data.numpy())
+    return finish_gguf(writer, file)
+
+
+def rewrite_gguf(source, folder, keys=None, tensors=None):
+    """A copy with some keys and tensors replaced, or with None left out. A key need not have its architecture's prefix."""
+    import gguf
+
+    reader = gguf.GGUFReader(source)
+    values = {name: field.contents() for name, field in reader.fields.items() if not name.startswith("GGUF.")}
+    family, tensors = values["general.architecture"], tensors or {}
+    values |= {k if k.startswith(("general", "tokenizer")) else f"{family}.{k}": v for k, v in (keys or {}).items()}
+    writer = gguf.GGUFWriter(folder / source.name, values.pop("general.architecture"))
+    for key, value in values.items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for tensor in (tensor for tensor in reader.tensors if tensor.name not in tensors):
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    for name, data in tensors.items():
+        if data is not None:
+            writer.add_tensor(name, data)
+    return finish_gguf(writer, folder / source.name)
+
+
+def finish_gguf(writer, file):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qsdk._checkpoints.layer import StoredLayer, StoredStack
+from qsdk._checkpoints.layer import StoredLayer, StoredStack, StoredWeight
 from qsdk._checkpoints.source import Checkpoint, Complain
 from qsdk._checkpoints.stored import Stored
 from qsdk._compat.transformers import ExpertsLayout, experts_layout
@@ -21,6 +21,7 @@ from qsdk._spec.stacks import common_format
 from qsdk.nn._experts import FUSED, HALVES, joined
 
 _Roles = dict[str, dict[int | None, str]]  # for each projection and expert, the checkpoint's layer; None is all of them
+_STACK = re.compile(r"(.+\.experts)\.((?:gate|up|gate_up|down)_proj)\.weight")  # unquantized, in GGUF's or MLX's way
 _APART = re.compile(r"(.+)\.(\d+)\.(\w+)")
 _APART_BY_ROLE = re.compile(r"(.+)\.(gate_up_proj|down_proj)s\.(\d+)")
 
@@ -46,11 +47,12 @@ def plan_experts(model: Any, checkpoint: Checkpoint, names: Names, complain: Com
             continue
         layers = {role: [roles[role][index] for index in sorted(roles[role])] for role in sizes}  # type: ignore[type-var]
         result.used.update(*layers.values())
-        stacks = {role: _as_stack([checkpoint.layers[name] for name in layers[role]]) for role in sizes}
+        stacks = {role: _as_stack([_stored(checkpoint, name) for name in layers[role]]) for role in sizes}
         for role, (count, *shape) in sizes.items():
-            for layer in map(checkpoint.layers.__getitem__, layers[role]):
-                if (found := list(layer.format.sizes)) != (needed := [count] * bool(layer.format.experts) + shape):
-                    complain(layer.origin.error(f"makes a stack of shape {found}, but the config needs {needed}"))
+            for layer in (_stored(checkpoint, name) for name in layers[role]):
+                found = list(layer.shape if isinstance(layer, Stored) else layer.format.sizes)
+                if found != (needed := [count] * (len(found) > 2) + shape):
+                    complain(_origin(layer).error(f"makes a stack of shape {found}, but the config needs {needed}"))
         if all(stacks.values()):
             dtype = module.down_proj.dtype
             tied = [t.rpartition(".")[0] for t, source in names.ties.items() if source == f"{owner}.down_proj"]
@@ -59,7 +61,7 @@ def plan_experts(model: Any, checkpoint: Checkpoint, names: Names, complain: Com
                 assert stack
                 result.steps.append(Step(tuple(f"{each}.{role}" for each in owners), stack.format, dtype, stack))
         else:
-            result.decoded.update(*layers.values())
+            result.decoded.update(name for part in layers.values() for name in part if name in checkpoint.layers)
         for name in expert_sizes(module):
             parts, key = [layers[role] for role in ((name,) if name in layers else HALVES)], f"{owner}.{name}"
             if not all(stacks.values()):
@@ -84,7 +86,18 @@ def _by_module(checkpoint: Checkpoint, names: Names) -> dict[str, _Roles]:
             found[owner(apart[1])][apart[3]][int(apart[2])] = name
         elif apart := _APART_BY_ROLE.fullmatch(name):
             found[owner(apart[1])][apart[2]][int(apart[3])] = name
+    for name, tensor in checkpoint.dense.items():
+        if len(tensor.shape) == 3 and (stack := _STACK.fullmatch(name)):
+            found[owner(stack[1])][stack[2]][None] = name.removesuffix(".weight")
     return found
+
+
+def _stored(checkpoint: Checkpoint, name: str) -> StoredWeight | Stored:
+    return checkpoint.layers.get(name) or checkpoint.dense[f"{name}.weight"]
+
+
+def _origin(layer: StoredWeight | Stored) -> Stored:
+    return layer if isinstance(layer, Stored) else layer.origin
 
 
 def _is_whole(layers: dict[int | None, str], count: int) -> bool:
@@ -92,8 +105,8 @@ def _is_whole(layers: dict[int | None, str], count: int) -> bool:
 
 
 def _as_stack(layers: Sequence[Any]) -> StoredStack | None:
-    if isinstance(layers[0], StoredStack):
-        return layers[0]
+    if not isinstance(layers[0], StoredLayer):
+        return layers[0] if isinstance(layers[0], StoredStack) else None
     try:
         return StoredStack.of(layers, common_format([layer.format for layer in layers]))
     except MismatchError:
@@ -101,15 +114,21 @@ def _as_stack(layers: Sequence[Any]) -> StoredStack | None:
 
 
 def _decoded(checkpoint: Checkpoint, parts: list[list[str]], layout: ExpertsLayout, like: Tensor) -> Stored:
+    def expert(part: list[str], index: int) -> Tensor:
+        layer = _stored(checkpoint, part[min(index, len(part) - 1)])
+        if isinstance(layer, Stored):
+            return layer.entry(index).read().to(like.dtype)
+        return dequantize((layer.expert(index) if isinstance(layer, StoredStack) else layer).load(like.dtype))
+
     def read() -> Tensor:
         stack = torch.empty_like(like, device="cpu")
-        for index, halves in enumerate(zip(*parts, strict=True)):
-            matrix = joined([dequantize(checkpoint.layers[name].load(like.dtype)).T for name in halves], layout)
+        for index in range(len(stack)):
+            matrix = joined([expert(part, index).T for part in parts], layout)
             stack[index] = matrix if layout.transposed else matrix.T
         return stack
 
-    first: StoredLayer | StoredStack = checkpoint.layers[parts[0][0]]
-    return Stored(first.origin.file, first.origin.name, tuple(like.shape), like.dtype, read)
+    first = _origin(_stored(checkpoint, parts[0][0]))
+    return Stored(first.file, first.name, tuple(like.shape), like.dtype, read)
 
 
 def _bias(
@@ -122,10 +141,11 @@ def _bias(
             complain(bias.error("is a bias, which this model's experts do not have"))
     elif len(present) == sum(map(len, parts)):
         shape = names.expected[key].shape
-        whole = [[bias.expect((shape[1] // len(parts),)) for bias in part if bias] for part in biases]
+        each = (*shape[: len(present[0].shape) - 1], shape[1] // len(parts))  # one expert's, or a whole stack's
+        whole = [[bias.expect(each) for bias in part if bias] for part in biases]
 
         def read() -> Tensor:
-            return joined([torch.stack([bias.read() for bias in part]) for part in whole], layout)
+            return joined([torch.stack([bias.read() for bias in part]).view(shape[0], -1) for part in whole], layout)
 
         return {key: Dense(Stored(present[0].file, key, tuple(shape), present[0].dtype, read), key, False)}
     return {}

@@ -41,7 +41,7 @@ def plan_loading(
     owners = {name.rpartition(".")[0] for step in experts.steps for name in step.layers}
     given = {f"{owner}.{leaf}" for owner in owners for leaf in ("gate_up_proj", "up_proj", "down_proj")}
     given |= experts.dense.keys()
-    tensors = {name: t for name, t in checkpoint.dense.items() if name.removesuffix(".bias") not in experts.used}
+    tensors = {name: t for name, t in checkpoint.dense.items() if name.rpartition(".")[0] not in experts.used}
     packed, dense, made_anew = [], dict(experts.dense), set()
     decoded = dict.fromkeys(sorted(experts.decoded), "the experts of one projection differ in their format")
     written = {layer for module in model.modules() for layer in layers_needed_dense(module)}

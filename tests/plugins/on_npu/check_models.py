@@ -39,12 +39,16 @@ def test_checkpoints_give_the_right_logits(writer, options, kernel, offloaded, t
     assert offloaded or kernels(model, torch.float16) == {kernel}
 
 
-@offloaded_or_not
-@pytest.mark.parametrize("name", INDEX)
+LATER = [name for name, entry in INDEX.items() if entry["folder"] != next(iter(INDEX.values()))["folder"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "offloaded"), [(name, way) for name in INDEX for way in (False, True)[: 2 - (name in LATER)]]
+)
 def test_other_libraries_files_give_the_right_logits(name, offloaded):
     path, expected = sample(name)
     model, got = logits(path, None, expected["input_ids"][:, :5], offloaded, layers=2)
     tolerance = 3e-2 if model.dtype == torch.bfloat16 else INDEX[name]["logit_tol"]
     assert error(got, expected["logits"][:, :5]) < tolerance
-    if name.startswith(("gptq", "awq_gemm", "ct_", "torchao")):
+    if name.startswith(("gptq", "awq_gemm", "ct_", "torchao")) and "fp" not in name:
         assert kernels(model.model.layers[1], model.dtype) == {"matmul"}

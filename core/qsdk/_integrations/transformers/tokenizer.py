@@ -2,7 +2,8 @@ from pathlib import Path
 from typing import Any
 
 from qsdk._checkpoints.source import Checkpoint
-from qsdk._errors import CheckpointError, InvalidValueError, describe, require
+from qsdk._errors import CheckpointError, InvalidValueError, describe, require, warn
+from qsdk._integrations.transformers.gguf_tokenizer import read_tokenizer
 
 TOKENIZER_FILES = (
     "tokenizer*", "vocab.*", "merges.txt", "*.model", "*.spm", "*.tiktoken", "tekken.json", "special_tokens_map.json",
@@ -28,6 +29,10 @@ def load_tokenizer(source: str | Path, remedy: str = "name one with --tokenizer"
         elif not any(any(place.glob(pattern)) for pattern in TOKENIZER_FILES):
             raise CheckpointError(f"{place} has no tokenizer files; {remedy}")
     try:
+        if options and (known := read_tokenizer(Path(source))) is not None:
+            return known
+        if options:
+            warn(f"qsdk does not know the kind of tokenizer in {source}; transformers may split some texts wrongly")
         return transformers.AutoTokenizer.from_pretrained(str(place), trust_remote_code=False, **options)
     except Exception as error:
         cause = describe(error).partition("\n")[0]

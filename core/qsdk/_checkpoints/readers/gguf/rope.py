@@ -6,47 +6,93 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qsdk._checkpoints.settings import Settings
+from qsdk._checkpoints.readers.gguf.header import Header
 from qsdk._checkpoints.stored import Stored
+from qsdk._errors import CheckpointError
+
+# Each has a divisor for every frequency.
+ROPE_TENSORS = DIVISORS, SHORT, LONG = tuple(
+    f"rope_{name}.weight" for name in ("freqs", "factors_short", "factors_long")
+)
+_STILL = 1e20  # a divisor above this stops its frequency
 
 
-def rope_parameters(settings: Settings, family: str, head_size: int, stored: Stored | None) -> dict[str, Any]:
-    """`stored` has a divisor for each frequency."""
-    prefix, scaling = f"{family}.rope", f"{family}.rope.scaling"
-    theta = settings.real(f"{prefix}.freq_base", default=10000.0)
-    if theta <= 0:
-        raise settings.invalid(f"{prefix}.freq_base", theta, "a positive number")
-    kind = settings.word(f"{scaling}.type", among=("none", "linear", "yarn"), default="linear")
-    factor = settings.real(f"{scaling}.factor", f"{prefix}.scale_linear", default=1.0) or 1.0
-    factor, gain = 1.0 if kind == "none" else factor, settings.real(f"{scaling}.attn_factor", default=1.0)
-    context = settings.integer(f"{scaling}.original_context_length", f"{family}.context_length")
+def rotary_part(header: Header, head_size: int) -> dict[str, float]:
+    """For the architectures that may turn only the start of a head."""
+    size = header.integer("rope.dimension_count", among=range(2, head_size + 1, 2), default=head_size)
+    share = size / head_size  # transformers rounds the product down
+    return {"partial_rotary_factor": share if int(head_size * share) == size else math.nextafter(share, 2)}
+
+
+def rope_parameters(header: Header, head_size: int) -> dict[str, Any]:
+    settings, stored, theta = (
+        header.settings,
+        header.tensors.get(DIVISORS),
+        header.positive("rope.freq_base", default=1e4),
+    )
+    kinds = ("none", "linear", "yarn", "longrope")
+    kind = settings.word(f"{header.family}.rope.scaling.type", among=kinds, default="linear")
+    factor = header.real("rope.scaling.factor", default=header.real("rope.scale_linear", default=1.0)) or 1.0
+    factor, gain = 1.0 if kind == "none" else factor, header.real("rope.scaling.attn_factor", default=1.0)
+    context = header.integer("rope.scaling.original_context_length", default=header.integer("context_length"))
     rope: dict[str, Any] = {"rope_type": kind if factor != 1 else "default", "rope_theta": theta}
     if factor != 1:
         rope["factor"] = factor
 
+    def long_rope(short: Tensor, long: Tensor) -> dict[str, Any]:
+        lists = {"short_factor": (short * factor).tolist(), "long_factor": (long * factor).tolist()}
+        rule = {"rope_type": "longrope", "factor": 1.0, "attention_factor": gain}
+        return {**rope, **rule, **lists, "original_max_position_embeddings": context}
+
+    given = [tensor for name, tensor in header.tensors.items() if name in ROPE_TENSORS]
+    if given and (rope["rope_type"] == "yarn" or (stored and len(given) > 1)):
+        raise given[0].error("rescales the rotary frequencies, which transformers cannot combine with another rule")
+    if kind == "longrope" or (given and not stored):
+        for name in {SHORT, LONG} - header.tensors.keys():
+            raise CheckpointError(f"{settings.where}: tensor {name} is missing")
+        size = settings.raw.get(f"{header.family}.rope.dimension_count", head_size)
+        return long_rope(
+            *(_divisors(header.tensors[name], size // 2 if type(size) is int else 0) for name in (SHORT, LONG))
+        )
     if rope["rope_type"] == "yarn":
-        if stored:
-            raise stored.error("rescales the rotary frequencies, which transformers cannot combine with YaRN")
-        for name in ("beta_fast", "beta_slow"):
-            if settings.get(f"{scaling}.yarn_{name}") is not None:
-                rope[name] = settings.real(f"{scaling}.yarn_{name}")
-        if gain != 1 or settings.get(f"{scaling}.yarn_attn_factor") is not None:
-            usual = 1 + 0.1 * math.log(max(factor, 1))
-            rope["attention_factor"] = gain * settings.real(f"{scaling}.yarn_attn_factor", default=usual)
-        return {**rope, "original_max_position_embeddings": context}
+        return {**rope, **_yarn(header, factor, gain), "original_max_position_embeddings": context}
     if not stored and gain == 1:
         return rope
 
-    divisors = torch.ones(head_size // 2, device="cpu")
-    if stored:
-        divisors = stored.expect((head_size // 2,), torch.float32).read()
-        if not (divisors > 0).all():
-            raise stored.error("holds a divisor that is not positive")
-    if factor == gain == 1 and (rule := _llama3_rule(divisors.double(), theta)):
+    divisors = _divisors(stored, head_size // 2) if stored else torch.ones(head_size // 2, device="cpu")
+    if factor == gain == 1 and (rule := _proportional_rule(divisors) or _llama3_rule(divisors.double(), theta)):
         return {**rope, **rule}
-    each = (divisors * factor).tolist()  # LongRoPE, with its two lists the same, is any divisors and any gain
-    rule = {"rope_type": "longrope", "short_factor": each, "long_factor": each, "factor": 1.0}
-    return {**rope, **rule, "attention_factor": gain, "original_max_position_embeddings": context}
+    return long_rope(divisors, divisors)  # with its two lists the same, it is any divisors and any gain
+
+
+def _divisors(stored: Stored, count: int) -> Tensor:
+    divisors = stored.expect((count,), torch.float32).read()
+    if not (divisors > 0).all():
+        raise stored.error("holds a divisor that is not positive")
+    return divisors
+
+
+def _yarn(header: Header, factor: float, gain: float) -> dict[str, Any]:
+    def has(name: str) -> bool:
+        return header.get(f"rope.scaling.yarn_{name}") is not None
+
+    def magnitude(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    rule: dict[str, Any] = {n: header.positive(f"rope.scaling.yarn_{n}") for n in ("beta_fast", "beta_slow") if has(n)}
+    if has("truncate"):
+        rule["truncate"] = header.settings.flag(f"{header.family}.rope.scaling.yarn_truncate")
+    if gain != 1 or has("attn_factor") or has("log_multiplier"):
+        usual = magnitude(1) / magnitude(abs(header.real("rope.scaling.yarn_log_multiplier", default=0.0)))
+        rule["attention_factor"] = gain * header.real("rope.scaling.yarn_attn_factor", default=usual)
+    return rule
+
+
+def _proportional_rule(divisors: Tensor) -> dict[str, Any] | None:
+    turning = int((divisors == 1).sum())
+    if turning == len(divisors) or not (divisors[turning:] > _STILL).all():
+        return None
+    return {"rope_type": "proportional", "partial_rotary_factor": math.nextafter(turning / len(divisors), 2)}
 
 
 def _llama3_rule(divisors: Tensor, theta: float) -> dict[str, Any] | None:

@@ -1,0 +1,159 @@
+"""The tokenizer that a GGUF file describes. transformers' own reading is slow, and splits some texts differently."""
+
+import array
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from qsdk._checkpoints.readers.gguf.container import read_container
+from qsdk._checkpoints.settings import Settings
+
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # tokenizer.ggml.token_type
+SPACE = "▁"
+
+
+class Splitting(NamedTuple):
+    """What `tokenizer.ggml.pre` stands for."""
+
+    patterns: tuple[str, ...]  # applied in turn; no merge crosses what they split
+    whole_words: bool = False  # a piece that is a token is taken without merging
+    opens: bool = False  # with the first token, unless a key says otherwise
+
+
+_ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def _words(digits: str, letters: str = r"\p{L}") -> tuple[str]:
+    word = letters if letters == r"\p{L}" else f"[{letters}]"
+    return (rf"{_ENDINGS}|{_LEAD}{word}+|\p{{N}}{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}",)
+
+
+def _cased_words(digits: str, ending: str = "") -> tuple[str]:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return (rf"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",)
+
+
+SPLITTINGS = {
+    name: splitting
+    for names, splitting in {
+        "gpt-2 phi-2 olmo mpt": Splitting((_GPT2,)),
+        "smollm starcoder refact command-r exaone": Splitting((r"\p{N}", _GPT2)),
+        "llama-bpe llama3 llama-v3 falcon3": Splitting(_words("{1,3}"), whole_words=True, opens=True),
+        "dbrx smaug-bpe": Splitting(_words("{1,3}")),
+        "qwen2 deepseek-r1-qwen": Splitting(_words("")),
+        "qwen35": Splitting(_words("", r"\p{L}\p{M}")),
+        "gpt-4o": Splitting(_cased_words("{1,3}", f"{_ENDINGS}?")),
+        "tekken pixtral": Splitting(_cased_words(""), whole_words=True, opens=True),
+    }.items()
+    for name in names.split()
+}
+
+
+def read_tokenizer(file: Path) -> Any:
+    """None if it is of a kind that is not known here."""
+    from tokenizers import AddedToken, processors
+    from transformers import PreTrainedTokenizerFast
+
+    settings = Settings(read_container(file)[0], file)
+    kind, splitting = settings.get("tokenizer.ggml.model"), SPLITTINGS.get(str(settings.get("tokenizer.ggml.pre")))
+    if kind not in ("llama", "gemma4") and (kind != "gpt2" or not splitting):
+        return None
+    texts = _listed(settings, "tokens", list)
+    types = _listed(settings, "token_type", array.array, [NORMAL] * len(texts))
+    vocabulary = {text: number for number, text in enumerate(texts)}
+    pieces = kind != "gpt2" or not splitting
+    tokenizer = _of_pieces(settings, vocabulary, types) if pieces else _of_bytes(settings, vocabulary, splitting)  # type: ignore[arg-type]
+
+    def token(role: str, usual: int | None = None) -> str | None:
+        number = settings.get(f"tokenizer.ggml.{role}_token_id", default=usual if kind == "llama" else None)
+        return texts[number] if type(number) is int and 0 <= number < len(texts) else None
+
+    # Phi-3's markers take the white space after them, and no key says so.
+    strips = kind == "llama" and settings.get("general.architecture") == "phi3"
+    tokenizer.add_tokens([
+        AddedToken(
+            text, special=types[number] != USER_DEFINED, normalized=False,
+            rstrip=strips and text not in ("<unk>", "<s>", "<|endoftext|>"),
+        )
+        for text, number in vocabulary.items()
+        if text and types[number] in (UNKNOWN, CONTROL, USER_DEFINED)
+    ])  # fmt: skip
+    roles = {"bos": token("bos", 1), "eos": token("eos", 2), "unk": token("unknown", 0), "pad": token("padding")}
+    usual = {"bos": pieces or bool(splitting and splitting.opens), "eos": False}
+    ends = {
+        role: text
+        for role in usual
+        if (text := roles[role]) and settings.flag(f"tokenizer.ggml.add_{role}_token", default=usual[role])
+    }
+    before, after = ([ends[role]] if role in ends else [] for role in usual)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=[*before, "$A", *after],
+        pair=[*before, "$A", *after, *before, "$B", *after],
+        special_tokens=[(text, vocabulary[text]) for text in ends.values()],
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        chat_template=_templates(settings),
+        clean_up_tokenization_spaces=False,
+        **{f"{role}_token": text for role, text in roles.items() if text},
+    )
+
+
+def _listed(settings: Settings, name: str, kind: type, default: list[Any] | None = None) -> Sequence[Any]:
+    values = settings.get(key := f"tokenizer.ggml.{name}")
+    if values is None and default is not None:
+        return default
+    if not isinstance(values, kind) or (default is not None and len(values) != len(default)):  # type: ignore[arg-type]
+        raise settings.invalid(key, values, "a list" if default is None else "a number for each token")
+    return values  # type: ignore[return-value]
+
+
+def _merges(settings: Settings) -> list[tuple[str, str]]:
+    """The first of a pair may itself be a space."""
+    return [(text[: (at := text.find(" ", 1))], text[at + 1 :]) for text in _listed(settings, "merges", list)]
+
+
+def _of_bytes(settings: Settings, vocabulary: dict[str, int], splitting: Splitting) -> Any:
+    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+
+    tokenizer = Tokenizer(models.BPE(vocabulary, _merges(settings), ignore_merges=splitting.whole_words))
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([*splits, as_bytes]), decoders.ByteLevel()
+    return tokenizer
+
+
+def _of_pieces(settings: Settings, vocabulary: dict[str, int], types: Sequence[int]) -> Any:
+    """SentencePiece's. It joins the neighbours that make the best piece, which is BPE with merges in that order."""
+    from tokenizers import Tokenizer, decoders, models, normalizers
+
+    if settings.get("tokenizer.ggml.model") == "llama":
+        scores = _listed(settings, "scores", array.array, [0.0] * len(types))
+        best_first = sorted(
+            (text for text in vocabulary if len(text) <= 256), key=lambda text: -scores[vocabulary[text]]
+        )
+        cuts = ((text[:at], text[at:]) for text in best_first for at in range(len(text) - 1, 0, -1))
+        merges = [(left, right) for left, right in cuts if left in vocabulary and right in vocabulary]
+    else:
+        merges = _merges(settings)
+    unknown = next((text for text, number in vocabulary.items() if types[number] == UNKNOWN), None)
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True))
+    prefixed = settings.flag("tokenizer.ggml.add_space_prefix", default=settings.get("tokenizer.ggml.model") == "llama")
+    tokenizer.normalizer = normalizers.Sequence(
+        [*[normalizers.Prepend(SPACE)] * prefixed, normalizers.Replace(" ", SPACE)]
+    )
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, *[decoders.Strip(" ", 1, 0)] * prefixed])
+    return tokenizer
+
+
+def _templates(settings: Settings) -> str | dict[str, str] | None:
+    prefix = "tokenizer.chat_template"
+    keys = (key for key in settings.raw if key == prefix or key.startswith(f"{prefix}."))
+    found = {key[len(prefix) + 1 :] or "default": settings.raw[key] for key in keys}
+    # A name becomes a file's when the tokenizer is saved.
+    found = {name: text for name, text in found.items() if isinstance(text, str) and name.isidentifier()}
+    return found if found.keys() - {"default"} else found.get("default")
