@@ -45,7 +45,7 @@ def main(dtype: str = "bfloat16", rows: str = "1", *names: str) -> None:
     timings = layers.time_contenders(everyone, SIDE, SIDE, [int(rows)], settings, torch.Generator())
     print("microseconds, and in brackets the peer's time over qsdk's")
     for name, peer, *ours in zip(names, timings, timings, timings, strict=True):
-        cells = [f"{own.microseconds:,.0f} ({(peer.microseconds or 0) / own.microseconds:.2f})" for own in ours]
+        cells = [f"{time:,.0f} ({(peer.microseconds or 0) / time:.2f})" for own in ours if (time := own.microseconds)]
         theirs = f"{peer.library.removesuffix(name)}{peer.microseconds or peer.note}"
         print(f"{name:8} {theirs}, exact {cells[0]}, int8 activations {cells[1]}")
 

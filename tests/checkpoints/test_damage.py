@@ -9,10 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import qsdk
+import writers
 from qsdk._checkpoints import stored
 from qsdk._errors import InvalidValueError
 from support import tiny_llama
-from writers import WRITERS, awq, compressed_tensors, gptq, save_gguf, save_model
+from writers import WRITERS, awq, gptq, save_gguf, save_model
 
 IDS = torch.arange(6).view(1, 6)
 UP = "model.layers.0.mlp.up_proj"
@@ -117,13 +118,53 @@ def test_awq_padding_cannot_hide_a_wrong_group_size(tmp_path):
     refused(tmp_path, "scales has . groups")
 
 
-def test_quantized_activations_are_refused(tmp_path):
-    save_model(tmp_path, compressed_tensors)
-    edit_config(
-        tmp_path,
-        lambda c: c["quantization_config"]["config_groups"]["group_0"].update(input_activations={"num_bits": 8}),
-    )
-    refused(tmp_path, "weight-only")
+def setting(**changes):
+    return lambda config: config["quantization_config"].update(changes)
+
+
+def tensor(leaf, change):
+    return lambda tensors: tensors.update({f"{UP}.{leaf}": change(tensors.get(f"{UP}.{leaf}")).clone()})
+
+
+def spoiled(values):
+    return torch.full_like(values.view(torch.uint8), 0xFF).view(values.dtype)
+
+
+@pytest.mark.parametrize(
+    ("writer", "edit", "change", "words"),
+    [
+        (writers.fp8, edit_config, setting(weight_block_size=[32, 32]), "weight_scale_inv has shape.*32, 32"),
+        (writers.fp8, edit_config, setting(weight_block_size=None), "lacks weight_block_size"),
+        (writers.fp8, edit_config, setting(fmt="e5m2"), "fmt is 'e5m2'"),
+        (writers.fp8, edit_config, lambda c: c.pop("quantization_config"), "float8_e4m3fn, with no scales"),
+        (writers.fp8, edit_tensors, lambda t: t.pop(f"{UP}.weight_scale_inv"), f"{UP}.weight is .*no scales"),
+        (writers.fp8, edit_tensors, tensor("weight", spoiled), f"{UP}.weight: codes holds NaN"),
+        (writers.fp8, edit_tensors, tensor("weight", lambda t: t.view(torch.float8_e5m2)), "dtype torch.float8_e5m2"),
+        (writers.compressed_bytes, edit_config, setting(format="marlin-24"), "format is 'marlin-24'"),
+        (writers.compressed_bytes, edit_tensors, tensor("weight_scale", lambda t: t[:5]), f"{UP}.weight .*fits 0"),
+        (writers.compressed_bytes, edit_tensors, tensor("weight_zero_point", lambda _: torch.ones(1)), "is not zero"),
+        (writers.compressed_fp4, edit_tensors, lambda t: t.pop(f"{UP}.weight_global_scale"), "global_scale is missing"),
+        (writers.compressed_fp4, edit_tensors, tensor("weight_global_scale", torch.zeros_like), "global_scale is 0.0"),
+        (writers.compressed_fp4, edit_tensors, tensor("weight_scale", spoiled), "scales holds NaN"),
+        (writers.modelopt, edit_config, setting(quant_algo="W4A16_AWQ"), "quant_algo is 'W4A16_AWQ'"),
+        (writers.modelopt, edit_config, setting(quant_algo="FP8"), "weight has dtype torch.uint8"),
+        (writers.modelopt, edit_tensors, tensor("pre_quant_scale", lambda _: torch.ones(64)), "pre_quant_scale may"),
+        (writers.mlx, edit_config, setting(mode="mxfp4"), "mode is 'mxfp4'"),
+        (writers.mlx, edit_config, setting(group_size=64), "scales has shape.*group_size=64"),
+        (writers.mlx, edit_config, lambda c: c.update(quantization={"bits": 8}), "and quantization_config differ"),
+        (writers.mlx, edit_config, lambda c: c.update(model_type="qwen3_5"), "model_type is 'qwen3_5'"),
+        (writers.mlx, edit_tensors, lambda t: t.pop(f"{UP}.biases"), f"{UP}.biases is missing"),
+        (writers.llm_int8, edit_tensors, tensor("weight_format", torch.ones_like), "weight_format says"),
+        (writers.llm_int8, edit_tensors, lambda t: t.pop(f"{UP}.SCB"), f"{UP}.SCB is missing"),
+        (writers.auto_round, edit_config, setting(data_type="mx_fp"), "data_type is 'mx_fp'"),
+        (writers.auto_round, edit_config, setting(packing_format="auto_round"), "packing_format is 'auto_round'"),
+        (writers.auto_round, edit_config, setting(extra_config={UP: {"bits": 16}}), f"{UP}: bits is '16'"),
+    ],
+)  # fmt: skip
+def test_a_variant_that_is_cut_inconsistent_or_unknown_is_named(writer, edit, change, words, tmp_path):
+    save_model(tmp_path, writer)
+    edit(tmp_path, change)
+    refused(tmp_path, words)
 
 
 def test_shards_load_as_one_file_and_a_missing_one_is_named(folder):

@@ -36,7 +36,7 @@ def test_the_best_scored_pieces_are_joined_first(keys, text, expected, tmp_path)
 
 
 def test_phi_3s_markers_take_the_space_after_them(tmp_path):
-    assert load_tokenizer(of_pieces(tmp_path, name="phi3")).tokenize("<|end|>\n a") == ["<|end|>", "▁a"]
+    assert load_tokenizer(of_pieces(tmp_path, name="phi3"))("<|end|>\n a").input_ids == [1, 3, 12]
 
 
 @pytest.mark.parametrize(

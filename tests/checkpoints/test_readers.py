@@ -5,11 +5,13 @@ import pytest
 import torch
 
 import qsdk
+import writers
 from qsdk._checkpoints.files import locate
 from qsdk._checkpoints.readers.gguf.blocks import BLOCKS, Record, block_layer
 from qsdk._checkpoints.reading import open_checkpoint
 from qsdk._checkpoints.stored import in_file
 from qsdk._spec.slicing import COLUMNS, OUTPUTS
+from qsdk.backend import LATTICES
 from qsdk.nn import QuantizedLinear
 from support import relative_error
 from writers import awq, bitsandbytes, compressed_tensors, gptq, save, save_gguf, torchao, vptq
@@ -32,6 +34,17 @@ LAYERS = [
     *((compressed_tensors, 70, 100, {"bits": b, "symmetric": b == 8, "scattered": b == 4}) for b in (2, 3, 4, 6, 8)),
     (compressed_tensors, 9, 40, {"group": -1}),
     *((torchao, 70, 96, {"bits": b}) for b in (2, 3, 4, 5, 8)),
+    *((writers.fp8, 130, 200, {"block": block}) for block in ((128, 128), (64, 32), (1, 16), None)),
+    (writers.fp8, 5, 33, {"dtype": torch.bfloat16}),
+    *((writers.compressed_bytes, 70, 104, {"block": block}) for block in ((0, 0), (1, 0), (1, 32), (32, 64))),
+    *((writers.compressed_bytes, 70, 104, {"kind": "int", "symmetric": way}) for way in (True, False)),
+    (writers.compressed_bytes, 70, 104, {"kind": "int", "bits": 4, "block": (1, 32)}),
+    *((writers.compressed_fp4, 70, k, {"kind": kind}) for kind, k in (("nvfp4", 48), ("nvfp4", 256), ("mxfp4", 160))),
+    *((writers.modelopt, 70, 144, {"algorithm": name}) for name in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4")),
+    *((writers.mlx, 70, 384, {"bits": b, "group": g}) for b, g in ((2, 32), (3, 64), (5, 128), (6, 64), (8, 32))),
+    (writers.llm_int8, 70, 100, {}),
+    *((writers.auto_round, 32, 160, {"bits": b, "group": g}) for b, g in ((2, 64), (4, 128), (8, -1))),
+    (writers.auto_round, 32, 160, {"symmetric": False, "group": 64}),
     (vptq, 70, 52, {}),
     (vptq, 70, 52, {"packed": False, "count": 65536, "residual": 5}),
     (vptq, 130, 20, {"length": 16, "count": 65536, "residual": 65536, "books": 1}),
@@ -108,7 +121,18 @@ def test_each_gguf_type_decodes_as_the_gguf_package_does(kind, tmp_path, backend
     tensor = in_file(file, "t", (70, 2, block.size), torch.uint8, 0, data.size)
     weight = block_layer(Record(tensor, kind), None).load(torch.float32)
     assert_pieces_read_alone(block_layer(Record(tensor, kind), torch.arange(70).view(-1, 2, 5).mT.flatten()))
+    assert_pieces_read_alone(block_layer(Record(tensor.as_bytes(140, 1, block.size), kind), None))
     assert torch.equal(qsdk.dequantize(weight), torch.from_numpy(gguf.dequantize(data, reference)))
+
+
+@pytest.mark.parametrize("block", [block for block in BLOCKS.values() if block.lattice], ids=lambda block: block.name)
+def test_every_point_of_a_lattice_is_the_gguf_packages_and_costs_little_more(block):
+    theirs = getattr(pytest.importorskip("gguf").quants, block.name)
+    theirs.init_grid()
+    grid, lattice = theirs.grid[0, 0], LATTICES[block.lattice]
+    codes = np.array(lattice.points[: len(grid)])[:, None] >> 4 * np.arange(lattice.length) & 15
+    assert np.array_equal(np.unique(grid)[codes], grid)
+    assert 4 * lattice.words + 128 / block.format["group_size"] + 2 < 1.09 * block.size
 
 
 def randomized(model):

@@ -40,7 +40,11 @@ def test_each_sample_gives_its_logits(name, dtype, tolerance):
 def test_each_sample_stays_packed_on_native_kernels(name):
     path = sample(name)[0]
     model = qsdk.load_pretrained(path)
-    file = path if path.is_file() else next(f for f in path.iterdir() if f.name.startswith("model"))
+    file = (
+        path
+        if path.is_file()
+        else next(f for f in path.iterdir() if f.name.startswith("model") and f.suffix != ".json")
+    )
     weights = qsdk.read_checkpoint(path).values()
     # Outputs are padded to whole tiles of 64, which in a model this small is up to a fifth of it.
     padding = sum(weight.nbytes * (-weight.shape[-2] % 64) / -(weight.shape[-2] // -64 * 64) for weight in weights)
@@ -56,7 +60,7 @@ def test_each_sample_stays_packed_on_native_kernels(name):
 @each
 def test_a_model_offloaded_to_disk_saves_and_reloads_bit_for_bit(name, tmp_path):
     path = sample(name)[0]
-    places = {"model.embed_tokens": "disk", "model.norm": "cpu", "model.rotary_emb": "cpu", "lm_head": "cpu"}
+    places = {"model.embed_tokens": "disk", "model.norm": "cpu", "model.rotary_emb": "cpu", "lm_head": "disk"}
     blocks = {name.split(".")[2] for name in qsdk.read_checkpoint(path) if ".layers." in name}
     places |= {f"model.layers.{block}": "disk" if block == max(blocks) else "cpu" for block in blocks}
     model = qsdk.load_pretrained(path, torch.float32, places)

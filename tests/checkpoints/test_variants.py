@@ -59,7 +59,7 @@ def test_an_mlx_model_may_have_a_tied_embedding_a_dense_layer_and_other_widths(t
 
 
 def test_mlxs_stacks_of_experts_stay_packed(tmp_path):
-    dense, layers = tiny_moe("Qwen3Moe"), {}
+    dense, layers = tiny_moe("qwen3_moe"), {}
     for number, block in enumerate(dense.model.layers):
         gate_up, down = (parameter.data for parameter in block.mlp.experts.parameters())
         for role, stack in zip(("gate", "up", "down"), (*gate_up.chunk(2, 1), down), strict=True):
@@ -74,7 +74,7 @@ def test_mlxs_stacks_of_experts_stay_packed(tmp_path):
 
 @pytest.mark.parametrize("writer", [writers.fp8, writers.modelopt])
 def test_experts_with_a_scale_each_stay_packed(writer, tmp_path):
-    model = assert_loads(tmp_path, save_experts_apart(tmp_path, tiny_moe("Qwen3Moe"), writer))
+    model = assert_loads(tmp_path, save_experts_apart(tmp_path, tiny_moe("qwen3_moe"), writer))
     assert model.model.layers[0].mlp.experts.up_proj.qweight.format.experts
 
 

@@ -293,7 +293,7 @@ def save_gguf(file, model, kind="Q8_0", extra=None, keys=None, **limits):
 
 
 def rewrite_gguf(source, folder, keys=None, tensors=None):
-    """A copy with some keys and tensors replaced, or with None left out. A key need not have its architecture's prefix."""
+    """A copy with some keys and tensors replaced, or by None removed. Keys come without the architecture's prefix."""
     import gguf
 
     reader = gguf.GGUFReader(source)

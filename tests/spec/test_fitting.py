@@ -6,7 +6,7 @@ import torch
 import qsdk
 from qsdk._conformance.recipes import RECIPES, make_weight, recipe_format
 from qsdk._spec.fitting import encode, fit
-from qsdk._spec.grids import Integers, Table
+from qsdk._spec.grids import Floats, Integers, Table
 from qsdk._spec.packing import pack_bits, tile
 from qsdk._spec.scales import ENCODINGS
 from support import relative_error
@@ -17,7 +17,7 @@ each = pytest.mark.parametrize("recipe", [name for name in RECIPES if not name.s
 def grid_and_table(recipe, shape):
     format = dataclasses.replace(recipe_format(recipe, *shape), permuted=False)
     if not format.table:
-        return Integers(format), None
+        return (Floats if format.float_codes else Integers)(format), None
     table = make_weight(recipe, format, "random", torch.default_generator).part("table")
     return Table(format, table, table.device), table
 
@@ -33,6 +33,7 @@ def test_the_two_steps_serve_every_grouped_format(recipe):
     values = torch.randn(40, 300)
     grid, table = grid_and_table(recipe, values.shape)
     levels = 7 if recipe == "int4-zero3" else 2**grid.format.bits  # it has only three below zero
+    levels = 64 if grid.format.float_codes else levels  # most of its codes go on range
     assert relative_error(decoded(values, grid, table, fit(values, grid)), values) < 2.2 / levels
 
 

@@ -6,11 +6,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import qsdk
+from qsdk._spec.scales import E4M3
 from support import DTYPES, SCHEMES, relative_error
 
 # On normal data. Min-max rounding gives 0.092 for nf4 and 0.097 for int4.
 ERRORS = {"nf4": 0.079, "fp4": 0.092, "mxfp4": 0.115, "int2": 0.34, "int3": 0.168, "int4": 0.084, "int8": 0.007}
-ERRORS |= {"iq4_nl": 0.079, "int5": 0.042, "int6": 0.021}
+ERRORS |= {"iq4_nl": 0.079, "int5": 0.042, "int6": 0.021, "nvfp4": 0.085, "fp8": 0.028}
 VARIANTS = [(scheme, True) for scheme in SCHEMES] + [(scheme, False) for scheme in SCHEMES if "int" in scheme]
 
 
@@ -48,6 +49,8 @@ def test_zeros_stay_zero_and_tiny_values_stay_finite(scheme, symmetric):
         assert not back[0].any() and not back[1, :128].any()
         assert back[2, ::3].all() if scheme == "iq4_nl" else not back[source == 0].any()  # it has no level at zero
         assert back[3].abs().max().item() < 1e-37
+    if scheme == "nvfp4":  # its scales span 2 ** 18, under one for the whole weight
+        weight[4] *= 1e4
     assert relative_error(round_trip(weight, scheme, symmetric=symmetric)[4], weight[4]) < 1.5 * ERRORS[scheme]
 
 
@@ -66,6 +69,21 @@ def test_a_constant_group_comes_back(scheme, symmetric):
     for value in (1.0, -3.0):
         weight = torch.full((2, 64), value)
         assert relative_error(round_trip(weight, scheme, symmetric=symmetric), weight) < 2**-8
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "nvfp4"])
+def test_the_float_schemes_have_the_positive_scales_that_other_runtimes_need(scheme):
+    weight = qsdk.quantize(torch.randn(1200, 512) * torch.linspace(1, 9, 1200)[:, None], scheme)  # several slabs
+    scales = weight.part("scales")[:-1]
+    assert (scales > 0).all() and (scales < 127).all()
+    assert scheme == "fp8" or len(weight.part("super_scales")[:-1].unique()) == 1
+
+
+def test_e4m3_rounds_as_torchs_own_type_does():
+    values = torch.cat([torch.arange(127).byte().view(torch.float8_e4m3fn).float(), torch.rand(999) ** 9 * 448])
+    values = torch.cat([values, (values[:126] + values[1:127]) / 2, -values[1:]])
+    assert torch.equal(E4M3.encode(values), values.to(torch.float8_e4m3fn).view(torch.uint8))
+    assert torch.equal(E4M3.decode(E4M3.encode(values)), values.to(torch.float8_e4m3fn).float())
 
 
 def test_strides_of_the_source_do_not_matter():

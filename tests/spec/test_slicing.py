@@ -41,7 +41,8 @@ def test_any_split_of_a_grouped_weight_keeps_every_value(recipe, n, k, dim, data
 
 
 @pytest.mark.parametrize(
-    ("recipe", "dim"), [("nf4", 0), ("nf4", 1), ("gptq", 0), ("q4_k", 1), ("int3-asym", 1), ("vptq", 1)]
+    ("recipe", "dim"),
+    [("nf4", 0), ("nf4", 1), ("gptq", 0), ("q4_k", 1), ("int3-asym", 1), ("vptq", 1), ("iq2_xs", 1), ("iq1_s", 0)],
 )
 def test_aligned_pieces_cost_nothing_and_join_to_the_same_bytes(recipe, dim):
     weight = drawn(recipe, 512, 512)
@@ -50,6 +51,12 @@ def test_aligned_pieces_cost_nothing_and_join_to_the_same_bytes(recipe, dim):
     assert all(torch.equal(whole.tensors[name], tensor) for name, tensor in weight.tensors.items())
     assert pieces[0].nbytes < 0.57 * weight.nbytes
     assert all(t.untyped_storage().nbytes() == t.nbytes for t in pieces[0].tensors.values())
+
+
+@pytest.mark.parametrize(("recipe", "sizes"), [("iq3_s", [256, 200, 312]), ("iq3-permuted", [256, 512])])
+def test_a_lattice_cut_inside_a_block_becomes_plain_codes(recipe, sizes):
+    pieces, _ = assert_round_trip(drawn(recipe, 70, 768), sizes, 1)
+    assert [piece.format.lattice for piece in pieces] == (["iq3_s", "", ""] if len(sizes) == 3 else ["", ""])
 
 
 def test_a_cut_inside_a_group_repeats_its_scale():

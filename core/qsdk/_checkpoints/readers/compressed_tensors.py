@@ -74,7 +74,7 @@ def read_layer(source: Source, name: str) -> StoredLayer:
         group_map = source.take_if_present(f"{name}.weight_g_idx")
         words = (along_k if format == _PACKED else from_bytes)(codes, bits)
         read_scales = by_output(scales.expect(scales.shape, *FLOAT_DTYPES), (n, k), block)
-        read_zeros = zeros and _zeros(zeros, scales, (n, k), bits, block)
+        read_zeros = _zeros(zeros, scales, (n, k), bits, block) if zeros else None
         return integer_layer(codes, (n, k), bits, block[1], words, scales, read_scales, read_zeros, group_map)
     if zeros and zeros.read().float().any():
         raise zeros.error(f"is not zero, but {format} has no zero points")

@@ -46,4 +46,6 @@ def read_layer(source: Source, name: str) -> StoredLayer:
         return unsigned(zeros, per_block(zeros, torch.int8)(slice(0, n), slice(0, grid[1])), bits)
 
     words, read_scales = from_bytes(codes, bits), per_block(scales, *FLOAT_DTYPES)
-    return integer_layer(codes, (n, k), bits, min(block[1], k), words, scales, read_scales, zeros and read_zeros)
+    return integer_layer(
+        codes, (n, k), bits, min(block[1], k), words, scales, read_scales, read_zeros if zeros else None
+    )
