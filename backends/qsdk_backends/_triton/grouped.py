@@ -20,16 +20,17 @@ def _fetch(part, w, outputs, index, length, F: tl.constexpr, IS_CODES: tl.conste
 
 
 @triton.jit
-def _words(w, outputs, index, F: tl.constexpr):
+def _words(w, outputs, index, step, F: tl.constexpr):
+    """`step` is the word's place in its run. Unless it is a constant, Triton decodes through shared memory."""
     if F.point_length:
-        words = _lattice_words(w, outputs, index, F)
+        words = _lattice_words(w, outputs, index, step, F)
     else:
         words = _fetch(w.codes, w, outputs, index, (w.k + 31) // 32 * F.bits, F, True)
     return words
 
 
 @triton.jit
-def _lattice_words(w, outputs, index, F: tl.constexpr):
+def _lattice_words(w, outputs, index, step, F: tl.constexpr):
     """The word that plain 4-bit codes would have."""
     POINTS: tl.constexpr = 8 // F.point_length  # in such a word
     INDEX_WORDS: tl.constexpr = POINTS * F.index_bits
@@ -47,7 +48,7 @@ def _lattice_words(w, outputs, index, F: tl.constexpr):
         codes |= tl.load(w.points + (fields >> F.index_bits & (1 << F.index_bits) - 1)) << 16
     if F.signed:
         signs = _fetch(w.codes, w, outputs, block + INDEX_WORDS + own // 4, length, F, True)
-        codes |= (signs >> own % 4 & 0x11111111) << 3
+        codes |= (signs >> step & 0x11111111) << 3
     return codes
 
 
@@ -89,9 +90,9 @@ def grouped_values(w, outputs, columns, F: tl.constexpr):
     """Weights by stored column, one at a time: any width and any group size, in the spec's order of roundings."""
     word, bit = locate(columns, F.bits)
     if 32 % F.bits == 0:
-        codes = _words(w, outputs, word, F) >> bit.to(tl.int32)
+        codes = _words(w, outputs, word, word % 4, F) >> bit.to(tl.int32)
     else:
-        codes = straddling(_words(w, outputs, word, F), _words(w, outputs, word + 1, F), bit)
+        codes = straddling(_words(w, outputs, word, 0, F), _words(w, outputs, word + 1, 0, F), bit)
     codes &= (1 << F.bits) - 1
     if F.float_codes:
         levels = e4m3(codes << 24)
@@ -112,7 +113,7 @@ def run_words(w, outputs, runs, F: tl.constexpr):
     """
     words = ()
     for word in tl.static_range(F.bits):
-        words += (_words(w, outputs[:, None, None], runs[None, :, None] * F.bits + word, F),)
+        words += (_words(w, outputs[:, None, None], runs[None, :, None] * F.bits + word, word, F),)
     return words
 
 

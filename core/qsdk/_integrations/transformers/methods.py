@@ -85,4 +85,7 @@ def _load(
     info, index = original(model, state_dict, checkpoint_files, own, *rest, **options)
     for entry in index.values():
         entry["folder"] = folder
+    for pair in model.all_tied_weights_keys.items():  # transformers ties only those that stay in the model's own files
+        if entry := index.get(pair[0]) or index.get(pair[1]):
+            index.update({name: entry for name in pair if name not in index})
     return info, index
