@@ -7,7 +7,7 @@ import time
 import torch
 
 import qsdk
-from qsdk._cli.sampling import generate_options
+from qsdk._integrations.transformers.sampling import generate_options
 
 TOKENS, TEMPERATURE = 32, 0.8
 name = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -43,8 +43,10 @@ SHARED_MEMORY = {
     "sm_75": 64, "sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99,
     "gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64, "xpu": 64,
 }  # fmt: skip
-FUSED = ("nf4", "gptq", "int4", "int8-asym", "q4_k", "int2", "mxfp4", "bnb", "q6_k", "int3", "q5_0")
-FUSED += ("fp8-block", "nvfp4", "iq1_m", "iq2_xs", "iq3_xxs")
+FUSED = (
+    "nf4", "gptq", "int4", "int8-asym", "q4_k", "int2", "mxfp4", "bnb", "q6_k", "int3", "q5_0", "fp8-block", "nvfp4",
+    "iq1_m", "iq2_xs", "iq3_xxs",
+)  # fmt: skip
 DECODED = ("vptq-everything", "vptq")
 COST_LIMITS = {"int4": 4.0, "nf4": 5.5, "q4_k": 5.5, "q6_k": 7.0}  # on sm_90
 MATRIX_INSTRUCTIONS = {"ptx": r"mma\.", "amdgcn": r"v_mfma|v_wmma", "llir": r"matrix_mad|MatrixMultiplyAccumulate"}

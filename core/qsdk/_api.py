@@ -10,6 +10,7 @@ from qsdk._dispatch.choice import FallbackWarning
 from qsdk._dispatch.registry import list_backends
 from qsdk._dispatch.selection import get_backend, set_backend, use_backend
 from qsdk._errors import QsdkError
+from qsdk._export import export
 from qsdk._integrations import import_hooks as _import_hooks
 from qsdk._integrations.dequantize_model import dequantize_model
 from qsdk._integrations.explain import explain
@@ -25,9 +26,9 @@ from qsdk._spec.weight import QuantizedWeight
 
 __all__ = [
     "FallbackWarning", "QsdkError", "QuantizationConfig", "QuantizedWeight", "backend", "dequantize",
-    "dequantize_model", "explain", "gemv", "get_backend", "join", "linear", "list_backends", "load_pretrained",
-    "matmul_4bit", "matmul_experts", "nn", "prepare", "quantize", "quantize_model", "read_checkpoint", "set_backend",
-    "split", "use_backend",
+    "dequantize_model", "explain", "export", "gemv", "get_backend", "join", "linear", "list_backends",
+    "load_pretrained", "matmul_4bit", "matmul_experts", "nn", "prepare", "quantize", "quantize_model",
+    "read_checkpoint", "set_backend", "split", "use_backend",
 ]  # fmt: skip
 
 _import_hooks.install()

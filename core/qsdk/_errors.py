@@ -130,12 +130,12 @@ def unknown(what: str, value: object, known: Iterable[str]) -> InvalidValueError
     return InvalidValueError(f"unknown {what} {value!r}: {hint}choose from {', '.join(names)}")
 
 
-def require(package: str, purpose: str) -> ModuleType:
+def require(package: str, purpose: str, extra: str = "hf") -> ModuleType:
     try:
         return importlib.import_module(package)
     except ModuleNotFoundError as error:
         raise MissingPackageError(
-            f"{purpose} needs {error.name}; install qsdk with its hf extra, as in pip install '.[hf]'"
+            f"{purpose} needs {error.name}; install qsdk with its {extra} extra, as in pip install '.[{extra}]'"
         ) from None
 
 

@@ -46,9 +46,9 @@ def _scratch(near: Path, guarded: bool = False) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def staged(path: Path) -> Iterator[Path]:
+def staged(path: Path, guarded: bool = False) -> Iterator[Path]:
     """Yields a place to make a file or folder, and renames it to `path` only once it is whole."""
-    with _scratch(path.parent) as draft:
+    with _scratch(path.parent, guarded) as draft:
         yield draft
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.replace(path)

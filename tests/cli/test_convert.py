@@ -63,7 +63,7 @@ def test_a_disk_that_takes_no_more_gives_one_line_and_leaves_nothing(source, tmp
 
 @pytest.mark.slow
 def test_a_convert_that_is_killed_outright_leaves_nothing(source, tmp_path):
-    die = "import os, qsdk._cli as c, qsdk._cli.convert as v; v._save_tokenizer = lambda *_: os.kill(os.getpid(), 9)"
+    die = "import os, qsdk._cli as c, qsdk._export.folders as f; f.save_tokenizer = lambda *_: os.kill(os.getpid(), 9)"
     done = run_python("-c", f"{die}; c.main()", "convert", source, tmp_path / "out", check=False)
     for _ in range(100):
         time.sleep(0.05 * (list(tmp_path.iterdir()) != [source]))

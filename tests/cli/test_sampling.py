@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from qsdk._cli.sampling import Sampler, generate_options
+from qsdk._integrations.transformers.sampling import Sampler, generate_options
 
 transformers = pytest.importorskip("transformers")
 

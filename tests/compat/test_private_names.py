@@ -60,6 +60,8 @@ NAMES = {
         "transformers:PreTrainedConfig._decode_special_floats", "transformers.integrations:moe#_apply_gate",
         "transformers.integrations:moe#_apply_post_expert_norm", "transformers:GenerationMixin._sample",
         "transformers.integrations.hub_kernels:register_kernel_replacements_and_fusions",
+        "transformers.cli.serving.chat_completion:ChatCompletionHandler._build_completion",
+        "transformers.cli.serving.chat_completion:ChatCompletionHandler._build_chunk_sse",
         "transformers.quantizers.base:HfQuantizer._process_model_before_weight_loading",
         "transformers.quantizers.base:HfQuantizer._process_model_after_weight_loading",
     ],

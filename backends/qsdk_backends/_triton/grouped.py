@@ -23,31 +23,31 @@ def _fetch(part, w, outputs, index, length, F: tl.constexpr, IS_CODES: tl.conste
 def _words(w, outputs, index, step, F: tl.constexpr):
     """`step` is the word's place in its run. Unless it is a constant, Triton decodes through shared memory."""
     if F.point_length:
-        words = _lattice_words(w, outputs, index, step, F)
+        words = _lattice_words(w, outputs, (index - step) // 4, step, F)
     else:
         words = _fetch(w.codes, w, outputs, index, (w.k + 31) // 32 * F.bits, F, True)
     return words
 
 
 @triton.jit
-def _lattice_words(w, outputs, index, step, F: tl.constexpr):
-    """The word that plain 4-bit codes would have."""
+def _lattice_words(w, outputs, run, step, F: tl.constexpr):
+    """The word that plain 4-bit codes would have. Addresses go by the run, so that its four words share loads."""
     POINTS: tl.constexpr = 8 // F.point_length  # in such a word
     INDEX_WORDS: tl.constexpr = POINTS * F.index_bits
     WORDS: tl.constexpr = INDEX_WORDS + 8 * F.signed
-    block, own, length = index // 32 * WORDS, (index % 32).to(tl.int32), w.k // 256 * WORDS
-    word, bit = locate(own, INDEX_WORDS)
-    fields = _fetch(w.codes, w, outputs, block + word, length, F, True)
+    block, own, length = run // 8 * WORDS, (run % 8).to(tl.int32), w.k // 256 * WORDS
     if 32 % INDEX_WORDS == 0:
-        fields >>= bit.to(tl.int32)
+        word = own * (INDEX_WORDS // 8) + step * INDEX_WORDS // 32
+        fields = _fetch(w.codes, w, outputs, block + word, length, F, True) >> step * INDEX_WORDS % 32
     else:
+        word, bit = locate(own * 4 + step, INDEX_WORDS)
         after = _fetch(w.codes, w, outputs, block + tl.minimum(word + 1, INDEX_WORDS - 1), length, F, True)
-        fields = straddling(fields, after, bit)
+        fields = straddling(_fetch(w.codes, w, outputs, block + word, length, F, True), after, bit)
     codes = tl.load(w.points + (fields & (1 << F.index_bits) - 1))
     if POINTS == 2:
         codes |= tl.load(w.points + (fields >> F.index_bits & (1 << F.index_bits) - 1)) << 16
     if F.signed:
-        signs = _fetch(w.codes, w, outputs, block + INDEX_WORDS + own // 4, length, F, True)
+        signs = _fetch(w.codes, w, outputs, block + INDEX_WORDS + own, length, F, True)
         codes |= (signs >> step & 0x11111111) << 3
     return codes
 

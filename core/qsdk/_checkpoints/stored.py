@@ -26,7 +26,7 @@ from qsdk._files import read_text
 MAX_HEADER_BYTES = 100 * 2**20
 MAX_DIMENSIONS = 8
 MAX_NESTING = 32
-_DTYPES = {
+DTYPE_NAMES = {
     "BOOL": "bool", "U8": "uint8", "I8": "int8", "U16": "uint16", "I16": "int16", "U32": "uint32", "I32": "int32",
     "U64": "uint64", "I64": "int64", "F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64",
     "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2",
@@ -183,7 +183,7 @@ def open_safetensors(file: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
     tensors, spans = {}, []
     for name, entry in header.items():
         fields = entry if isinstance(entry, dict) else {}
-        shape, span, dtype = fields.get("shape"), fields.get("data_offsets"), _DTYPES.get(str(fields.get("dtype")))
+        shape, span, dtype = fields.get("shape"), fields.get("data_offsets"), DTYPE_NAMES.get(str(fields.get("dtype")))
         if not (dtype and _sizes(shape, range(MAX_DIMENSIONS + 1)) and _sizes(span, [2])):
             raise CheckpointError(f"{file}: tensor {name} has a header entry that makes no sense: {str(entry)[:200]}")
         assert shape is not None and span is not None

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Container
+from collections.abc import Container, Iterator
 
 import typer
 
@@ -15,8 +15,10 @@ from qsdk._integrations.transformers.logs import plain_logs
 # Each is a function in the module of its name, which is imported only if the command is named.
 COMMANDS = {
     "generate": "Run a language model, quantizing it first if it is dense.",
+    "chat": "Talk to a language model in the terminal.",
+    "serve": "Serve a language model through OpenAI's API.",
     "inspect": "Show a checkpoint's format, size and kernels, and what is wrong with it.",
-    "convert": "Write a checkpoint in qsdk's format.",
+    "convert": "Write a checkpoint in qsdk's format, as GGUF, as compressed-tensors, or dense.",
     "eval": "Measure models' perplexity, and how far each is from the dense model.",
     "doctor": "Show which backends can run here, and why the others cannot.",
     "conformance": "Check a backend against the spec.",
@@ -45,6 +47,12 @@ def _root(version: bool = typer.Option(False, "--version", callback=_show_versio
     """Low-bit model weights, correct and fast on any hardware."""
 
 
+def _with_values(arguments: list[str]) -> Iterator[str]:
+    """typer has no option whose value may be left out."""
+    for argument, after in zip(arguments, [*arguments[1:], "--"], strict=False):
+        yield "--quantize=auto" if argument == "--quantize" and after.startswith("--") else argument
+
+
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwinds, so that partial files are removed
     warnings.formatwarning = lambda message, *_: plain(f"warning: {message}\n")
@@ -52,7 +60,7 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         with plain_logs():
-            build_app(sys.argv[1:])(prog_name="qsdk")
+            build_app(sys.argv[1:])(list(_with_values(sys.argv[1:])), prog_name="qsdk")
     except Exception as error:
         if os.environ.get("QSDK_TRACEBACK"):
             raise

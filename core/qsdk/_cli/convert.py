@@ -1,34 +1,24 @@
-import shutil
-import sys
+import dataclasses
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from qsdk._checkpoints.files import WEIGHT_SUFFIXES
+from qsdk import _export
 from qsdk._checkpoints.reading import DENSE, open_model
-from qsdk._checkpoints.source import Checkpoint
 from qsdk._cli import quantizing
-from qsdk._cli.options import GgufOption, ModelArgument, select
-from qsdk._errors import InvalidValueError, QsdkError, plain
-from qsdk._files import staged_folder
-from qsdk._integrations.patching import having
-from qsdk._integrations.transformers.loading import load_checkpoint
-from qsdk._integrations.transformers.tokenizer import TOKENIZER_FILES, load_tokenizer, tokenizer_source
+from qsdk._cli.options import DtypeOption, GgufOption, ModelArgument, parse_dtype, select
+from qsdk._errors import InvalidValueError, plain, unknown
 
-_COMPANIONS = (
-    *TOKENIZER_FILES,
-    "additional_chat_templates/*",
-    "*processor_config.json",
-    "spk_dict.pt",
-    "LICENSE*",
-    "NOTICE*",
-)
+BEST = "auto"
+_QUANTIZE = f"As --scheme, but a model that is quantized is quantized again. Alone or as {BEST}: the target's best."
 
 
 def convert(
     source: ModelArgument,
-    destination: Annotated[Path, typer.Argument(help="A folder that is new or empty.")],
+    destination: Annotated[Path, typer.Argument(help="A folder that is new or empty, or for gguf a new file.")],
+    to: Annotated[str, typer.Option(help=f"{', '.join(_export.TARGETS)} or {_export.OWN}.")] = _export.OWN,
+    quantize: Annotated[str | None, typer.Option(help=_QUANTIZE, metavar="SCHEME")] = None,
     scheme: quantizing.Scheme = None,
     group_size: quantizing.GroupSize = None,
     embeddings: quantizing.Embeddings = False,
@@ -39,61 +29,51 @@ def convert(
     bits: quantizing.Bits = None,
     size: quantizing.Size = None,
     seed: quantizing.Seed = None,
+    dtype: DtypeOption = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="Where the tokenizer is, if not with the model; or none.")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the model that is there.")] = False,
     backend: Annotated[str | None, typer.Option(help="Work on this backend's device. [default: the CPU]")] = None,
 ) -> None:
-    """Write a checkpoint in qsdk's format. Quantized weights carry over exactly; a dense model is quantized."""
-    destination = destination.expanduser()
-    if destination.suffix.lower() in WEIGHT_SUFFIXES:
-        raise InvalidValueError(f"{destination} names a file, but convert writes a folder; leave out the suffix")
-    _check_unused(destination)
+    """Write a checkpoint in qsdk's format or another. Quantized weights carry over exactly.
+
+    A dense model is quantized for qsdk's format, and for the others only if an option asks.
+    """
+    if to not in (*_export.TARGETS, _export.OWN):
+        raise unknown("target", to, (*_export.TARGETS, _export.OWN))
+    if quantize and scheme:
+        raise InvalidValueError("--quantize names the scheme too; leave out --scheme")
+    destination, job = destination.expanduser(), _export.Job(to, overwrite=overwrite)
+    _export.check_destination(destination, job)
     select(backend)
-    with staged_folder(destination.resolve(), guarded=True) as draft:  # now, in case nothing can be written there
-        checkpoint = open_model(source, gguf_file=gguf_file)
-        adapter, checkpoint.adapter = checkpoint.adapter, None
-        chosen = quantizing.loading_options(
-            checkpoint, scheme, group_size, embeddings, head, layer, calibration, bits, size, seed
-        )
-        _save(load_checkpoint(checkpoint, device_map=None if backend else "cpu", **chosen)[0], draft)
-        if adapter:
-            checkpoint.adapter = adapter
-            _copy(adapter, ("adapter_config.json", "adapter_model.*"), draft)
-        _save_tokenizer(checkpoint, draft)
-        _check_unused(destination, draft.parent)
-    written = sum(file.stat().st_size for file in destination.glob("*.safetensors"))
-    origin = "quantized from a dense model" if checkpoint.method == DENSE else f"from {checkpoint.method}"
-    print(
-        plain(
-            f"Wrote {destination}: {written / 1e6:.1f} MB of weights, {origin}{', with its adapter' * bool(adapter)}."
-        )
+    checkpoint = open_model(source, gguf_file=gguf_file)
+    asked = (
+        scheme if quantize in (None, BEST) else quantize,
+        group_size,
+        embeddings,
+        head,
+        layer,
+        calibration,
+        bits,
+        size,
+        seed,
     )
+    chosen = {}
+    if quantize or to == _export.OWN or any(value not in (None, False) for value in asked):
+        # compressed-tensors' readers do not pack an embedding, to which a head may be tied.
+        usual = _export.default_scheme(to), None if to == "compressed-tensors" else "int8"
+        chosen = quantizing.loading_options(checkpoint, *asked, usual=usual, again=quantize is not None)
+    given: dict[str, Any] = {
+        "dtype": dtype and parse_dtype(dtype),
+        "tokenizer": tokenizer,
+        "device_map": None if backend else "cpu",
+    }
+    _export.write(checkpoint, destination, dataclasses.replace(job, **given, **chosen))
 
-
-def _check_unused(folder: Path, own: Path | None = None) -> None:
-    if folder.exists() and (not folder.is_dir() or any(file != own for file in folder.resolve().iterdir())):
-        raise InvalidValueError(f"{folder} already exists; name a new or empty folder")
-
-
-def _save(model: Any, folder: Path) -> None:
-    if not model.can_generate():
-        return model.save_pretrained(folder)
-    # transformers loads settings that it refuses to save, such as a temperature without sampling.
-    with having(model.generation_config, save_pretrained=lambda *_, **__: None):
-        model.save_pretrained(folder)
-    return model.generation_config.to_json_file(folder / "generation_config.json")
-
-
-def _save_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:
-    source = tokenizer_source(checkpoint)
-    if isinstance(source, Path) and (source.is_dir() or not checkpoint.is_gguf):
-        return _copy(source if source.is_dir() else source.parent, _COMPANIONS, folder)
-    try:
-        load_tokenizer(source).save_pretrained(folder)
-    except QsdkError as error:
-        print(plain(f"warning: no tokenizer was saved: {error}"), file=sys.stderr)
-    return None
-
-
-def _copy(origin: Path, patterns: tuple[str, ...], folder: Path) -> None:
-    for file in (file for pattern in patterns for file in origin.glob(pattern) if not file.is_dir()):
-        (place := folder / file.relative_to(origin)).parent.mkdir(exist_ok=True)
-        shutil.copyfile(file, place)
+    written = sum(
+        file.stat().st_size for file in ([destination] if destination.is_file() else destination.glob("*.safetensors"))
+    )
+    origin = "a dense model" if checkpoint.method == DENSE else checkpoint.method
+    how = f"{'quantized ' * bool(chosen)}from {origin}{', with its adapter' * bool(checkpoint.adapter)}"
+    print(plain(f"Wrote {destination}: {written / 1e6:.1f} MB of weights, {how}."))

@@ -39,12 +39,14 @@ def loading_options(
     bits: float | None = None,
     size: str | None = None,
     seed: int | None = None,
+    usual: tuple[str, str | None] = ("nf4", "int8"),
+    again: bool = False,
 ) -> dict[str, Any]:
-    """For `load_checkpoint`."""
+    """For `load_checkpoint`. `usual` is the scheme and the head's, and `again` allows a model that is quantized."""
     values = {"scheme": scheme, "group-size": group_size, "bits": bits, "size": size, "embeddings": embeddings or None}
     values |= {"head": head, "layer": ",".join(layer or ()) or None, "calibration": calibration, "seed": seed}
     given = [f"--{name}" for name, value in values.items() if value is not None]
-    if checkpoint.layers:
+    if checkpoint.layers and not again:
         if given:
             raise InvalidValueError(f"{checkpoint.where} is already quantized; leave out {' and '.join(given)}")
         return {}
@@ -52,7 +54,7 @@ def loading_options(
     if budgets and (rivals := [flag for flag in given if flag in ("--scheme", "--group-size", *budgets[1:])]):
         raise InvalidValueError(f"{budgets[0]} chooses each layer's scheme and group size; leave out {rivals[0]}")
     config = QuantizationConfig(
-        scheme or "nf4",
+        scheme or ("nf4" if budgets else usual[0]),
         group_size=group_size,
         embeddings=embeddings,
         layers=dict(map(_pattern_and_scheme, layer or ())),
@@ -61,7 +63,7 @@ def loading_options(
         seed=seed or 0,
     )
     # A small model's head is most of what a token reads, and 8 bits cost it no measurable quality.
-    usual_head = BUDGETED if budgets else None if embeddings else "int8"
+    usual_head = BUDGETED if budgets else None if embeddings else usual[1]
     head_scheme = None if head == "dense" else head or usual_head
     return {"quantize": config, "head_scheme": head_scheme, "file_bytes": None if size is None else _bytes(size)}
 

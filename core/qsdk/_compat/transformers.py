@@ -241,6 +241,11 @@ def ignore_keys(model: Any, patterns: Iterable[str]) -> None:
     model._keys_to_ignore_on_load_unexpected = ignored_keys(model).union(patterns)
 
 
+def chat_formatters(handler: Any) -> tuple[Callable[..., dict[str, Any]], Callable[..., str]]:
+    """How transformers' server writes a whole chat completion, and one event of a streamed one."""
+    return handler._build_completion, handler._build_chunk_sse
+
+
 class QuantizerHooks:
     """Hands the two methods that transformers calls around loading to `before_loading` and `after_loading`."""
 

@@ -48,7 +48,8 @@ struct Float8Codec {
   INLINE Words lanes(Words word, int j) const {
 #if defined(QSDK_AVX2)
     // Two columns at once: this one, and the one that is asked for next.
-    const Shorts order = (Shorts{0, 4, 8, 12, 2, 6, 10, 14, 0, 4, 8, 12, 2, 6, 10, 14} + uint16_t(j % 2)) << 8;
+    const uint16_t odd = j % 2;
+    const Shorts order = (Shorts{0, 4, 8, 12, 2, 6, 10, 14, 0, 4, 8, 12, 2, 6, 10, 14} + odd) << 8;
     const Shorts both = (Shorts)_mm256_permute4x64_epi64((__m256i)look_up_bytes(word, (Words)order), 0xd8);
     const Floats value = from_float16(half_of(e4m3_as_float16(both), j / 2));
 #else

@@ -24,12 +24,12 @@ def fill(model: Any, plan: Plan, folder: Path, **options: Any) -> dict[str, Any]
     """Gives transformers' account of the loading. `options` are those of `from_pretrained`."""
     state = {name: entry.tensor for name, entry in plan.dense.items()}
     for step in plan.steps:
-        state.update(_parts(step.layers[0], step.source) if step.source else {})
+        state.update(stored_parts(step.layers[0], step.source) if step.source else {})
     model.loading_plan = plan
     return compat.fill(model, folder, config=model.config, state_dict=state, **options)
 
 
-def _parts(layer: str, source: StoredWeight) -> dict[str, Stored]:
+def stored_parts(layer: str, source: StoredWeight) -> dict[str, Stored]:
     """A layer is converted when its first tensor is asked for, and lets go of each as it is taken."""
     format, file, waiting = source.format, source.origin.file, dict[str, Tensor]()
 

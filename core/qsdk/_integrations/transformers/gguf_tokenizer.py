@@ -54,10 +54,13 @@ SPLITTINGS = {
 
 def read_tokenizer(file: Path) -> Any:
     """None if it is of a kind that is not known here."""
+    return build_tokenizer(Settings(read_container(file)[0], file))
+
+
+def build_tokenizer(settings: Settings) -> Any:
     from tokenizers import AddedToken, processors
     from transformers import PreTrainedTokenizerFast
 
-    settings = Settings(read_container(file)[0], file)
     kind, splitting = settings.get("tokenizer.ggml.model"), SPLITTINGS.get(str(settings.get("tokenizer.ggml.pre")))
     if kind not in ("llama", "gemma4") and (kind != "gpt2" or not splitting):
         return None
@@ -116,13 +119,18 @@ def _merges(settings: Settings) -> list[tuple[str, str]]:
     return [(text[: (at := text.find(" ", 1))], text[at + 1 :]) for text in _listed(settings, "merges", list)]
 
 
+def pre_tokenizer(splitting: Splitting) -> Any:
+    from tokenizers import Regex, pre_tokenizers
+
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    return pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+
+
 def _of_bytes(settings: Settings, vocabulary: dict[str, int], splitting: Splitting) -> Any:
-    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+    from tokenizers import Tokenizer, decoders, models
 
     tokenizer = Tokenizer(models.BPE(vocabulary, _merges(settings), ignore_merges=splitting.whole_words))
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
-    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([*splits, as_bytes]), decoders.ByteLevel()
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizer(splitting), decoders.ByteLevel()
     return tokenizer
 
 

@@ -77,15 +77,15 @@ def load_pretrained(
     hf_options.pop("code_revision", None)
     where = {name: value for name in FILE_OPTIONS if (value := hf_options.pop(name, None)) is not None}
     older_dtype = hf_options.pop("torch_dtype", None)
-    dtype, wanted = _dtype(dtype or older_dtype), _options(quantize)
+    dtype, wanted = named_dtype(dtype or older_dtype), quantizing_options(quantize)
     checkpoint = open_model(path, adapter_options=hf_options.pop("adapter_kwargs", None), **where)
     if trusting and (checkpoint.config or {}).get("auto_map"):
         warn("qsdk never runs code from a checkpoint, so transformers' own class is used")
     if (requested := hf_options.pop("quantization_config", None)) is not None:
-        if wanted and wanted != _options(requested):
+        if wanted and wanted != quantizing_options(requested):
             raise InvalidValueError("quantize and quantization_config disagree; pass only one")
         if checkpoint.method == DENSE:
-            wanted = _options(requested)
+            wanted = quantizing_options(requested)
         else:  # as in transformers
             warn(f"quantization_config is not used, because {checkpoint.where} is already quantized")
     wanted = _amended(wanted, hf_options, calibration=calibration, bits=bits)
@@ -106,7 +106,7 @@ def load_pretrained(
     return (model, info) if wants_info else model
 
 
-def _dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+def named_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     if dtype in (None, "auto"):
         return None
     named = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
@@ -114,7 +114,7 @@ def _dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     return named  # type: ignore[return-value]
 
 
-def _options(quantize: Any) -> QuantizationConfig | None:
+def quantizing_options(quantize: Any) -> QuantizationConfig | None:
     if quantize is None or isinstance(quantize, QuantizationConfig):
         return quantize
     if isinstance(quantize, str):
@@ -188,7 +188,7 @@ def load_checkpoint(
         options["generation_config"] = generation_config(checkpoint, model)
     options.setdefault("use_kernels", False)  # transformers would download kernels, and knows few devices
     if quantize:
-        plan, quantize = _plan_for_dense(model, plan, quantize, head_scheme, file_bytes)
+        plan, quantize = plan_for_dense(model, plan, quantize, head_scheme, file_bytes)
     if quantize and quantize.calibrates_on and plan.steps:
         tie_now(draft := build()[0])
         plan = calibrated_from_files(
@@ -207,7 +207,7 @@ def load_checkpoint(
     return prepare(model, activations=activations), info
 
 
-def _plan_for_dense(
+def plan_for_dense(
     model: Any, loading: Plan, asked: QuantizationConfig, head_scheme: Any, file_bytes: int | None
 ) -> tuple[Plan, QuantizationConfig]:
     """With the options to record."""

@@ -20,7 +20,7 @@ from qsdk._models.unpacking import is_packed, unpack
 from qsdk._spec.state import HEADER
 
 
-def _add_import_notice(folder: Path) -> None:
+def add_import_notice(folder: Path) -> None:
     """Without qsdk, transformers looks for weights by this name, and so stops at once with these words."""
     if (file := folder / "config.json").is_file():
         values = {**json.loads(file.read_bytes()), WEIGHTS_KEY: IMPORT_NOTICE}
@@ -36,7 +36,7 @@ def _dtype(model: Any, usual: Any = Model.dtype.fget) -> Any:
 
 
 Model.dtype = property(_dtype)
-pretrained.amend(Model, _add_import_notice)
+pretrained.amend(Model, add_import_notice)
 
 
 @around(Model, "resize_token_embeddings")

@@ -84,7 +84,7 @@ def _moved(tensor: Stored, move: Move) -> Stored:
     def read() -> Tensor:
         values = tensor.read() if move.rows is None else tensor.read()[move.rows]
         values = values if move.columns is None else values[..., move.columns]
-        if move.values and (values := move.values(values)).isnan().any():
+        if move.values and (values := move.values[0](values.float())).isnan().any():
             raise tensor.error("holds a value that the model could not have had")
         return values.view(shape)
 

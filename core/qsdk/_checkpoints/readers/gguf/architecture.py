@@ -33,8 +33,8 @@ class Move(NamedTuple):
 
     rows: Tensor | None = None  # row i is the file's row `rows[i]`
     columns: Tensor | None = None
-    values: Callable[[Tensor], Tensor] | None = None
-    shape: Callable[[tuple[int, ...]], tuple[int, ...]] | None = None
+    values: tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]] | None = None  # in float32; there and back
+    shape: Callable[[tuple[int, ...]], tuple[int, ...]] | None = None  # it only adds sides of 1
 
 
 def _heights(name: str, config: Config) -> dict[str, int] | None:
@@ -53,6 +53,8 @@ class Architecture:
     keys: Mapping[str, str] = field(default_factory=dict)  # settings that are a positive number's key
     fixed: Mapping[str, Any] = field(default_factory=dict)  # settings that no key gives
     settings: Callable[[Header, Config], Config] = lambda header, config: {}  # any others, given those so far
+    written: Callable[[Config], Config] = lambda config: {}  # the keys from which `settings` gets them back
+    also: tuple[str, ...] = ()  # other model types that may be the same model, and then are written as this one
     names: Mapping[str, str] = field(default_factory=dict)  # within a block
     top_names: Mapping[str, str] = field(default_factory=dict)
     moves: Callable[[str, Config], Move] = lambda name, config: Move()

@@ -18,7 +18,7 @@ def _interleaved(name: str, config: Config) -> Move:
 
 def _raised_norms(name: str, config: Config) -> Move:
     """transformers adds 1 to these weights as it runs, and the file has done so already."""
-    return Move(values=lambda weight: weight.float() - 1) if name.endswith("norm.weight") else Move()
+    return Move(values=(lambda w: w - 1, lambda w: w + 1)) if name.endswith("norm.weight") else Move()
 
 
 def _shared_gate(name: str, config: Config) -> Move:
@@ -30,6 +30,16 @@ def _windows(header: Header, period: int) -> Config:
     slides = header.pattern("attention.sliding_window_pattern", period)
     kinds = ["sliding_attention" if window and flag else "full_attention" for flag in slides]
     return {"layer_types": kinds} | ({"sliding_window": window} if window else {})
+
+
+def _window_keys(config: Config) -> Config:
+    slides = [kind == "sliding_attention" for kind in config["layer_types"]]
+    return {
+        "attention.sliding_window": config["sliding_window"],
+        "attention.sliding_window_pattern": slides,
+        "rope.freq_base_swa": config["rope_parameters"].get("sliding_attention", {}).get("rope_theta"),
+        "final_logit_softcapping": config.get("final_logit_softcapping"),
+    }
 
 
 def _by_window(header: Header, config: Config, local_theta: float) -> Config:
@@ -50,6 +60,10 @@ def _gemma(header: Header, config: Config, depth_of_27b: int) -> Config:
 def _gemma2(header: Header, config: Config) -> Config:
     cap = header.real("attn_logit_softcapping", default=50.0) or None
     return _gemma(header, config, 46) | _windows(header, 2) | {"attn_logit_softcapping": cap}
+
+
+def _gemma2_keys(config: Config) -> Config:
+    return _window_keys(config) | {"attn_logit_softcapping": config["attn_logit_softcapping"]}
 
 
 def _gemma3(header: Header, config: Config) -> Config:
@@ -77,9 +91,25 @@ def _gemma4(header: Header, config: Config) -> Config:
         "final_logit_softcapping": header.real("final_logit_softcapping", default=0.0) or None,
     }
     if header.count("expert_count"):
-        keys = {"num_experts": "expert_count", "top_k_experts": "expert_used_count", **_EXPERT_WIDTH}
-        settings |= {"enable_moe_block": True, **{name: header.integer(key) for name, key in keys.items()}}
+        settings |= {"enable_moe_block": True, **{name: header.integer(key) for name, key in _GEMMA4_EXPERTS.items()}}
     return settings | windows | _by_window(header, config, 1e4)
+
+
+def _gemma4_keys(config: Config) -> Config:
+    """Its widest heads count as the usual ones."""
+    count, own = config["num_hidden_layers"], {int(index): each for index, each in config["per_layer_config"].items()}
+    blocks = [config | own.get(index, {}) for index in range(count)]
+    first_wide = count - config["num_kv_shared_layers"] * config["use_double_wide_mlp"]
+    sizes = ("attention.key_length", "attention.value_length", "rope.dimension_count")
+    return _window_keys(config) | {
+        **dict.fromkeys(sizes, blocks[-1]["head_dim"]),
+        **dict.fromkeys((f"{key}_swa" for key in sizes), config["head_dim"]),
+        "attention.head_count_kv": [block["num_key_value_heads"] for block in blocks],
+        "feed_forward_length": [config["intermediate_size"] * (1 + (index >= first_wide)) for index in range(count)],
+        "attention.shared_kv_layers": config["num_kv_shared_layers"],
+        "embedding_length_per_layer_input": config["hidden_size_per_layer_input"],
+        **{key: config[name] for name, key in _GEMMA4_EXPERTS.items() if config["enable_moe_block"]},
+    }
 
 
 def _gpt_oss(header: Header, config: Config) -> Config:
@@ -97,6 +127,14 @@ def _mistral3(header: Header, config: Config) -> Config:
     return {"rope_parameters": config["rope_parameters"] | own}
 
 
+def _mistral3_keys(config: Config) -> Config:
+    rope = config["rope_parameters"]
+    return {
+        "attention.temperature_scale": rope["llama_4_scaling_beta"],
+        "rope.scaling.original_context_length": rope["original_max_position_embeddings"],
+    }
+
+
 def _olmo3(header: Header, config: Config) -> Config:
     return _windows(header, 4) | _by_window(header, config, config["rope_parameters"]["rope_theta"])
 
@@ -110,16 +148,18 @@ def _phi3(header: Header, config: Config) -> Config:
     }
 
 
+def _phi3_keys(config: Config) -> Config:
+    return {
+        "attention.sliding_window": config["sliding_window"] or 0,
+        "rope.scaling.original_context_length": config["original_max_position_embeddings"],
+    }
+
+
 def _granite(header: Header, config: Config) -> Config:
     if header.get("rope.scaling.finetuned") is False:  # which here means no rotation at all
         raise header.invalid("rope.scaling.finetuned", "only true")
-    usual = {
-        "embedding_multiplier": 1.0,
-        "residual_multiplier": 1.0,
-        "attention_multiplier": config["head_dim"] ** -0.5,
-    }
-    keys = ("embedding_scale", "residual_scale", "attention.scale")
-    return {name: header.real(key, default=0.0) or usual[name] for name, key in zip(usual, keys, strict=True)}
+    usual = {"attention.scale": config["head_dim"] ** -0.5}
+    return {name: header.real(key, default=0.0) or usual.get(key, 1.0) for name, key in _MULTIPLIERS.items()}
 
 
 def _text_only(header: Header, config: Config) -> Config:
@@ -143,6 +183,16 @@ def _qwen35(header: Header, config: Config) -> Config:
         "layer_types": ["linear_attention" if flag else "full_attention" for flag in linear],
         "linear_value_head_dim": inner // values,
         "rope_parameters": config["rope_parameters"] | rope,
+    }
+
+
+def _qwen35_keys(config: Config) -> Config:
+    linear = [kind == "linear_attention" for kind in config["layer_types"]]
+    return {
+        "attention.recurrent_layers": linear,
+        "full_attention_interval": [*linear, False].index(False) + 1,
+        "ssm.inner_size": config["linear_num_value_heads"] * config["linear_value_head_dim"],
+        "rope.dimension_sections": [*config["rope_parameters"].get("mrope_section", (11, 11, 10)), 0],
     }
 
 
@@ -170,12 +220,18 @@ def _qwen35_moves(name: str, config: Config) -> Move:
         order = torch.cat([numbers(first := heights["attn_qkv"] - len(order)), first + order])
     if stem == "ssm_out":
         return Move(columns=order if keys < config["linear_num_value_heads"] else None)
-    values = (lambda decay: (-decay.float()).log()) if stem == "ssm_a" else None
+    values = (lambda decay: (-decay).log(), lambda log: -log.exp()) if stem == "ssm_a" else None
     return Move(order, None, values, (lambda shape: (shape[0], 1, *shape[1:])) if stem == "ssm_conv1d" else None)
 
 
 _EMBEDDING = "token_embd.weight"
 _EXPERT_WIDTH = {"moe_intermediate_size": "expert_feed_forward_length"}
+_GEMMA4_EXPERTS = {"num_experts": "expert_count", "top_k_experts": "expert_used_count", **_EXPERT_WIDTH}
+_MULTIPLIERS = {
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "attention_multiplier": "attention.scale",
+}
 _MIXTRAL_KEYS = {"num_local_experts": "expert_count", "num_experts_per_tok": "expert_used_count"}
 _QWEN_MOE_KEYS = {"num_experts": "expert_count", "num_experts_per_tok": "expert_used_count", **_EXPERT_WIDTH}
 _SHARED_KEYS = {**_QWEN_MOE_KEYS, "shared_expert_intermediate_size": "expert_shared_feed_forward_length"}
@@ -189,12 +245,13 @@ _SHARED_EXPERT = {
 _POST_NORM = {"post_attention_norm": "post_attention_layernorm"}
 _FOUR_NORMS = {**_POST_NORM, "ffn_norm": "pre_feedforward_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
 
-_QWEN3 = Architecture("qwen3", "qwen3", "Qwen3ForCausalLM")
+_QWEN3 = Architecture("qwen3", "qwen3", "Qwen3ForCausalLM", also=("qwen3_vl_text",))
 _QWEN3_MOE = Architecture(
     "qwen3moe", "qwen3_moe", "Qwen3MoeForCausalLM", keys=_QWEN_MOE_KEYS, fixed={"norm_topk_prob": True}, names=_EXPERTS
 )
 _QWEN35 = Architecture(
-    "qwen35", "qwen3_5_text", "Qwen3_5ForCausalLM", settings=_qwen35, moves=_qwen35_moves, merged=_qwen35_merged,
+    "qwen35", "qwen3_5_text", "Qwen3_5ForCausalLM", settings=_qwen35, written=_qwen35_keys,
+    moves=_qwen35_moves, merged=_qwen35_merged,
     keys={
         "linear_num_key_heads": "ssm.group_count", "linear_num_value_heads": "ssm.time_step_rank",
         "linear_key_head_dim": "ssm.state_size", "linear_conv_kernel_dim": "ssm.conv_kernel",
@@ -207,7 +264,13 @@ _QWEN35 = Architecture(
     },
 )  # fmt: skip
 _GEMMA2 = Architecture(
-    "gemma2", "gemma2", "Gemma2ForCausalLM", settings=_gemma2, names=_FOUR_NORMS, moves=_raised_norms
+    "gemma2",
+    "gemma2",
+    "Gemma2ForCausalLM",
+    settings=_gemma2,
+    written=_gemma2_keys,
+    names=_FOUR_NORMS,
+    moves=_raised_norms,
 )
 _OLMO2 = Architecture("olmo2", "olmo2", "Olmo2ForCausalLM", names=_FOUR_NORMS)
 
@@ -216,18 +279,22 @@ ARCHITECTURES = (
         "llama", "mixtral", "MixtralForCausalLM", when=lambda header: header.count("expert_count") > 0,
         keys=_MIXTRAL_KEYS, names=_EXPERTS, moves=_interleaved,
     ),
-    Architecture("llama", "llama", "LlamaForCausalLM", moves=_interleaved),
-    Architecture("mistral3", "ministral3", "Ministral3ForCausalLM", settings=_mistral3, moves=_interleaved),
+    Architecture("llama", "llama", "LlamaForCausalLM", moves=_interleaved, also=("mistral",)),
+    Architecture(
+        "mistral3", "ministral3", "Ministral3ForCausalLM", settings=_mistral3, written=_mistral3_keys,
+        moves=_interleaved,
+    ),
     Architecture(
         "granite", "granite", "GraniteForCausalLM", keys={"logits_scaling": "logit_scale"}, settings=_granite,
-        moves=_interleaved,
+        written=lambda config: {key: config[name] for name, key in _MULTIPLIERS.items()}, moves=_interleaved,
     ),
     Architecture(
         "smollm3", "smollm3", "SmolLM3ForCausalLM", moves=_interleaved,
         settings=lambda header, _: {"no_rope_layers": list(map(int, header.pattern("attention.rope_pattern", 4)))},
+        written=lambda config: {"attention.rope_pattern": list(map(bool, config["no_rope_layers"]))},
     ),
     replace(
-        _OLMO2, model_type="olmo3", model_class="Olmo3ForCausalLM", settings=_olmo3,
+        _OLMO2, model_type="olmo3", model_class="Olmo3ForCausalLM", settings=_olmo3, written=_window_keys,
         when=lambda header: header.count("attention.sliding_window") > 0,
     ),
     _OLMO2,
@@ -246,7 +313,8 @@ ARCHITECTURES = (
         keys={**_QWEN35.keys, **_SHARED_KEYS}, names={**_QWEN35.names, **_EXPERTS, **_SHARED_EXPERT},
     ),
     Architecture(
-        "gpt-oss", "gpt_oss", "GptOssForCausalLM", settings=_gpt_oss, fixed={"swiglu_limit": 7.0},
+        "gpt-oss", "gpt_oss", "GptOssForCausalLM", settings=_gpt_oss, written=_window_keys,
+        fixed={"swiglu_limit": 7.0},
         keys={**_MIXTRAL_KEYS, "intermediate_size": "expert_feed_forward_length"},
         names={
             **_POST_NORM, "attn_sinks.weight": "self_attn.sinks", "ffn_gate_inp": "mlp.router",
@@ -254,9 +322,12 @@ ARCHITECTURES = (
         },
     ),
     _GEMMA2,
-    replace(_GEMMA2, family="gemma3", model_type="gemma3_text", model_class="Gemma3ForCausalLM", settings=_gemma3),
+    replace(
+        _GEMMA2, family="gemma3", model_type="gemma3_text", model_class="Gemma3ForCausalLM", settings=_gemma3,
+        written=_window_keys,
+    ),
     Architecture(
-        "gemma4", "gemma4_text", "Gemma4ForCausalLM", settings=_gemma4,
+        "gemma4", "gemma4_text", "Gemma4ForCausalLM", settings=_gemma4, written=_gemma4_keys,
         names={
             **_FOUR_NORMS, **_FUSED_STACKS, "layer_output_scale.weight": "layer_scalar",
             "inp_gate": "per_layer_input_gate", "proj": "per_layer_projection",
@@ -272,7 +343,7 @@ ARCHITECTURES = (
         },
     ),
     Architecture(
-        "phi3", "phi3", "Phi3ForCausalLM", settings=_phi3,
+        "phi3", "phi3", "Phi3ForCausalLM", settings=_phi3, written=_phi3_keys,
         names={"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
     ),
 )  # fmt: skip

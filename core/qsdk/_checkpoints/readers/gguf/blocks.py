@@ -167,18 +167,22 @@ def block_weight(record: Record, order: Tensor | None = None, columns: Tensor | 
     return StoredStack(replace(expert(0).format, experts=record.tensor.shape[0]), expert, record.tensor)
 
 
+def block_format(block: Block, shape: tuple[int, int], permuted: bool = False) -> GroupedFormat:
+    return GroupedFormat(
+        shape=shape,
+        scheme=block.name.lower(),
+        super_size=256 if block.values == 256 else 0,
+        table=block.table is not None,
+        permuted=permuted,
+        **{"group_size": 32, "scale_type": "float16", **block.format},
+    )
+
+
 def block_layer(record: Record, order: Tensor | None, columns: Tensor | None = None) -> StoredLayer:
     """Output i is the file's row `order[i]`, and column j its column `columns[j]`."""
     block, tensor = BLOCKS[record.type], record.tensor
     n, blocks, _ = tensor.shape
-    format = GroupedFormat(
-        shape=(n, blocks * block.values),
-        scheme=block.name.lower(),
-        super_size=256 if block.values == 256 else 0,
-        table=block.table is not None,
-        permuted=columns is not None,
-        **{"group_size": 32, "scale_type": "float16", **block.format},
-    )
+    format = block_format(block, (n, blocks * block.values), columns is not None)
 
     def read(window: Window) -> Mapping[str, Tensor]:
         own, along = window.of(format), window.entries(block.values)

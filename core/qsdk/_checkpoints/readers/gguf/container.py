@@ -14,7 +14,7 @@ from qsdk._errors import CheckpointError
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_PLAIN = {0: torch.float32, 1: torch.float16, 30: torch.bfloat16}
+PLAIN_TYPES = {0: torch.float32, 1: torch.float16, 30: torch.bfloat16}
 
 
 @dataclass
@@ -94,8 +94,8 @@ def read_container(file: Path) -> tuple[dict[str, Any], dict[str, Record]]:
 
 
 def _tensor(file: Path, name: str, shape: tuple[int, ...], kind: int, offset: int, size: int) -> Stored:
-    if kind in _PLAIN:
-        return in_file(file, name, shape, _PLAIN[kind], offset, size)
+    if kind in PLAIN_TYPES:
+        return in_file(file, name, shape, PLAIN_TYPES[kind], offset, size)
     if kind not in BLOCKS:
         known = ", ".join(block.name for block in BLOCKS.values())
         raise CheckpointError(f"{file}: tensor {name} has type {UNREAD_TYPES.get(kind, kind)}, but qsdk reads {known}")

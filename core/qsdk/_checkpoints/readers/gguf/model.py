@@ -14,7 +14,15 @@ _STOP_TEXTS = {
     "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>",
     "<|return|>", "<|call|>", "<eos>", "<turn|>", "<|tool_response>",
 }  # fmt: skip
-_REAL_KEYS = ("logit_scale",)
+# Of generation, under general.sampling.
+SAMPLING = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+REAL_KEYS = ("logit_scale",)
 
 
 def describe_model(settings: Settings, tensors: Mapping[str, Stored]) -> tuple[Architecture, Config]:
@@ -26,10 +34,12 @@ def describe_model(settings: Settings, tensors: Mapping[str, Stored]) -> tuple[A
     config = {"model_type": architecture.model_type, "architectures": [architecture.model_class], **_common(header)}
     head_size = config["head_dim"]
     for name, key in architecture.keys.items():
-        config[name] = (header.positive if key in _REAL_KEYS else header.integer)(key)
+        config[name] = (header.positive if key in REAL_KEYS else header.integer)(key)
     if "num_experts_per_tok" in config:
         header.count("expert_used_count", header.count("expert_count"))
     config |= {**architecture.fixed, **architecture.settings(header, config), **_special_tokens(settings, config)}
+    sampling = {name: settings.get(f"general.sampling.{key}") for name, key in SAMPLING.items()}
+    config |= {name: round(value, 6) for name, value in sampling.items() if type(value) in (int, float) and value > 0}
     header.check_unread(head_size, config["max_position_embeddings"], config["hidden_size"])
     return architecture, config
 

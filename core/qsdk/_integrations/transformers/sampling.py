@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 _RUN = 64  # tokens
+_FILTERS = {"top_k": 50, "top_p": 1.0, "min_p": 0.0}  # with transformers' defaults
 # With any of these, transformers' own sampler runs.
 _OTHER_FILTERS = {
     "typical_p": 1.0,
@@ -17,15 +18,32 @@ _OTHER_FILTERS = {
 }
 
 
-def generate_options(settings: Any, temperature: float) -> dict[str, Any]:
-    """For `generate`, given the model's generation config."""
-    top_k = 50 if settings.top_k is None else settings.top_k  # transformers' default
+def generate_options(settings: Any, temperature: float | None, **given: float | None) -> dict[str, Any]:
+    """For `generate`. The model's generation config stands in for None, here and in top_k, top_p and min_p."""
+    if temperature is None and settings.do_sample:
+        temperature = 1.0 if settings.temperature is None else settings.temperature
     if not temperature:
         return {"do_sample": False}
-    if not top_k or any(getattr(settings, name, None) not in (None, off) for name, off in _OTHER_FILTERS.items()):
-        return {"do_sample": True, "temperature": temperature}
-    sampler = Sampler(temperature, top_k, 1.0 if settings.top_p is None else settings.top_p, settings.min_p or 0.0)
-    return {"do_sample": False, "logits_processor": [sampler]}
+    filters: dict[str, Any] = {
+        name: next(value for value in (given.get(name), getattr(settings, name), usual) if value is not None)
+        for name, usual in _FILTERS.items()
+    }
+    others = any(getattr(settings, name, None) not in (None, off) for name, off in _OTHER_FILTERS.items())
+    if others or not filters["top_k"]:
+        return {"do_sample": True, "temperature": float(temperature), **filters}
+    return {"do_sample": False, "logits_processor": [Sampler(temperature, **filters)]}
+
+
+class Penalties:
+    """OpenAI's: a logit falls by `presence` if the answer has its token, and by `frequency` for each time."""
+
+    def __init__(self, prompt_length: int, presence: float, frequency: float) -> None:
+        self._start, self._presence, self._frequency = prompt_length, presence, frequency
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        tokens, counts = ids[0, self._start :].unique(return_counts=True)
+        scores[0, tokens] -= self._presence + self._frequency * counts
+        return scores
 
 
 class Sampler:

@@ -1,0 +1,162 @@
+"""compressed-tensors, which vLLM and transformers read."""
+
+import dataclasses
+import functools
+import json
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qsdk._checkpoints.layer import StoredWeight
+from qsdk._checkpoints.readers.floats import FP8
+from qsdk._checkpoints.stored import Stored
+from qsdk._compat.transformers import is_conv1d
+from qsdk._errors import InvalidValueError
+from qsdk._export.contents import Contents, decoded, lazy, matrix_of
+from qsdk._export.folders import check_biases, one_by_one, write_folder
+from qsdk._export.plain import NoExactForm, Plain, as_bytes, check_table, refusing
+from qsdk._spec.format import FLOAT_DTYPES, Format, GroupedFormat, dtype_name
+from qsdk._spec.packing import ceil_div, pack_bits
+from qsdk._spec.schemes import E2M1
+
+NAME, DEFAULT_SCHEME = "compressed-tensors", "int4"
+_BLOCK = 128  # the rows that share an FP8 scale, where any do
+_Parts = dict[str, tuple[tuple[int, ...], torch.dtype]]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Form:
+    format: str
+    group_size: int
+    weights: dict[str, Any]  # as a config's group has them
+    parts: _Parts
+    make: Callable[[Plain], dict[str, Tensor]]
+
+
+def check_format(format: Format) -> None:
+    _form(format, False)
+
+
+def write(contents: Contents, folder: Path) -> None:
+    model = contents.skeleton
+    check_biases(contents)
+    tables = {name for name, module in model.named_modules() if isinstance(module, nn.Embedding)}
+    tensors, packed = one_by_one(decoded(contents, tables.__contains__))  # its readers pack only linear layers
+    if not packed:
+        raise InvalidValueError(f"no layer of this model is quantized; pass --quantize {DEFAULT_SCHEME}, or --to dense")
+    modules, groups = dict(model.named_modules()), defaultdict[str, list[str]](list)
+    for name, weight in packed.items():
+        if weight.format.experts or is_conv1d(modules.get(name)):
+            raise InvalidValueError(f"{name} is no linear layer, and {NAME} holds no other kind; use --to dense")
+        with refusing(name, weight.format, NAME, DEFAULT_SCHEME):
+            form = _form(weight.format, _in_blocks(weight))
+        tensors |= _parts(name, weight, form)
+        groups[json.dumps({"format": form.format, "weights": form.weights})].append(name)
+
+    linears = (name for name, module in modules.items() if isinstance(module, nn.Linear))
+    routers = (key.removesuffix(".weight") for key in tensors if key.endswith(".gate.weight"))
+    schemes = [
+        json.loads(text) | {"targets": names if len(groups) > 1 else ["Linear"]} for text, names in groups.items()
+    ]
+    formats = {scheme["format"] for scheme in schemes}
+    record = {
+        "quant_method": NAME,
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{number}": scheme for number, scheme in enumerate(schemes)},
+        "ignore": sorted({*linears, *routers} - packed.keys()),
+    }
+    write_folder(contents, tensors, record, folder)
+
+
+def _parts(name: str, weight: StoredWeight, form: _Form) -> dict[str, Stored]:
+    waiting: dict[str, Tensor] = {}
+
+    def take(part: str) -> Tensor:
+        if part not in waiting:
+            with refusing(name, weight.format, NAME, DEFAULT_SCHEME):
+                waiting.update(form.make(Plain(matrix_of(weight), form.group_size)))
+        return waiting.pop(part)
+
+    return {f"{name}.{p}": lazy(name, *kind, functools.partial(take, p)) for p, kind in form.parts.items()}
+
+
+def _in_blocks(weight: StoredWeight) -> bool:
+    """Whether it is FP8 with a scale for each square block, of which qsdk keeps a copy in every row."""
+    format = weight.format
+    if not (isinstance(format, GroupedFormat) and format.float_codes and format.group_size == _BLOCK):
+        return False
+    scales = Plain(matrix_of(weight), _BLOCK).stored("scales")
+    return torch.equal(scales[::_BLOCK].repeat_interleave(_BLOCK, 0)[: len(scales)], scales)
+
+
+def _form(format: Format, in_blocks: bool) -> _Form:
+    if not isinstance(format, GroupedFormat) or format.offsets or format.lattice:
+        raise NoExactForm("that has no offsets, lattices or codebooks")
+    (n, k), kept = format.shape, format.scale_type in map(dtype_name, FLOAT_DTYPES) and not format.super_size
+    # Its readers want whole groups, so the scales of a row that ends in a short one are repeated.
+    size = format.group_size if in_blocks else math.gcd(format.group_size, k)
+    scale_type = getattr(torch, format.scale_type) if kept else torch.float32
+    scales = (ceil_div(n, _BLOCK) if in_blocks else n, ceil_div(k, size)), scale_type
+    strategy: Any = {"strategy": "channel"} if size == k else {"strategy": "group", "group_size": size}
+    if format.table:
+        return _fp4_form(format)
+    if format.float_codes:
+        strategy = {"strategy": "block", "block_structure": [_BLOCK, _BLOCK]} if in_blocks else strategy
+        parts: _Parts = {"weight": ((n, k), FP8), "weight_scale": scales}
+        weights = {"type": "float", "num_bits": 8, "symmetric": True, **strategy}
+        return _Form("float-quantized", size, weights, parts, functools.partial(_fp8, _BLOCK if in_blocks else 1))
+    symmetric = not format.zeros and format.zero_point == 2 ** (format.bits - 1)
+    parts = {"weight_packed": ((n, ceil_div(k * format.bits, 32)), torch.int32), "weight_scale": scales}
+    parts["weight_shape"] = (2,), torch.int64
+    if not symmetric:
+        parts["weight_zero_point"] = (ceil_div(n * format.bits, 32), k // size), torch.int32
+    weights = {"type": "int", "num_bits": format.bits, "symmetric": symmetric, **strategy}
+    return _Form("pack-quantized", size, weights, parts, functools.partial(_integers, symmetric))
+
+
+def _fp4_form(format: GroupedFormat) -> _Form:
+    (n, k), size = format.shape, {"mxfp4": 32, "nvfp4": 16}.get(format.scheme)
+    if not size:
+        raise NoExactForm("the only tables there are those of mxfp4 and nvfp4")
+    if k % size or format.group_size % size:
+        raise NoExactForm(f"there its rows must be whole groups of {size}")
+    kind = torch.uint8 if format.scheme == "mxfp4" else FP8
+    parts: _Parts = {"weight_packed": ((n, k // 2), torch.uint8), "weight_scale": ((n, k // size), kind)}
+    parts |= {"weight_global_scale": ((1,), torch.float32)} if kind == FP8 else {}
+    weights = {"type": "float", "num_bits": 4, "symmetric": True, "group_size": size, "scale_dtype": str(kind)}
+    weights["strategy"] = "tensor_group" if kind == FP8 else "group"
+    return _Form(f"{format.scheme}-pack-quantized", size, weights, parts, _fp4)
+
+
+def _stream(fields: Tensor, bits: int) -> Tensor:
+    return pack_bits(fields, bits)[:, : ceil_div(fields.shape[1] * bits, 32)]
+
+
+def _integers(symmetric: bool, plain: Plain) -> dict[str, Tensor]:
+    bits, zeros = plain.format.bits, plain.zeros()
+    if zeros.max() >= 2**bits:
+        raise NoExactForm("a zero point lies beyond its codes")
+    parts = {"weight_packed": plain.words(), "weight_scale": plain.reals("scales")}
+    parts["weight_shape"] = torch.tensor(plain.format.shape, device="cpu")
+    return parts | ({} if symmetric else {"weight_zero_point": _stream(zeros.T, bits).T})
+
+
+def _fp8(height: int, plain: Plain) -> dict[str, Tensor]:
+    codes = as_bytes(plain.words()).view(FP8)[:, : plain.format.shape[1]]
+    return {"weight": codes, "weight_scale": plain.reals("scales")[::height]}
+
+
+def _fp4(plain: Plain) -> dict[str, Tensor]:
+    check_table(plain.weight, E2M1)
+    codes, scales = as_bytes(plain.words()), plain.stored("scales")
+    if not plain.format.super_size:
+        return {"weight_packed": codes, "weight_scale": scales}
+    if len(wide := plain.stored("super_scales").unique()) > 1:
+        raise NoExactForm("it was joined from weights that each had a scale of their own")
+    return {"weight_packed": codes, "weight_scale": scales.view(FP8), "weight_global_scale": 1 / wide}

@@ -1,0 +1,192 @@
+"""A model as something to write out: every tensor under the model's own name, and none of them read yet."""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qsdk._checkpoints.layer import StoredLayer, StoredStack, StoredWeight
+from qsdk._checkpoints.source import Checkpoint
+from qsdk._checkpoints.stored import Stored
+from qsdk._compat.transformers import experts_layout, extra_files, is_conv1d
+from qsdk._dispatch.selection import default_device
+from qsdk._errors import concerning, warn
+from qsdk._integrations.transformers.building import build_model, generation_config
+from qsdk._integrations.transformers.loading import plan_for_dense
+from qsdk._integrations.transformers.names import TransformersNames
+from qsdk._models.config import QuantizationConfig
+from qsdk._models.matching import plan_loading
+from qsdk._models.plan import Plan, Step
+from qsdk._ops import dequantize
+from qsdk._ops.quantizer import quantize_as
+from qsdk._spec.format import Format, one_expert
+from qsdk._spec.weight import QuantizedWeight
+from qsdk.nn._experts import FUSED, HALVES, joined
+
+
+@dataclass(frozen=True)
+class Contents:
+    """Of tied tensors it has only the one that the others follow."""
+
+    skeleton: Any  # the dense model, on the meta device
+    packed: Mapping[str, StoredWeight]  # by layer; a stack has its dense parameter's name, or that of a half of it
+    dense: Mapping[str, Stored]
+    generation: Any  # its generation config, if it generates
+    record: Mapping[str, Any]  # how it came to be quantized, for a config in qsdk's format
+
+
+def lazy(name: str, shape: tuple[int, ...], dtype: torch.dtype, read: Callable[[], Tensor]) -> Stored:
+    return Stored(Path("the model"), name, tuple(shape), dtype, lambda: read().to(dtype))
+
+
+def lazily_packed(name: str, format: Format, load: Callable[[int], QuantizedWeight]) -> StoredWeight:
+    """`load` is given an expert's number, or else 0. The result can only be read whole."""
+    origin = lazy(name, (), torch.uint8, torch.Tensor)
+
+    def layer(index: int) -> StoredLayer:
+        return StoredLayer(one_expert(format), lambda _: load(index).tensors, origin)
+
+    return StoredStack(format, layer, origin) if format.experts else layer(0)
+
+
+def matrix_of(weight: StoredWeight, expert: int = 0) -> QuantizedWeight:
+    return (weight.expert(expert) if isinstance(weight, StoredStack) else weight).load(torch.float32)
+
+
+def from_checkpoint(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Contents | None:
+    """None if only transformers can put its tensors together, by loading them all."""
+    model, _ = build_model(checkpoint, dtype or checkpoint.dtype)
+    names = TransformersNames(model)
+    plan = plan_loading(model, checkpoint, names)
+    for message in checkpoint.warnings:
+        warn(message)
+    dense, pieces = dict[str, Stored](), defaultdict[str, dict[tuple[int, int], Stored]](dict)
+    for name, (tensor, key, converted) in plan.dense.items():
+        if converted and (place := names.stacked(name)):
+            number = next(int(part) for part in reversed(name.split(".")) if part.isdecimal())
+            pieces[key][number, place[1] or 0] = tensor
+        elif converted:
+            return None
+        elif key in names.expected:
+            dense[key] = _cast(tensor, names.expected[key])
+    dense |= {key: _stacked(key, names.expected[key], parts) for key, parts in pieces.items()}
+    packed = {step.layers[0]: step.source for step in plan.steps if step.source}
+    for target, source in names.ties.items():
+        if target in dense and source not in dense and source.removesuffix(".weight") not in packed:
+            dense[source] = dense.pop(target)
+        elif target in dense and source in dense and torch.equal(dense[target].read(), dense[source].read()):
+            del dense[target]
+    held = {*dense, *names.ties, *(key for step in plan.steps for key in step.keys), *dict(model.named_buffers())}
+    held |= {name.removesuffix(HALVES[0]) + FUSED for name in packed if name.endswith(HALVES[0])}
+    if extra_files(model.config) or names.expected.keys() - held:
+        return None
+    generation = generation_config(checkpoint, model) if model.can_generate() else None
+    return untied(Contents(model, packed, dense, generation, {"source": checkpoint.method}))
+
+
+def untied(contents: Contents) -> Contents:
+    """A head that has a weight of its own must not follow the embedding when it is loaded."""
+    model, own = contents.skeleton, {*contents.dense, *(f"{name}.weight" for name in contents.packed)}
+    if apart := own & model.all_tied_weights_keys.keys():
+        model.all_tied_weights_keys = {t: s for t, s in model.all_tied_weights_keys.items() if t not in apart}
+        if not model.all_tied_weights_keys:
+            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return contents
+
+
+def _cast(tensor: Stored, like: Tensor) -> Stored:
+    if tensor.dtype == like.dtype and tensor.shape == like.shape:
+        return tensor
+    return dataclasses.replace(lazy(tensor.name, like.shape, like.dtype, tensor.read), file=tensor.file)
+
+
+def _stacked(key: str, like: Tensor, parts: Mapping[tuple[int, int], Stored]) -> Stored:
+    """`parts` has each expert's matrix, or its two halves."""
+
+    def read() -> Tensor:
+        stack, halves = torch.empty_like(like, device="cpu"), len(parts) // len(like)
+        for expert, matrix in enumerate(stack):
+            for half, place in enumerate(matrix.chunk(halves)):
+                place.copy_(parts[expert, half].expect(tuple(place.shape), because="the config").read())
+        return stack
+
+    return lazy(key, like.shape, like.dtype, read)
+
+
+def decoded(contents: Contents, chosen: Callable[[str], bool] = lambda layer: True) -> Contents:
+    """With these layers dense."""
+    model, dense = contents.skeleton, dict(contents.dense)
+    for name, weight in contents.packed.items():
+        owner, _, leaf = name.rpartition(".")
+        if chosen(name) and not weight.format.experts:
+            like, turned = model.get_parameter(f"{name}.weight"), is_conv1d(model.get_submodule(name))
+            dense[f"{name}.weight"] = lazy(
+                name, like.shape, like.dtype, functools.partial(_matrix, weight, like, turned)
+            )
+        elif chosen(name) and not (leaf == HALVES[1] and f"{owner}.{HALVES[0]}" in contents.packed):
+            key, roles = (f"{owner}.{FUSED}", HALVES) if leaf == HALVES[0] else (name, (leaf,))
+            like, stacks = model.get_parameter(key), [contents.packed[f"{owner}.{role}"] for role in roles]
+            read = functools.partial(_stack, stacks, like, experts_layout(model.get_submodule(owner)))
+            dense[key] = lazy(key, like.shape, like.dtype, read)
+    packed = {name: weight for name, weight in contents.packed.items() if not chosen(name)}
+    return dataclasses.replace(contents, packed=packed, dense=dense)
+
+
+def _matrix(weight: StoredWeight, like: Tensor, transposed: bool) -> Tensor:
+    values = dequantize(matrix_of(weight), like.dtype)
+    return values.T if transposed else values
+
+
+def _stack(halves: list[StoredWeight], like: Tensor, layout: Any) -> Tensor:
+    stack = torch.empty_like(like, device="cpu")
+    for index, place in enumerate(stack):
+        matrix = joined([dequantize(matrix_of(half, index), like.dtype).T for half in halves], layout)
+        place.copy_(matrix if layout.transposed else matrix.T)
+    return stack
+
+
+def quantized(contents: Contents, config: QuantizationConfig, head_scheme: Any) -> Contents:
+    """Each weight is quantized when it is read."""
+    contents = decoded(contents)
+    plan, recorded = plan_for_dense(contents.skeleton, Plan(()), config, head_scheme, None)
+    dense, packed = dict(contents.dense), {}
+    for step in plan.steps:
+        held = [key for key in step.keys if key in contents.dense]
+        source = contents.dense[held[0] if held else contents.skeleton.all_tied_weights_keys[step.keys[0]]]
+        layer = step.layers[step.keys.index(held[0])] if held else step.layers[0]
+        packed[layer] = lazily_packed(layer, step.format, _quantizer(step, source))
+        for key in held:
+            del dense[key]
+    return untied(dataclasses.replace(contents, packed=packed, dense=dense, record=recorded.to_dict()))
+
+
+def _quantizer(step: Step, source: Stored) -> Callable[[int], QuantizedWeight]:
+    matrices = by_expert(source)
+
+    def load(expert: int) -> QuantizedWeight:
+        values = matrices(expert).to(default_device())
+        with concerning(f"cannot quantize {step.layers[0]}"):
+            return quantize_as(values.mT if step.transposed else values, one_expert(step.format)).to("cpu")
+
+    return load
+
+
+def by_expert(tensor: Stored) -> Callable[[int], Tensor]:
+    """For a matrix, or a stack that is gone through in order. One that cannot be read in part is held until its end."""
+    if len(tensor.shape) < 3 or tensor.offset is not None:
+        return lambda expert: (tensor.entry(expert) if len(tensor.shape) > 2 else tensor).read()
+    whole = functools.cache(tensor.read)
+
+    def read(expert: int) -> Tensor:
+        matrix = whole()[expert]
+        if expert == tensor.shape[0] - 1:
+            whole.cache_clear()
+        return matrix
+
+    return read

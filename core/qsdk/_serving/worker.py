@@ -1,0 +1,107 @@
+"""Answers are made one at a time on the model's thread, and read on the server's."""
+
+import asyncio
+import queue
+from collections.abc import AsyncIterator
+from typing import Any
+
+import torch
+from starlette.exceptions import HTTPException
+from transformers.cli.serving.utils import Detokenizer, ToolCall, build_response_parser
+
+from qsdk._integrations.transformers.sampling import Penalties, generate_options
+from qsdk._integrations.transformers.speaker import Listener, Speaker
+from qsdk._serving.request import ChatRequest
+
+MAX_WAITING = 64
+
+
+class Answer:
+    """Iterating gives its text, reasoning and tool calls as they come. After that its other attributes hold."""
+
+    def __init__(self, request: ChatRequest, prompt: list[int]) -> None:
+        self.request, self.prompt, self.listener = request, prompt, Listener()
+        self.finish_reason, self.cached_tokens = "length", 0
+        self._stops = [request.stop] if isinstance(request.stop, str) else request.stop
+        self._held = ""  # text that may turn out to begin a stop string
+        self._loop, self._items = asyncio.get_running_loop(), asyncio.Queue[Any]()
+
+    def cancel(self) -> None:
+        self.listener.stopped = True
+
+    async def __aiter__(self) -> AsyncIterator[Any]:
+        while (item := await self._items.get()) is not None:
+            if isinstance(item, Exception):
+                raise item
+            yield item
+
+    def make(self, speaker: Speaker) -> None:
+        try:
+            words, tools = speaker.tokenizer, self.request.template_options().get("tools")
+            parser = build_response_parser(words, speaker.model.config, self.prompt, tools)
+            decoder = Detokenizer(words.backend_tokenizer, self, parser)
+            self.listener.hear = decoder.put_token
+            most = self.request.max_completion_tokens or self.request.max_tokens
+            self.cached_tokens = speaker.answer(self.prompt, most, self.listener, **self._options(speaker))
+            if self.finish_reason == "length" and set(self.listener.tokens[-1:]) & set(speaker.stops):
+                self.finish_reason = "stop"
+            decoder.end()
+        except Exception as error:
+            self._send(error)
+
+    def _options(self, speaker: Speaker) -> dict[str, Any]:
+        request = self.request
+        torch.seed() if request.seed is None else torch.manual_seed(request.seed)
+        filters = {"top_k": request.top_k, "top_p": request.top_p, "min_p": request.min_p}
+        options = generate_options(speaker.model.generation_config, request.temperature, **filters)
+        if request.presence_penalty or request.frequency_penalty:
+            penalties = Penalties(len(self.prompt), request.presence_penalty, request.frequency_penalty)
+            options["logits_processor"] = [penalties, *options.get("logits_processor", ())]
+        biases = {(int(token),): float(bias) for token, bias in request.logit_bias.items()}
+        return options | ({"sequence_bias": biases} if biases else {})
+
+    def put_nowait(self, item: Any) -> None:
+        """From the decoder, which takes this for a queue, and ends with None."""
+        if type(item) is not str:
+            held, self._held = self._held, ""
+            self.finish_reason = "tool_calls" if isinstance(item, ToolCall) else self.finish_reason
+            self._send(held, item)
+        elif not self.listener.stopped:
+            text = self._held + item
+            if found := [text.index(stop) for stop in self._stops if stop in text]:
+                self.finish_reason, self.listener.stopped, text = "stop", True, text[: min(found)]
+            begun = (size for stop in self._stops for size in range(len(stop)) if text.endswith(stop[:size]))
+            end = len(text) - max(begun, default=0)
+            self._held = text[end:]
+            self._send(text[:end])
+
+    def _send(self, *items: Any) -> None:
+        for item in (item for item in items if item != ""):
+            self._loop.call_soon_threadsafe(self._items.put_nowait, item)
+
+
+class Worker:
+    def __init__(self, speaker: Speaker) -> None:
+        self.speaker, self._waiting = speaker, queue.Queue[Answer | None](MAX_WAITING)
+
+    def submit(self, answer: Answer) -> None:
+        try:
+            self._waiting.put_nowait(answer)
+        except queue.Full:
+            raise HTTPException(429, f"{MAX_WAITING} requests are waiting already; try again later") from None
+
+    def close(self) -> None:
+        self._waiting.put(None)
+
+    def run(self) -> None:
+        last: list[Any] = []
+        while answer := self._waiting.get():
+            if answer.listener.stopped:
+                continue
+            # A cache changes the order of roundings. Only the next turn of a conversation takes one, so that a
+            # request's answer does not hang on a stranger's.
+            messages = answer.request.messages
+            if len(messages) <= len(last) or messages[: len(last)] != last:
+                self.speaker.forget()
+            last = messages
+            answer.make(self.speaker)
