@@ -214,7 +214,8 @@ def test_the_command_serves_on_loopback_with_the_chosen_backend_until_ctrl_c(tmp
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             assert any(line.startswith("backend: reference") for line in process.stderr)
-            assert (url := process.stderr.readline().split()[-1]).startswith("http://127.0.0.1:")
+            url = process.stderr.readline().split()[-1]
+            assert url.startswith("http://127.0.0.1:")
             reply = client_of(url).chat.completions.create(**GOOD | {"model": str(tmp_path)})
             assert said(reply) == greedy_answer(model, tokenizer, [user("hi")], 2)
         finally:

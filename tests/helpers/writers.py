@@ -292,7 +292,7 @@ def save_gguf(file, model, kind="Q8_0", extra=None, keys=None, **limits):
     return finish_gguf(writer, file)
 
 
-def rewrite_gguf(source, folder, keys=None, tensors=None):
+def rewrite_gguf(source, folder, keys=None, tensors=None, kind=None):
     """A copy with some keys and tensors replaced, or by None removed. Keys come without the architecture's prefix."""
     import gguf
 
@@ -308,7 +308,7 @@ def rewrite_gguf(source, folder, keys=None, tensors=None):
         writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
     for name, data in tensors.items():
         if data is not None:
-            writer.add_tensor(name, data)
+            writer.add_tensor(name, data, raw_dtype=kind)
     return finish_gguf(writer, folder / source.name)
 
 

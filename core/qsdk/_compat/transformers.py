@@ -205,6 +205,15 @@ def renaming_rules(model: Any, key_mapping: Any) -> tuple[Callable[..., tuple[st
     return lambda key, state: rename_source_key(key, renames, converts, prefix, state), converts
 
 
+def adapter_renamings(model: Any, adapter: str) -> list[Any]:
+    """For `load_adapter`, which by itself does not know the name under which peft saves DoRA's magnitudes."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming
+
+    magnitudes = f"lora_magnitude_vector.{adapter}"
+    return [*get_model_conversion_mapping(model), WeightRenaming(f"{magnitudes}$", f"{magnitudes}.weight")]
+
+
 def converts(rule: Any, key: str) -> bool:
     return hasattr(rule, "operations") and bool(rule._scoped_match(key))
 

@@ -4,8 +4,9 @@ import dataclasses
 import functools
 import json
 import math
+import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,8 @@ from qsdk._spec.schemes import E2M1
 
 NAME, DEFAULT_SCHEME = "compressed-tensors", "int4"
 _BLOCK = 128  # the rows that share an FP8 scale, where any do
+_EXPERT = re.compile(r".*\.experts\.\d+\.\w+$")
+_ALL_EXPERTS = f"re:{_EXPERT.pattern}"
 _Parts = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
@@ -39,7 +42,7 @@ class _Form:
 
 
 def check_format(format: Format) -> None:
-    _form(format, False)
+    _form(format, False, torch.float32)
 
 
 def write(contents: Contents, folder: Path) -> None:
@@ -54,15 +57,16 @@ def write(contents: Contents, folder: Path) -> None:
         if weight.format.experts or is_conv1d(modules.get(name)):
             raise InvalidValueError(f"{name} is no linear layer, and {NAME} holds no other kind; use --to dense")
         with refusing(name, weight.format, NAME, DEFAULT_SCHEME):
-            form = _form(weight.format, _in_blocks(weight))
+            form = _form(weight.format, _in_blocks(weight), model.config.dtype)
         tensors |= _parts(name, weight, form)
-        groups[json.dumps({"format": form.format, "weights": form.weights})].append(name)
+        scheme = json.dumps({"format": form.format, "weights": form.weights})
+        groups[scheme].append(_ALL_EXPERTS if _EXPERT.fullmatch(name) else name)
+    _check_experts(groups, tensors)
 
     linears = (name for name, module in modules.items() if isinstance(module, nn.Linear))
     routers = (key.removesuffix(".weight") for key in tensors if key.endswith(".gate.weight"))
-    schemes = [
-        json.loads(text) | {"targets": names if len(groups) > 1 else ["Linear"]} for text, names in groups.items()
-    ]
+    targets = {text: list(dict.fromkeys(names)) if len(groups) > 1 else ["Linear"] for text, names in groups.items()}
+    schemes = [json.loads(text) | {"targets": names} for text, names in targets.items()]
     formats = {scheme["format"] for scheme in schemes}
     record = {
         "quant_method": NAME,
@@ -72,6 +76,16 @@ def write(contents: Contents, folder: Path) -> None:
         "ignore": sorted({*linears, *routers} - packed.keys()),
     }
     write_folder(contents, tensors, record, folder)
+
+
+def _check_experts(groups: Mapping[str, list[str]], tensors: Mapping[str, Stored]) -> None:
+    """transformers decodes them all by one scheme, with no zero points, and may then be wrong without a word."""
+    schemes = [json.loads(text) for text, targets in groups.items() if _ALL_EXPERTS in targets]
+    layers = {key.rpartition(".")[0] for key in tensors}
+    some_dense = any(_EXPERT.fullmatch(name) and f"{name}.weight_scale" not in tensors for name in layers)
+    if some_dense or len(schemes) > 1 or not all(scheme["weights"]["symmetric"] for scheme in schemes):
+        way_out = f"--quantize {DEFAULT_SCHEME} gives them one"
+        raise InvalidValueError(f"the readers of {NAME} need one symmetric scheme for all experts; {way_out}")
 
 
 def _parts(name: str, weight: StoredWeight, form: _Form) -> dict[str, Stored]:
@@ -95,13 +109,14 @@ def _in_blocks(weight: StoredWeight) -> bool:
     return torch.equal(scales[::_BLOCK].repeat_interleave(_BLOCK, 0)[: len(scales)], scales)
 
 
-def _form(format: Format, in_blocks: bool) -> _Form:
+def _form(format: Format, in_blocks: bool, dtype: torch.dtype) -> _Form:
     if not isinstance(format, GroupedFormat) or format.offsets or format.lattice:
         raise NoExactForm("that has no offsets, lattices or codebooks")
     (n, k), kept = format.shape, format.scale_type in map(dtype_name, FLOAT_DTYPES) and not format.super_size
     # Its readers want whole groups, so the scales of a row that ends in a short one are repeated.
     size = format.group_size if in_blocks else math.gcd(format.group_size, k)
-    scale_type = getattr(torch, format.scale_type) if kept else torch.float32
+    # An expert is decoded in the type of its scales, so a float32 model has those in float32.
+    scale_type = getattr(torch, format.scale_type) if kept and dtype != torch.float32 else torch.float32
     scales = (ceil_div(n, _BLOCK) if in_blocks else n, ceil_div(k, size)), scale_type
     strategy: Any = {"strategy": "channel"} if size == k else {"strategy": "group", "group_size": size}
     if format.table:

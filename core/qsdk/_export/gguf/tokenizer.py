@@ -55,8 +55,11 @@ def tokenizer_keys(source: Any, rows: int, stops: list[int]) -> Config:
         **{f"{role}_token_id": number for role, number in roles.items() if number is not None and number < rows},
     }
     keys = {f"tokenizer.ggml.{name}": value for name, value in own.items()}
-    if kinds.build_tokenizer(as_read(keys))(_TEXT).input_ids != tokenizer(_TEXT).input_ids:
+    written = kinds.build_tokenizer(as_read(keys))
+    if written.encode(_TEXT) != tokenizer.encode(_TEXT):
         raise InvalidValueError(f"this tokenizer has a rule that GGUF cannot state; {_WAY_OUT}")
+    if tokenizer.eos_token and written.encode(turn := f"a {tokenizer.eos_token}a") != tokenizer.encode(turn):
+        warn("GGUF cannot state how this tokenizer treats spaces beside a special token, so llama.cpp differs there")
     return keys | _templates(tokenizer.chat_template)
 
 

@@ -15,6 +15,7 @@ from qsdk._checkpoints.files import FILE_OPTIONS
 from qsdk._checkpoints.reading import DENSE, open_model
 from qsdk._checkpoints.source import Checkpoint
 from qsdk._checkpoints.stored import check_whole, read_json
+from qsdk._compat.transformers import adapter_renamings
 from qsdk._dispatch.selection import default_device
 from qsdk._errors import CheckpointError, InvalidTypeError, InvalidValueError, public, require, warn
 from qsdk._integrations.calibrating import calibrated_from_files
@@ -228,6 +229,7 @@ def _load_adapter(model: Any, folder: Path, name: str) -> None:
         raise CheckpointError(f"{folder}: the adapter names code to import, and qsdk never runs a checkpoint's code")
     for file in folder.glob("adapter_model.*"):
         check_whole(file)
-    info = model.load_adapter(str(folder), name, ignore_mismatched_sizes=True)
+    renamings = adapter_renamings(model, name)
+    info = model.load_adapter(str(folder), name, ignore_mismatched_sizes=True, weight_mapping=renamings)
     if strays := info.missing_keys or info.unexpected_keys or {key for key, *_ in info.mismatched_keys}:
         raise CheckpointError(f"the adapter in {folder} does not fit this model, as {min(strays)} shows")

@@ -20,8 +20,8 @@ _OTHER_FILTERS = {
 
 def generate_options(settings: Any, temperature: float | None, **given: float | None) -> dict[str, Any]:
     """For `generate`. The model's generation config stands in for None, here and in top_k, top_p and min_p."""
-    if temperature is None and settings.do_sample:
-        temperature = 1.0 if settings.temperature is None else settings.temperature
+    if temperature is None and settings.do_sample is not False:  # a GGUF file has only the temperature
+        temperature = float(bool(settings.do_sample)) if settings.temperature is None else settings.temperature
     if not temperature:
         return {"do_sample": False}
     filters: dict[str, Any] = {

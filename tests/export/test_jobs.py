@@ -1,0 +1,107 @@
+"""What is the same for every target: sources, quantizing on the way, and care for what is there."""
+
+import copy
+import re
+
+import pytest
+import torch
+
+import qsdk
+from chatting import TEMPLATE, save_chat_model
+from qsdk._integrations.transformers.tokenizer import load_tokenizer
+from samples import error
+from support import tiny_llama, tiny_moe
+from writers import gptq, save_model
+
+pytest.importorskip("gguf")
+IDS, PACKED = torch.arange(12).view(1, 12), "compressed-tensors"
+targets = pytest.mark.parametrize("to", ["gguf", PACKED, "dense"])
+
+
+def logits_of(path):
+    return qsdk.load_pretrained(path, torch.float32)(IDS).logits
+
+
+def place(folder, to):
+    return folder / ("out.gguf" if to == "gguf" else "out")
+
+
+@targets
+def test_the_command_writes_a_whole_model_and_replaces_one_only_if_asked(to, qsdk_command, tmp_path):
+    model, out = save_chat_model(tmp_path / "in")[0], place(tmp_path, to)
+    assert qsdk_command("convert", tmp_path / "in", out, "--to", to)[0] == 0
+    assert error(logits_of(out), model(IDS).logits) < 1e-5 and load_tokenizer(out).chat_template == TEMPLATE
+    other = save_chat_model(tmp_path / "other", scheme="int4")[0]
+    assert "--overwrite" in qsdk_command("convert", tmp_path / "other", out, "--to", to)[1]
+    assert error(logits_of(out), model(IDS).logits) < 1e-5
+    assert qsdk_command("convert", tmp_path / "other", out, "--to", to, "--overwrite")[0] == 0
+    assert error(logits_of(out), other(IDS).logits) < 1e-5
+
+
+@targets
+def test_a_failure_half_way_leaves_what_was_there(to, tmp_path, monkeypatch):
+    model = qsdk.quantize_model(tiny_llama(), "int4")
+    out = qsdk.export(model, place(tmp_path, to), to, tokenizer="none")
+    before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+    monkeypatch.setattr("qsdk._export.in_memory._weight", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        qsdk.export(model, out, to, tokenizer="none", overwrite=True)
+    assert {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()} == before
+
+
+@pytest.mark.parametrize(("to", "scheme"), [("gguf", "iq4_nl"), (PACKED, "int4")])
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_quantizing_on_the_way_gives_the_codes_of_quantizing_in_memory(to, scheme, family, qsdk_command, tmp_path):
+    (dense := tiny_llama() if family == "llama" else tiny_moe(family)).save_pretrained(tmp_path)
+    options = ("--quantize", "--to", to, "--head", "dense", "--tokenizer", "none")
+    assert qsdk_command("convert", tmp_path, out := place(tmp_path, to), *options)[0] == 0
+    assert error(logits_of(out), qsdk.quantize_model(dense, scheme)(IDS).logits) < 1e-5
+
+
+@pytest.mark.parametrize(("to", "scheme"), [("gguf", "iq4_nl"), (PACKED, "int4")])
+@pytest.mark.parametrize("from_memory", [False, True])
+def test_calibration_chooses_a_scheme_that_the_target_holds(to, scheme, from_memory, tmp_path):
+    (dense := tiny_llama(initializer_range=0.1)).save_pretrained(tmp_path)
+    source, batches = dense if from_memory else tmp_path, [{"input_ids": IDS}] * 2
+    tuned = qsdk.export(source, place(tmp_path, to), to, calibration=batches, tokenizer="none")
+    expected = qsdk.load_pretrained(tmp_path, quantize=scheme, calibration=batches)(IDS).logits
+    assert error(logits_of(tuned), expected) < 1e-5 < error(qsdk.quantize_model(dense, scheme)(IDS).logits, expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (("--to", "gguf", "--quantize", "nf4"), "nf4, which has no exact form.*iq4_nl"),
+        (("--to", PACKED, "--layer", "*.q_proj=fp4"), "fp4, which has no exact form.*int4"),
+        (("--to", "gguf", "--bits", 3), "budget"),
+        (("--to", PACKED), "no layer of this model is quantized; pass --quantize"),
+        (("--to", "ggfu"), "did you mean 'gguf'"),
+    ],
+)
+def test_options_that_the_target_cannot_meet_are_refused(options, words, qsdk_command, tmp_path):
+    save_chat_model(tmp_path, scheme=None)
+    status, text = qsdk_command("convert", tmp_path, tmp_path / "out", *options)
+    assert status == 1 and re.search(words, text) and not (tmp_path / "out").exists()
+
+
+@targets
+@pytest.mark.parametrize("from_memory", [False, True])
+@pytest.mark.parametrize("options", [{}, {"use_dora": True, "modules_to_save": ["lm_head"]}])
+def test_an_adapter_is_merged_without_loss_and_the_model_is_untouched(to, from_memory, options, tmp_path, recwarn):
+    peft = pytest.importorskip("peft")
+    save_model(tmp_path / "base", gptq)
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, **options)
+    model = peft.get_peft_model(qsdk.load_pretrained(tmp_path / "base"), config).eval()
+    for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
+        parameter.data *= 1.5
+    model.save_pretrained(tmp_path / "adapter")
+    expected, state = model(IDS).logits, copy.deepcopy(model.state_dict())
+    out = qsdk.export(model if from_memory else tmp_path / "adapter", place(tmp_path, to), to, tokenizer="none")
+    assert any("written dense" in str(each.message) for each in recwarn) == (to != "dense")
+    assert error(logits_of(out), expected) < 1e-5 < error(logits_of(tmp_path / "base"), expected)
+    assert all(torch.equal(tensor, state[name]) for name, tensor in model.state_dict().items())
+
+
+def test_what_is_no_model_is_refused(tmp_path):
+    with pytest.raises(qsdk.QsdkError, match="not Linear"):
+        qsdk.export(torch.nn.Linear(2, 2), tmp_path / "out.gguf")
