@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import qsdk
+from qsdk._export import folders
 from support import SMOLLM, downloads, run_python, run_qsdk, tiny_llama
 from writers import gptq, save_model
 
@@ -132,14 +133,14 @@ def test_convert_keeps_the_values_and_the_tokenizer_and_replaces_nothing(qsdk_co
 
 
 def test_an_interrupted_convert_leaves_nothing(qsdk_command, tmp_path, monkeypatch):
-    (model := tiny_llama()).save_pretrained(tmp_path / "source")
-    before, save = {file: file.read_bytes() for file in (tmp_path / "source").iterdir()}, type(model).save_pretrained
+    tiny_llama().save_pretrained(tmp_path / "source")
+    before, save = {file: file.read_bytes() for file in (tmp_path / "source").iterdir()}, folders.write_own
 
-    def interrupted(self, folder):
-        save(self, folder)
+    def interrupted(contents, folder):
+        save(contents, folder)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(type(model), "save_pretrained", interrupted)
+    monkeypatch.setattr(folders, "write_own", interrupted)
     assert qsdk_command("convert", tmp_path / "source", tmp_path / "out")[0] == 130  # the status after Ctrl-C
     assert list(tmp_path.iterdir()) == [tmp_path / "source"]
     assert before == {file: file.read_bytes() for file in (tmp_path / "source").iterdir()}

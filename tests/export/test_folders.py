@@ -79,6 +79,11 @@ def test_what_has_no_exact_form_is_refused_with_the_way_out(writer, options, wor
     assert list(tmp_path.iterdir()) == [tmp_path / "in"]
 
 
+def test_an_embedding_that_is_rounded_is_warned_of(tmp_path):
+    with pytest.warns(UserWarning, match="rounded to bfloat16; --dtype fp32"):
+        exported(qsdk.quantize_model(tiny_llama(dtype=torch.bfloat16), "int4", embeddings=True), tmp_path, PACKED)
+
+
 def test_layers_may_differ_in_their_scheme(tmp_path):
     model = qsdk.quantize_model(tiny_llama(), "int4", layers={"*.down_proj": "int8", "*.o_proj": None})
     assert error(opened(exported(model, tmp_path, PACKED))(IDS).logits, model(IDS).logits) < 1e-5

@@ -86,7 +86,10 @@ def test_options_that_the_target_cannot_meet_are_refused(options, words, qsdk_co
 
 @targets
 @pytest.mark.parametrize("from_memory", [False, True])
-@pytest.mark.parametrize("options", [{}, {"use_dora": True, "modules_to_save": ["lm_head"]}])
+@pytest.mark.parametrize(
+    "options",
+    [{"use_rslora": True}, {"alpha_pattern": {"q_proj": 3}}, {"use_dora": True, "modules_to_save": ["lm_head"]}],
+)
 def test_an_adapter_is_merged_without_loss_and_the_model_is_untouched(to, from_memory, options, tmp_path, recwarn):
     peft = pytest.importorskip("peft")
     save_model(tmp_path / "base", gptq)
@@ -100,6 +103,19 @@ def test_an_adapter_is_merged_without_loss_and_the_model_is_untouched(to, from_m
     assert any("written dense" in str(each.message) for each in recwarn) == (to != "dense")
     assert error(logits_of(out), expected) < 1e-5 < error(logits_of(tmp_path / "base"), expected)
     assert all(torch.equal(tensor, state[name]) for name, tensor in model.state_dict().items())
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_plain_lora_is_merged_without_loading_the_model(family, tmp_path, monkeypatch):
+    peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    config = transformers.GPT2Config(n_layer=1, n_embd=64, n_head=2, vocab_size=50)
+    (tiny_llama() if family == "llama" else transformers.GPT2LMHeadModel(config)).save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(target_modules="all-linear", lora_alpha=3, init_lora_weights=False)
+    model = peft.get_peft_model(qsdk.load_pretrained(tmp_path / "base"), config).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    monkeypatch.setattr("qsdk._export.load_checkpoint", None)
+    out = qsdk.export(tmp_path / "adapter", tmp_path / "out", "dense", tokenizer="none")
+    assert error(logits_of(out), model(IDS).logits) < 1e-5
 
 
 def test_what_is_no_model_is_refused(tmp_path):

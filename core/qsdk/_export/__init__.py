@@ -14,6 +14,7 @@ from qsdk._checkpoints.reading import open_model
 from qsdk._checkpoints.source import Checkpoint
 from qsdk._errors import InvalidValueError, public, require, unknown, warn
 from qsdk._export import compressed_tensors, folders, gguf
+from qsdk._export.adapters import with_lora
 from qsdk._export.contents import Contents, from_checkpoint, quantized
 from qsdk._export.in_memory import from_model
 from qsdk._export.plain import refusing
@@ -155,24 +156,28 @@ def _tokenizer(source: Any, job: Job) -> Any:
 
 def _as_it_is(source: Any, job: Job) -> Contents:
     if isinstance(source, Checkpoint):
-        if not source.adapter and (contents := from_checkpoint(source, job.dtype)):
+        contents = from_checkpoint(source, job.dtype)
+        if contents and (contents := with_lora(contents, source.adapter) if source.adapter else contents):
             return contents
         source = load_checkpoint(source, job.dtype, "cpu")[0]
-    return from_model(source, job.dtype, job.to != DENSE and not job.quantize)
+    return from_model(source, job.dtype)
 
 
 def _as_asked(source: Any, contents: Contents, tokenizer: Any, job: Job, scratch: Path) -> Contents:
     if not job.quantize:
+        if (count := contents.unpacked_by_adapter) and job.to != DENSE:
+            way_out = "--quantize, or quantize= in Python, would pack them again"
+            warn(f"the adapter is merged into {count} packed layers, which are therefore written dense; {way_out}")
         return contents
     if not job.quantize.calibrates_on:
         return quantized(contents, job.quantize, job.head_scheme)
     if isinstance(source, Checkpoint) and not (source.layers or source.adapter):
-        return from_model(_quantized_on_load(source, job), job.dtype, False)
+        return from_model(_quantized_on_load(source, job), job.dtype)
     with tempfile.TemporaryDirectory(dir=scratch) as folder:  # calibration reads each dense weight several times
         folders.write_dense(contents, Path(folder))
         if tokenizer is not None:
             folders.save_tokenizer(tokenizer, Path(folder))
-        return from_model(_quantized_on_load(open_model(folder), job), job.dtype, False)
+        return from_model(_quantized_on_load(open_model(folder), job), job.dtype)
 
 
 def _quantized_on_load(checkpoint: Checkpoint, job: Job) -> Any:

@@ -17,7 +17,7 @@ from qsdk._checkpoints.layer import StoredWeight
 from qsdk._checkpoints.readers.floats import FP8
 from qsdk._checkpoints.stored import Stored
 from qsdk._compat.transformers import is_conv1d
-from qsdk._errors import InvalidValueError
+from qsdk._errors import InvalidValueError, warn
 from qsdk._export.contents import Contents, decoded, lazy, matrix_of
 from qsdk._export.folders import check_biases, one_by_one, write_folder
 from qsdk._export.plain import NoExactForm, Plain, as_bytes, check_table, refusing
@@ -49,7 +49,10 @@ def write(contents: Contents, folder: Path) -> None:
     model = contents.skeleton
     check_biases(contents)
     tables = {name for name, module in model.named_modules() if isinstance(module, nn.Embedding)}
-    tensors, packed = one_by_one(decoded(contents, tables.__contains__))  # its readers pack only linear layers
+    if tables & contents.packed.keys() and model.config.dtype != torch.float32:
+        kind = dtype_name(model.config.dtype)
+        warn(f"the packed embedding is written dense, and so rounded to {kind}; --dtype fp32 keeps it exact")
+    tensors, packed = one_by_one(decoded(contents, tables.__contains__))  # vLLM packs those of only some models
     if not packed:
         raise InvalidValueError(f"no layer of this model is quantized; pass --quantize {DEFAULT_SCHEME}, or --to dense")
     modules, groups = dict(model.named_modules()), defaultdict[str, list[str]](list)

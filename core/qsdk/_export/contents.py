@@ -39,6 +39,7 @@ class Contents:
     dense: Mapping[str, Stored]
     generation: Any  # its generation config, if it generates
     record: Mapping[str, Any]  # how it came to be quantized, for a config in qsdk's format
+    unpacked_by_adapter: int = 0  # how many layers were packed until an adapter was merged into them
 
 
 def lazy(name: str, shape: tuple[int, ...], dtype: torch.dtype, read: Callable[[], Tensor]) -> Stored:

@@ -12,7 +12,7 @@ from qsdk._checkpoints.layer import StoredWeight
 from qsdk._checkpoints.stored import Stored
 from qsdk._compat.torch import own_children, own_parameters
 from qsdk._compat.transformers import building, keep_in_float32
-from qsdk._errors import InvalidTypeError, InvalidValueError, require, warn
+from qsdk._errors import InvalidTypeError, InvalidValueError, require
 from qsdk._export.contents import Contents, lazily_packed, lazy, untied
 from qsdk._integrations.accelerate import is_offloaded
 from qsdk._models.unpacking import is_packed, unpack
@@ -22,7 +22,7 @@ from qsdk.nn._corrected import CorrectedLinear
 from qsdk.nn._packed import PackedModule
 
 
-def from_model(model: Any, dtype: torch.dtype | None, merged_stay_dense: bool) -> Contents:
+def from_model(model: Any, dtype: torch.dtype | None) -> Contents:
     model = _base_of(model)
     config = copy.deepcopy(model.config)
     record = vars(config).pop("quantization_config", None)
@@ -35,14 +35,14 @@ def from_model(model: Any, dtype: torch.dtype | None, merged_stay_dense: bool) -
     with building(type(model), config, {}):
         skeleton = type(model)(config)
     keep_in_float32(skeleton, config.dtype)
-    expected, packed, dense, adapted = skeleton.state_dict(), dict[str, StoredWeight](), dict[str, Stored](), []
+    expected, packed, dense, unpacked = skeleton.state_dict(), dict[str, StoredWeight](), dict[str, Stored](), []
     shared, merged = dict[str, object](), functools.lru_cache(maxsize=1)(_merged)
 
     def visit(prefix: str, module: Any) -> None:
         if is_offloaded(module) or hasattr(module, "_piece_name"):
             raise InvalidValueError("this model is offloaded or shared among ranks; export its checkpoint by its path")
         if _has_adapter(module):
-            adapted.append(prefix[:-1])
+            unpacked.append(any(map(is_packed, module.modules())))
             for key, like in skeleton.get_submodule(prefix[:-1]).state_dict(prefix=prefix).items():
                 read = functools.partial(lambda leaf: merged(module)[leaf], key.removeprefix(prefix))
                 dense[key] = lazy(key, like.shape, like.dtype, read)
@@ -64,12 +64,8 @@ def from_model(model: Any, dtype: torch.dtype | None, merged_stay_dense: bool) -
     for target, source in skeleton.all_tied_weights_keys.items():
         if target in shared and shared[target] is shared.get(source):
             dense.pop(target, None), packed.pop(target.removesuffix(".weight"), None)
-    if adapted and record and merged_stay_dense:
-        warn(
-            f"the adapter is merged into {len(adapted)} layers, which are written dense so as to lose none of it; "
-            "--quantize, or quantize= in Python, would pack them"
-        )
-    return untied(Contents(skeleton, packed, dense, getattr(model, "generation_config", None), record))
+    generation = getattr(model, "generation_config", None)
+    return untied(Contents(skeleton, packed, dense, generation, record, sum(unpacked)))
 
 
 def _base_of(model: Any) -> Any:
