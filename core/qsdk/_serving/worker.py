@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from qsdk._integrations.transformers.speaker import Listener, Speaker
 from qsdk._serving.request import ChatRequest
 
 MAX_WAITING = 64
+_PAUSE = 0.04  # seconds between sendings. Each wakes the server and the client, which take a core from the model.
 
 
 class Answer:
@@ -24,16 +26,20 @@ class Answer:
         self.finish_reason, self.cached_tokens = "length", 0
         self._stops = [request.stop] if isinstance(request.stop, str) else request.stop
         self._held = ""  # text that may turn out to begin a stop string
-        self._loop, self._items = asyncio.get_running_loop(), asyncio.Queue[Any]()
+        self._loop, self._batches = asyncio.get_running_loop(), asyncio.Queue[list[Any]]()
+        self._unsent, self._sent_at = list[Any](), 0.0
 
     def cancel(self) -> None:
         self.listener.stopped = True
 
     async def __aiter__(self) -> AsyncIterator[Any]:
-        while (item := await self._items.get()) is not None:
-            if isinstance(item, Exception):
-                raise item
-            yield item
+        while True:
+            for item in await self._batches.get():
+                if item is None:
+                    return
+                if isinstance(item, Exception):
+                    raise item
+                yield item
 
     def make(self, speaker: Speaker) -> None:
         try:
@@ -76,8 +82,10 @@ class Answer:
             self._send(text[:end])
 
     def _send(self, *items: Any) -> None:
-        for item in (item for item in items if item != ""):
-            self._loop.call_soon_threadsafe(self._items.put_nowait, item)
+        self._unsent += (item for item in items if item != "")
+        if self._unsent and (not isinstance(items[-1], str) or time.monotonic() - self._sent_at >= _PAUSE):
+            self._loop.call_soon_threadsafe(self._batches.put_nowait, self._unsent)
+            self._unsent, self._sent_at = [], time.monotonic()
 
 
 class Worker:
