@@ -1,6 +1,6 @@
 """Converts a model that is larger than the memory allowed: python benchmarks/export_memory.py FOLDER [CAP_IN_MB]
 
-It writes a dense Llama of 4.9 GB with random weights into FOLDER. The cap is Linux's limit on a process's data.
+It writes a dense Llama of 4.8 GB with random weights into FOLDER. The cap is Linux's limit on a process's data.
 """
 
 import json

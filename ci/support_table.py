@@ -18,14 +18,18 @@ WEIGHTS = {
     "int4, int8": ("int4", "int8", "int4-asym", "int8-asym"),
     "2, 3 bits": ("int2", "int3"),
     "MXFP4": ("mxfp4",),
+    "FP8, NVFP4": ("fp8", "fp8-block", "nvfp4"),
     "act-order": ("gptq", "gptq8"),
     "K-quants": ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k"),
+    "IQ1 to IQ3": ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"),
     "VPTQ": ("vptq", "vptq-65536", "vptq-everything"),
 }
 
 
 def row(name: str, report: dict[str, Any]) -> list[str]:
     def products(weights: tuple[str, ...]) -> str:
+        if not report["support"].keys() >= set(weights):
+            return "not run"
         return " / ".join(sorted({report["support"][w][column] for w in weights for column in ("gemv", "matmul")}))
 
     counts = ", ".join(f"{count} {status}" for status, count in report["counts"].items() if count)

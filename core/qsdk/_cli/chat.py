@@ -1,3 +1,4 @@
+import bisect
 import contextlib
 import signal
 import sys
@@ -29,25 +30,30 @@ def chat(
     opening = [{"role": "system", "content": system}] if system else []
     note(f"{describe_model(speaker.model)}\n{_HELP}")
     for line in _lines():
-        if line.strip() == "/clear":
-            turns = []
-            continue
-        try:
-            asked = [*turns, {"role": "user", "content": line}]
-            kept, prompt = _fitted(speaker, opening, asked, min(max_new_tokens, speaker.context // 4))
-        except InvalidValueError as error:
-            note(f"That message was left out: {error}")
-            continue
-        if len(kept) < len(asked):
-            note(f"The context is full, so the {len(asked) - len(kept)} oldest messages were dropped.")
-        sampling, printer = generate_options(speaker.model.generation_config, temperature), Printer(speaker.tokenizer)
-        with _stopped_by_ctrl_c(listener := printer.listener):
-            reused = speaker.answer(prompt, max_new_tokens, listener, **sampling)
-        ending = "" if set(listener.tokens[-1:]) & set(speaker.stops) else "; cut short"
-        note(f"[{printer.finish(len(prompt) - reused)}, with {reused} cached{ending}]")
-        if listener.tokens:
-            said = speaker.tokenizer.decode(listener.tokens, skip_special_tokens=True)
-            turns = [*kept, {"role": "assistant", "content": said}]
+        printer = Printer(speaker.tokenizer)
+        with _stopped_by_ctrl_c(printer.listener):
+            if line.strip() == "/clear":
+                turns = []
+                continue
+            try:
+                asked = [*turns, {"role": "user", "content": line}]
+                kept, prompt = _fitted(speaker, opening, asked, min(max_new_tokens, speaker.context // 4))
+            except InvalidValueError as error:
+                note(f"That message was left out: {error}")
+                continue
+            if len(kept) < len(asked):
+                note(f"The context is full, so the {len(asked) - len(kept)} oldest messages were dropped.")
+            if (said := _answer(speaker, prompt, printer, max_new_tokens, temperature)) is not None:
+                turns = [*kept, {"role": "assistant", "content": said}]
+
+
+def _answer(speaker: Speaker, prompt: list[int], printer: Printer, most: int, temperature: float | None) -> str | None:
+    """None if it was stopped before its first token."""
+    sampling, tokens = generate_options(speaker.model.generation_config, temperature), printer.listener.tokens
+    reused = speaker.answer(prompt, most, printer.listener, **sampling)
+    ending = "" if speaker.has_ended(tokens) else "; cut short"
+    note(f"[{printer.finish(len(prompt) - reused)}, with {reused} cached{ending}]")
+    return speaker.tokenizer.decode(tokens, skip_special_tokens=True) if tokens else None
 
 
 def _lines() -> Iterator[str]:
@@ -71,12 +77,16 @@ def _lines() -> Iterator[str]:
 
 def _fitted(speaker: Speaker, opening: list, turns: list[Message], reserve: int) -> tuple[list[Message], list[int]]:
     """The turns that stay, and their prompt. What stays is read again, so a full context drops to a half at once."""
-    for start in range(0, len(turns), 2):
-        prompt = chat_prompt(speaker.tokenizer, [*opening, *turns[start:]])
-        if len(prompt) <= (speaker.context // 2 if start else speaker.context - reserve):
-            break
+
+    def prompt_from(start: int) -> list[int]:
+        return chat_prompt(speaker.tokenizer, [*opening, *turns[start:]])
+
+    if len(prompt := prompt_from(0)) > speaker.context - reserve:
+        earlier = range(0, len(turns) - 1, 2)
+        start = 2 * bisect.bisect(earlier, False, key=lambda start: len(prompt_from(start)) <= speaker.context // 2)
+        turns, prompt = turns[start:], prompt_from(start)
     speaker.room_after(prompt)
-    return turns[start:], prompt
+    return turns, prompt
 
 
 @contextlib.contextmanager

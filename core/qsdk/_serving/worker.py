@@ -49,7 +49,7 @@ class Answer:
             self.listener.hear = decoder.put_token
             most = self.request.max_completion_tokens or self.request.max_tokens
             self.cached_tokens = speaker.answer(self.prompt, most, self.listener, **self._options(speaker))
-            if self.finish_reason == "length" and set(self.listener.tokens[-1:]) & set(speaker.stops):
+            if self.finish_reason == "length" and speaker.has_ended(self.listener.tokens):
                 self.finish_reason = "stop"
             decoder.end()
         except Exception as error:

@@ -22,7 +22,7 @@ def generate_options(settings: Any, temperature: float | None, **given: float | 
     """For `generate`. The model's generation config stands in for None, here and in top_k, top_p and min_p."""
     if temperature is None and settings.do_sample is not False:  # a GGUF file has only the temperature
         temperature = float(bool(settings.do_sample)) if settings.temperature is None else settings.temperature
-    if not temperature:
+    if not temperature or temperature < 1e-5:  # dividing by less could overflow
         return {"do_sample": False}
     filters: dict[str, Any] = {
         name: next(value for value in (given.get(name), getattr(settings, name), usual) if value is not None)

@@ -51,9 +51,9 @@ class Listener:
     started: bool = False
 
     def put(self, value: Tensor) -> None:
-        if self.started:  # the prompt comes first
-            self.tokens.append(int(value))
-            self.hear(self.tokens[-1])
+        for token in value.flatten().tolist() if self.started else ():  # the prompt comes first
+            self.tokens.append(token)
+            self.hear(token)
         self.started = True
 
     def end(self) -> None:
@@ -83,6 +83,9 @@ class Speaker:
     def forget(self) -> None:
         self._cache: Any = None
         self._cached: list[int] = []
+
+    def has_ended(self, answer: Sequence[int]) -> bool:
+        return bool(answer) and answer[-1] in self.stops
 
     def room_after(self, prompt: Sequence[int]) -> int:
         """Raises if the model cannot answer it."""
