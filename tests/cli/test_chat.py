@@ -14,7 +14,7 @@ from qsdk._integrations.transformers import speaker as speaking
 from qsdk._integrations.transformers.speaker import Listener, Speaker, chat_prompt
 from support import ROOT, save_with_letters, tiny_llama
 
-transformers = pytest.importorskip("transformers")
+tiny_models = pytest.importorskip("tiny_models").tiny_models
 set_handler = signal.signal  # `qsdk_command` puts it out of use
 
 
@@ -90,11 +90,13 @@ def test_a_chat_template_runs_in_a_sandbox():
 
 
 @pytest.mark.parametrize(
-    ("name", "reused"), [("granite", [0, 22, 9]), ("gemma3", [0, 22, 0]), ("qwen35", [0, 22, 0]), ("phi3", [0, 0, 0])]
+    ("name", "reused"),
+    [("granite", [0, 22, 9]), ("gemma3", [0, 22, 0]), ("qwen35", [0, 22, 0]), ("phi3", [0] * 3), ("mamba", [0] * 3)],
 )
 def test_any_kind_of_cache_gives_the_logits_of_a_fresh_start(name, reused, monkeypatch):
     monkeypatch.setattr(speaking, "PIECE", 8)
-    model = qsdk.load_pretrained(ROOT / "tests" / "data" / "gguf" / f"{name}.gguf", torch.float32)
+    file = ROOT / "tests" / "data" / "gguf" / f"{name}.gguf"
+    model = qsdk.load_pretrained(file, torch.float32) if file.exists() else next(tiny_models(name))
     speaker, found = Speaker(model, chat_tokenizer()), []
     speaker.stops = []
 

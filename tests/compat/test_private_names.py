@@ -130,7 +130,7 @@ def private_names(file):
                 used.add(name)
             case ast.ImportFrom() if not node.module.startswith("qsdk"):
                 used.update(node.module.split("."), (alias.name for alias in node.names))
-            case ast.FunctionDef():
+            case ast.FunctionDef() | ast.AsyncFunctionDef():
                 defined.add(node.name)
             case ast.Name(ctx=ast.Store()):
                 defined.add(node.id)

@@ -135,6 +135,27 @@ def is_causal(model: Any) -> bool:
     return model.can_generate() and not model.config.is_encoder_decoder
 
 
+# Found by comparing a prompt read in parts with one read whole. Mamba's first kind, for one, forgets its state.
+_READ_ONLY_WHOLE = ("cpmant", "dory", "openai-gpt", "recurrent_gemma", "xlm")
+_RECURRENT_THAT_RESUME = (
+    "bamba", "falcon_h1", "granitemoehybrid", "kimi_linear", "lfm2", "lfm2_moe", "mamba2", "nemotron_h", "olmo_hybrid",
+    "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text",
+)  # fmt: skip
+
+
+def resumes(model: Any, cache: Any) -> bool:
+    """Whether it can go on from this cache with several tokens at once, as if it had read them all together."""
+    from transformers.cache_utils import DynamicCache, LinearAttentionCacheLayerMixin
+
+    config = model.config.get_text_config()
+    if type(cache) is not DynamicCache or config.model_type in _READ_ONLY_WHOLE:
+        return False
+    if re.search("'(dynamic|longrope)'", str(getattr(config, "rope_parameters", ""))):  # they go by the whole length
+        return False
+    recurrent = any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in cache.layers)
+    return not recurrent or config.model_type in _RECURRENT_THAT_RESUME
+
+
 def context_length(config: Any) -> int:
     """How many tokens a model holds. Recurrent ones state no limit, or a negative one."""
     names = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "max_target_positions")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qsdk._compat.transformers import context_length, is_causal
+from qsdk._compat.transformers import context_length, is_causal, resumes
 from qsdk._errors import InvalidValueError, describe
 from qsdk._integrations.transformers.tokenizer import check_known
 
@@ -75,9 +75,7 @@ class Speaker:
         self.stops = [stops] if isinstance(stops, int) else list(stops or ())
         # A chat model's turn ends with its tokenizer's token, which its generation config may not have.
         self.stops += {tokenizer.eos_token_id} - {None, *self.stops} if tokenizer.chat_template else ()
-        # These two rules turn every position by the length of the whole, so no part can be read alone.
-        rope = str(getattr(model.config.get_text_config(), "rope_parameters", ""))
-        self._resumes = is_causal(model) and not re.search("'(dynamic|longrope)'", rope)
+        self._resumes = is_causal(model)  # until its first cache shows otherwise
         self.forget()
 
     def forget(self) -> None:
@@ -120,8 +118,6 @@ class Speaker:
 
     @torch.inference_mode()
     def _generate(self, prompt: list[int], **options: Any) -> None:
-        from transformers import DynamicCache
-
         ids, cache = torch.tensor([prompt], device=self.model.device), self._cache
         self.forget()  # a failure would leave it half written
         padding = self.tokenizer.pad_token_id
@@ -137,6 +133,6 @@ class Speaker:
             return_dict_in_generate=True,
             **options,
         )
-        self._resumes &= type(result.cache) is DynamicCache
+        self._resumes &= resumes(self.model, result.cache)
         if self._resumes:
             self._cache, self._cached = result.cache, result.sequences[0, :-1].tolist()
