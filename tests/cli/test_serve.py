@@ -209,7 +209,7 @@ def test_a_port_that_is_taken_is_named():
 
 @pytest.mark.slow
 def test_the_command_serves_on_loopback_with_the_chosen_backend_until_ctrl_c(tmp_path):
-    model, tokenizer = save_chat_model(tmp_path)
+    model, tokenizer = save_chat_model(tmp_path, max_position_embeddings=100_000)
     command = [sys.executable, "-m", "qsdk", "serve", tmp_path, "--port", "0", "--backend", "reference"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
@@ -218,6 +218,11 @@ def test_the_command_serves_on_loopback_with_the_chosen_backend_until_ctrl_c(tmp
             assert url.startswith("http://127.0.0.1:")
             reply = client_of(url).chat.completions.create(**GOOD | {"model": str(tmp_path)})
             assert said(reply) == greedy_answer(model, tokenizer, [user("hi")], 2)
+            endless = GOOD | {"model": str(tmp_path), "max_tokens": None, "stream": True}
+            unfinished = [client_of(url).chat.completions.create(**endless) for _ in range(2)]
         finally:
             process.send_signal(signal.SIGINT)
+        for stream in unfinished:
+            with pytest.raises(openai.APIError, match="the server is stopping"):
+                said(stream)
         assert not process.stderr.read() and process.wait() == 0

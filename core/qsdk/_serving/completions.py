@@ -27,7 +27,7 @@ def error_body(error: Exception) -> tuple[dict[str, Any], int]:
         words, status = error.detail, error.status_code
     else:
         words, status = describe(error), 400 if isinstance(error, ValueError) else 500
-    kind = "server_error" if status == 500 else "invalid_request_error"
+    kind = "server_error" if status >= 500 else "invalid_request_error"
     return {"error": {"message": plain(words), "type": kind, "param": None, "code": None}}, status
 
 

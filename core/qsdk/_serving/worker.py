@@ -53,7 +53,10 @@ class Answer:
                 self.finish_reason = "stop"
             decoder.end()
         except Exception as error:
-            self._send(error)
+            self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        self._send(error)
 
     def _options(self, speaker: Speaker) -> dict[str, Any]:
         request = self.request
@@ -91,6 +94,7 @@ class Answer:
 class Worker:
     def __init__(self, speaker: Speaker) -> None:
         self.speaker, self._waiting = speaker, queue.Queue[Answer | None](MAX_WAITING)
+        self._last_messages: list[Any] = []
 
     def submit(self, answer: Answer) -> None:
         try:
@@ -102,14 +106,20 @@ class Worker:
         self._waiting.put(None)
 
     def run(self) -> None:
-        last: list[Any] = []
-        while answer := self._waiting.get():
-            if answer.listener.stopped:
-                continue
-            # A cache changes the order of roundings. Only the next turn of a conversation takes one, so that a
-            # request's answer does not hang on a stranger's.
-            messages = answer.request.messages
-            if len(messages) <= len(last) or messages[: len(last)] != last:
-                self.speaker.forget()
-            last = messages
-            answer.make(self.speaker)
+        """Until it is closed or interrupted."""
+        answer = None
+        try:
+            while answer := self._waiting.get():
+                if not answer.listener.stopped:
+                    self._make(answer)
+        finally:
+            for unanswered in filter(None, (answer, *self._waiting.queue.copy())):
+                unanswered.fail(HTTPException(503, "the server is stopping"))
+
+    def _make(self, answer: Answer) -> None:
+        """A cache changes the order of roundings, so only the next turn of the same conversation takes one."""
+        messages, last = answer.request.messages, self._last_messages
+        if len(messages) <= len(last) or messages[: len(last)] != last:
+            self.speaker.forget()
+        self._last_messages = messages
+        answer.make(self.speaker)
