@@ -66,6 +66,7 @@ def test_every_block_type_comes_back_with_its_values(number, tmp_path):
     assert back.tensor_type == kind and torch.equal(values_of(back), torch.tensor(gguf.dequantize(data, kind)))
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
     ("scheme", "options", "kind"),
     [
@@ -136,6 +137,14 @@ def test_a_rope_rule_carries_over(rope, tmp_path):
 def test_a_setting_that_the_file_would_lose_is_refused(changes, words, tmp_path):
     with pytest.raises(qsdk.QsdkError, match=words):
         exported(tiny_llama(**changes), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("gpt-oss-dense", "yarn_truncate"), ("smollm3", "rope_pattern"), ("phi3", "sliding_window")]
+)
+def test_a_key_that_llama_cpp_passes_over_is_warned_of(name, key, tmp_path):
+    with pytest.warns(UserWarning, match=f"llama.cpp does not read .*{key}"):
+        exported(FILES[name], tmp_path)
 
 
 def test_an_architecture_without_a_description_is_refused(tmp_path):

@@ -21,7 +21,7 @@ from qsdk._errors import InvalidValueError, require, warn
 from qsdk._export.contents import Contents, lazy, matrix_of
 from qsdk._export.experts import DenseStack, experts_in, taken_apart
 from qsdk._export.gguf.blocks import block_type, to_blocks
-from qsdk._export.gguf.keys import architecture_of, check_nothing_lost, model_keys, settings_of
+from qsdk._export.gguf.keys import architecture_of, check_nothing_lost, model_keys, passed_over, settings_of
 from qsdk._export.gguf.tokenizer import sampling_keys, tokenizer_keys
 from qsdk._export.plain import refusing
 from qsdk._memory import release_freed_memory
@@ -57,6 +57,8 @@ def describe(contents: Contents, tokenizer: Any) -> dict[str, Any]:
     """The keys that do not depend on the weights. Whatever is wrong with them shows before any long work."""
     config, generation = contents.skeleton.config.get_text_config(), contents.generation
     keys = model_keys(architecture_of(config), config)[0]
+    if unread := passed_over(keys):
+        warn(f"llama.cpp does not read {' or '.join(unread)}, so its results for this model will differ")
     stops = getattr(generation, "eos_token_id", None)
     stops = [stops] if isinstance(stops, int) else stops or []
     return keys | tokenizer_keys(tokenizer, config.vocab_size, stops) | sampling_keys(generation)

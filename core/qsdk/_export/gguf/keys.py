@@ -108,6 +108,17 @@ def _rope(text_config: Any, config: Config) -> tuple[Config, dict[str, Tensor]]:
     return keys | {f"rope.scaling.{name}": value for name, value in scaling.items()}, tensors
 
 
+def passed_over(keys: Config) -> list[str]:
+    """The keys that change this model's results, and that llama.cpp does not read, though its converter writes them."""
+    family, usual = keys["general.architecture"], dict[str, Any]({"rope.scaling.yarn_truncate": True})
+    if family != "mistral3":
+        usual |= {"rope.scaling.yarn_beta_fast": 32, "rope.scaling.yarn_beta_slow": 1}
+    usual["attention.rope_pattern"] = [index % 4 != 3 for index in range(keys[f"{family}.block_count"])]
+    found = [key for key, value in usual.items() if keys.get(f"{family}.{key}", value) != value]
+    slides = 0 < keys.get("phi3.attention.sliding_window", 0) < keys.get("phi3.context_length", 0)
+    return found + ["attention.sliding_window"] * slides
+
+
 def as_read(keys: Config) -> Settings:
     """As the reader would find them in the file."""
 
