@@ -23,6 +23,8 @@ import torch
 import transformers
 
 import qsdk
+from qsdk import _export
+from qsdk._checkpoints.reading import open_model
 from qsdk._models.packed import packed_layers
 from tiny_models import architectures, floats_in, runnable_parts, tiny_models
 
@@ -78,6 +80,11 @@ def _reloaded(load, model):
         return copy.deepcopy(load(folder))  # it may have mapped the file
 
 
+def _converted(job, load, folder):
+    _export.write(open_model(folder), out := Path(folder, "converted"), job)
+    return load(out)
+
+
 def _values(parts, model):
     """The outputs, or for a model that nothing runs, its weights."""
     if parts:
@@ -127,6 +134,10 @@ def _compare(dense, parts, options):
     twin, kind, values = dense_twin(dense, packed), type(dense), functools.partial(_values, parts)
     trained = [name for name, parameter in packed.named_parameters() if parameter.requires_grad]
     config = qsdk.QuantizationConfig(**options)
+    quantizing, decoding = (
+        _export.Job("qsdk", tokenizer="none", quantize=config),
+        _export.Job("dense", tokenizer="none"),
+    )
     verdicts = {}
     for name, run in {
         "forward": functools.partial(_forward, parts),
@@ -143,6 +154,8 @@ def _compare(dense, parts, options):
             ("load_pretrained", qsdk.load_pretrained, packed),
             ("from_pretrained", kind.from_pretrained, packed),
             ("quantize on load", functools.partial(qsdk.load_pretrained, quantize=config), dense),
+            ("convert", functools.partial(_converted, quantizing, qsdk.load_pretrained), dense),
+            ("export", functools.partial(_converted, decoding, kind.from_pretrained), packed),
         ):
             verdicts[name] = _verdict(lambda: values(_reloaded(load, model)), lambda: standard)  # noqa: B023
     left = sum(parameter.nbytes for parameter in packed.parameters() if parameter.is_floating_point())

@@ -45,7 +45,8 @@ def test_the_sweep_sees_a_layer_that_is_slightly_off(monkeypatch):
     forward = qsdk.nn.QuantizedLinear.forward
     monkeypatch.setattr(qsdk.nn.QuantizedLinear, "forward", lambda layer, x: 1.02 * forward(layer, x))
     names = {name.partition(",")[0] for name in sweep.faults(sweep.check("llama"))}
-    assert names == {"forward", "generate", "backward", "load_pretrained", "from_pretrained", "quantize on load"}
+    loads = {"load_pretrained", "from_pretrained", "quantize on load", "convert"}
+    assert names == {"forward", "generate", "backward", *loads}
 
 
 @pytest.mark.parametrize(("kind", "least"), [("falcon", 0.7), ("gemma3_text", 0.95), ("llama4_text", 0.95)])

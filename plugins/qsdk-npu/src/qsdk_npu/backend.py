@@ -21,6 +21,7 @@ class NpuBackend(Backend):
     bits = range(2, 9)
     features = (
         *("table", "zeros", "offsets", "permutation", "super_scales", "e8m0"),
+        *("float_codes", "e4m3_scales", "lattice"),
         *("residuals", "outliers", "column_norms"),
     )
     slab_elements = 2**23  # each slab costs a dozen launches, so they are large: 32 MB in float32

@@ -3,11 +3,13 @@
 Nothing is shifted: Ascend leaves shifts to its slow AI CPU.
 """
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qsdk.backend import CodebookFormat, GroupedFormat, QuantizedWeight, untile
+from qsdk.backend import LATTICES, CodebookFormat, GroupedFormat, QuantizedWeight, untile
 
 
 def decode(weight: QuantizedWeight) -> Tensor:
@@ -34,6 +36,10 @@ def _grouped(weight: QuantizedWeight, format: GroupedFormat) -> Tensor:
         if name == "scales" and format.scale_type == "e8m0":
             # The byte is a float32's exponent, but for 0, which stands for the subnormal 2 ** -127.
             values = torch.where(values == 0, 1 << 22, values.int() * 2**23).view(torch.float32)
+        elif name == "scales" and format.narrow_type == "e4m3":
+            values = _e4m3(values.float())
+        elif name == "scales" and format.lattice:
+            values = 2 * _fields(_runs(values, 4), 0, 4) + 1
         values = values.float()
         if f"super_{name}" in weight.tensors:
             wide = untile(weight.part(f"super_{name}"), n).float()
@@ -57,6 +63,10 @@ def _levels(weight: QuantizedWeight, format: GroupedFormat) -> Tensor:
     """A new [N, K or more] tensor of `table[code]`."""
     words = untile(weight.part("codes"), format.shape[0]).contiguous()
     table = weight.part("table") if format.table else None
+    if format.lattice:
+        return weight.part("table").index_select(0, _lattice_codes(words, format.lattice)).view(len(words), -1)
+    if format.float_codes:
+        table = _e4m3(torch.arange(256, dtype=torch.float32, device=weight.device))
     if format.bits == 4:  # one look-up for each byte, in a table of all 256 pairs
         table = torch.arange(16, dtype=torch.float32, device=weight.device) if table is None else table
         table = pairs(table)
@@ -67,6 +77,33 @@ def _levels(weight: QuantizedWeight, format: GroupedFormat) -> Tensor:
     return (codes.float() if table is None else table.index_select(0, codes.int())).view(len(words), -1)
 
 
+def _e4m3(byte: Tensor) -> Tensor:
+    """The value that each byte, given as a float32, has as an E4M3 float."""
+    sign, high = (byte / 128).floor(), (byte / 8).floor()
+    exponent, fraction = high - 16 * sign, byte - 8 * high
+    power = ((exponent.clamp(min=1) + 117).int() * 2**23).view(torch.float32)  # 2 ** (exponent - 10)
+    return (1 - 2 * sign) * (fraction + 8 * exponent.clamp(max=1)) * power
+
+
+@functools.cache
+def _points(name: str, device: torch.device) -> Tensor:
+    """The codes of each point. They come from the host, but only once."""
+    lattice = LATTICES[name]
+    codes = [[point >> 4 * column & 15 for column in range(lattice.length)] for point in lattice.points]
+    return torch.tensor(codes, dtype=torch.int32, device=device)
+
+
+def _lattice_codes(words: Tensor, name: str) -> Tensor:
+    lattice = LATTICES[name]
+    blocks, bits = words.unflatten(1, (-1, lattice.words)), lattice.index_bits
+    indices = _fields(_runs(blocks[..., : lattice.index_words], bits), 0, bits)
+    codes = _points(name, words.device).index_select(0, indices.int().flatten()).flatten()
+    if not lattice.signed:
+        return codes
+    signs = _fields(_runs(blocks[..., lattice.index_words :], 1), 0, 1).unflatten(-1, (-1, 8, 4)).mT
+    return codes + (8 * signs).int().flatten()
+
+
 def pairs(table: Tensor) -> Tensor:
     """[16] -> [256, 2]: the two entries that each byte of codes stands for."""
     return torch.stack([table.expand(16, 16), table[:, None].expand(16, 16)], dim=-1).view(256, 2)
@@ -74,7 +111,7 @@ def pairs(table: Tensor) -> Tensor:
 
 def _runs(words: Tensor, bits: int) -> Tensor:
     """int32 [..., W] -> float32 [..., runs, bits]: the bytes of each run of eight fields."""
-    data = words.contiguous().view(torch.uint8).float()
+    data = words.contiguous().view(-1).view(torch.uint8).view(*words.shape[:-1], -1).float()  # a side may be 1
     return (F.pad(data, (0, short)) if (short := -data.shape[-1] % bits) else data).unflatten(-1, (-1, bits))
 
 
