@@ -220,9 +220,10 @@ def test_the_command_serves_on_loopback_with_the_chosen_backend_until_ctrl_c(tmp
             assert said(reply) == greedy_answer(model, tokenizer, [user("hi")], 2)
             endless = GOOD | {"model": str(tmp_path), "max_tokens": None, "stream": True}
             unfinished = [client_of(url).chat.completions.create(**endless) for _ in range(2)]
-        finally:
             process.send_signal(signal.SIGINT)
-        for stream in unfinished:
-            with pytest.raises(openai.APIError, match="the server is stopping"):
-                said(stream)
-        assert not process.stderr.read() and process.wait() == 0
+            assert (process.communicate(timeout=60)[1], process.returncode) == ("", 0)
+        finally:
+            process.kill()
+    for stream in unfinished:
+        with pytest.raises(openai.APIError, match="the server is stopping"):
+            said(stream)

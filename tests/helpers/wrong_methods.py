@@ -21,9 +21,7 @@ def at_address(tensor):
     return lambda: torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
-class Whole(Right):
-    """A correct backend with every optional method but a layout of its own."""
-
+class MoreScales(Right):
     features = (*Right.features, "super_scales", "e8m0")
 
     def part(self, w, name):
@@ -32,6 +30,10 @@ class Whole(Right):
             return 2 ** (stored - 127) if w.format.scale_type == "e8m0" and name != "zeros" else stored
         wide = w.part(f"super_{name}").float().transpose(1, 2).flatten(0, 1)[: w.shape[0]]
         return super().part(w, name) * wide[:, torch.arange(w.shape[1]) // w.format.super_size]
+
+
+class Whole(MoreScales):
+    """A correct backend with every optional method but a layout of its own."""
 
     def hold(self, name, tensor):
         return at_address(tensor)
@@ -68,7 +70,7 @@ class Whole(Right):
         return ComposedSteps(steps)
 
 
-class Repacks(Right):
+class Repacks(MoreScales):
     """Its own layout has every tensor backwards."""
 
     def prepare(self, w):

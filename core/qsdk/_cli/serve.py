@@ -1,4 +1,5 @@
 import contextlib
+import signal
 from typing import Annotated
 
 import typer
@@ -24,6 +25,7 @@ def serve(
         raise InvalidValueError(f"serve needs a tokenizer.json, which {loading.model} lacks; see --tokenizer")
     with _serving.listening(host, port) as listener:  # now, in case the port is taken
         speaker = loading.speaker(context)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's background job starts out deaf to it
         note(f"{describe_model(speaker.model)}\nServing {loading.model} at {_serving.url_of(listener)}")
         with contextlib.suppress(KeyboardInterrupt):
             _serving.serve(_serving.Worker(speaker), loading.model, listener)

@@ -29,8 +29,9 @@ def type_errors(source):
 @pytest.mark.parametrize("kernel", ROWS)
 @pytest.mark.parametrize(
     ("recipe", "k", "dtype"),
-    [("everything", 300, torch.bfloat16), ("mxfp4", 256, torch.float16), ("int3", 256, torch.float32)],
-)
+    [("everything", 300, torch.bfloat16), ("mxfp4", 256, torch.float16), ("int3", 256, torch.float32),
+     ("fp8", 256, torch.float16), ("nvfp4", 256, torch.float16), ("iq3_s", 256, torch.float16)],
+)  # fmt: skip
 def test_clang_accepts_the_address_spaces_and_vector_types(kernel, recipe, k, dtype):
     assert type_errors(kernel_source(kernel, recipe_format(recipe, 64, k), dtype, ROWS[kernel])) == ""
 

@@ -111,7 +111,9 @@ def pairs(table: Tensor) -> Tensor:
 
 def _runs(words: Tensor, bits: int) -> Tensor:
     """int32 [..., W] -> float32 [..., runs, bits]: the bytes of each run of eight fields."""
-    data = words.contiguous().view(-1).view(torch.uint8).view(*words.shape[:-1], -1).float()  # a side may be 1
+    # `contiguous` leaves any stride on a side of 1.
+    words = words.contiguous() if words.shape[-1] > 1 else words.clone(memory_format=torch.contiguous_format)
+    data = words.view(torch.uint8).float()
     return (F.pad(data, (0, short)) if (short := -data.shape[-1] % bits) else data).unflatten(-1, (-1, bits))
 
 
