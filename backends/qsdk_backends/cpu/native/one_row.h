@@ -119,6 +119,9 @@ __attribute__((noinline)) void add_tile(const Codec codec, const Grouped& weight
     if (LENGTH) run.read(weight.call, codes, column);
     UNROLLED_FOR (int s = 0; s < 32 / SPAN; s++) {
       terms.advance(column + s * SPAN, scale, shift);
+      // Where one pass covers the tile, the compiler would keep the scales in registers that the sums need.
+      if constexpr (DIGITS == 4 && !LENGTH && BLOCK_VECTORS * LANES == TILE)
+        asm volatile("" ::"r"(scale), "r"(shift), "r"(&terms) : "memory");
       if (DIGITS == 2 && block->high_only) add_span(s, Constant<DIGITS == 2>{});
       else add_span(s, Constant<0>{});
     }
