@@ -25,6 +25,9 @@ INLINE Sum pinned(Sum sum) {
   return sum;
 }
 
+// Makes the compiler write this memory before going on, and read it again afterwards.
+INLINE void publish(const void* memory) { asm volatile("" : : "r"(memory) : "memory"); }
+
 struct FloatMath {
   using Sum = Floats;
   static constexpr Input INPUT = Input::FLOAT;

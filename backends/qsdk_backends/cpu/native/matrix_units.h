@@ -31,7 +31,7 @@ class Unit {
     } shapes = {1, {}, {}, {}};
     for (int tile = 0; tile < 7; tile++)
       shapes.bytes[tile] = tile == 4 ? 4 * depth : 64, shapes.rows[tile] = tile > 4 ? depth : rows;
-    publish(&shapes);
+    publish(&shapes);  // GCC's tile intrinsics do not tell the optimizer which memory they read
     _tile_loadconfig(&shapes);
     publish(&shapes);
   }
@@ -69,9 +69,6 @@ class Unit {
 
  private:
   const int depth;
-
-  // GCC's tile intrinsics do not tell the optimizer which memory they read.
-  static INLINE void publish(const void* memory) { asm volatile("" : : "r"(memory) : "memory"); }
 };
 
 #else

@@ -121,7 +121,7 @@ __attribute__((noinline)) void add_tile(const Codec codec, const Grouped& weight
       terms.advance(column + s * SPAN, scale, shift);
       // Where one pass covers the tile, the compiler would keep the scales in registers that the sums need.
       if constexpr (DIGITS == 4 && !LENGTH && BLOCK_VECTORS * LANES == TILE)
-        asm volatile("" ::"r"(scale), "r"(shift), "r"(&terms) : "memory");
+        publish(scale), publish(shift), publish(&terms);
       if (DIGITS == 2 && block->high_only) add_span(s, Constant<DIGITS == 2>{});
       else add_span(s, Constant<0>{});
     }
