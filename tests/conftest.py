@@ -8,6 +8,7 @@ from hypothesis import settings
 import qsdk
 from qsdk import _cli
 from qsdk._dispatch import choice, registry, selection
+from qsdk_command import main
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -49,7 +50,7 @@ def qsdk_command(monkeypatch, capsys):
         capsys.readouterr()
         monkeypatch.setattr(sys, "argv", ["qsdk", *map(str, arguments)])
         with pytest.raises(SystemExit) as stop:
-            _cli.main()
+            main()
         code = stop.value.code
         return (1, code) if isinstance(code, str) else (code, capsys.readouterr().out)
 

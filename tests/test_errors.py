@@ -72,6 +72,6 @@ def test_an_error_from_torch_or_the_system_is_ours_too_and_can_be_pickled(call, 
 
 
 def test_a_warning_points_at_the_callers_line():
-    with pytest.warns(UserWarning, match="no such module") as caught:
-        qsdk.quantize_model(nn.Sequential(nn.Linear(8, 8)), skip=["nothing"], quiet=True)
+    with pytest.warns(UserWarning, match="must stay dense") as caught:
+        qsdk.quantize_model(nn.Sequential(nn.Linear(8, 8), nn.Conv2d(8, 8, 3)), quiet=True)
     assert [warning.filename for warning in caught] == [__file__]

@@ -49,20 +49,13 @@ class ArmBackend(CpuBackend):
         super().__init__(self._remote)  # type: ignore[arg-type]
 
     def _run(
-        self,
-        operation: int,
-        weight: QuantizedWeight,
-        rows: int,
-        x: Tensor,
-        bias: Tensor | None,
-        out: Tensor,
-        rest: bytes = b"",
+        self, operation: int, weight: QuantizedWeight, rows: int, x: Tensor, bias: Tensor | None, out: Tensor
     ) -> Tensor:
         lattice = getattr(weight.format, "lattice", "")
         points = torch.frombuffer(calls.points(lattice), dtype=torch.int32) if lattice else None
         with self._remote.lock:
             self._remote.buffers = [t for t in (*weight.tensors.values(), points, x, bias, out) if t is not None]
-            return super()._run(operation, weight, rows, x, bias, out, rest)
+            return super()._run(operation, weight, rows, x, bias, out)
 
 
 @hookimpl

@@ -50,6 +50,10 @@ class MissingPackageError(QsdkError, ImportError):
     pass
 
 
+class IncompatibleError(QsdkError, RuntimeError):
+    """Another library has changed in a way that qsdk does not fit."""
+
+
 class OutOfRangeError(QsdkError, IndexError):
     pass
 

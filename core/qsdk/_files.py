@@ -1,66 +1,100 @@
-"""Reading text as people save it, and writing so that no half-made file is ever left."""
+"""Reading text, and writing so that no half-made file takes a whole one's place."""
 
-import codecs
 import contextlib
-import itertools
 import os
-import subprocess
-import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+
+import safetensors.torch
+from torch import Tensor
 
 from qsdk._errors import InvalidValueError
 
-MAX_TEXT_BYTES = 64 * 2**20
-_REMOVE_WHEN_INPUT_ENDS = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], True)"
+MAX_TEXT_LENGTH = 64 * 2**20  # characters
+_DRAFT_PREFIX, _DRAFT_SUFFIX = ".qsdk-", ".partial"
 
 
 def read_text(path: Path) -> str:
-    """UTF-8 with or without a BOM, UTF-16 with one (as PowerShell writes), or else Windows-1252."""
+    """UTF-8, with or without a BOM, and with any line ends."""
     try:
-        with path.open("rb") as file:
-            data = b"".join(itertools.islice(iter(lambda: file.read(2**20), b""), (MAX_TEXT_BYTES >> 20) + 1))
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_TEXT_LENGTH + 1)
     except OSError as error:
         raise InvalidValueError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MAX_TEXT_BYTES:
-        raise InvalidValueError(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB, the limit for a text file")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
+    except UnicodeDecodeError as error:
+        cause = f"{error.reason}, at the byte 0x{error.object[error.start]:02x}"
+        raise InvalidValueError(f"{path} is not UTF-8 text ({cause}); save it whole, as plain UTF-8") from None
+    if len(text) > MAX_TEXT_LENGTH:
+        raise InvalidValueError(f"{path} has more than {MAX_TEXT_LENGTH:,} characters, the limit for a text file")
+    if "\0" in text:
+        raise InvalidValueError(f"{path} is not UTF-8 text (it has zero bytes, as UTF-16 does); save it as plain UTF-8")
+    return text
+
+
+def check_text(name: str, text: str) -> None:
+    """For an argument or a line of input. Python keeps each byte that it could not decode as half a character."""
     try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidValueError(f"{name} is not UTF-8 text, at character {error.start + 1}") from None
+
+
+def save_tensor(tensor: Tensor, file: Path) -> None:
+    """Python writes it, because torch's own error for a full disk does not say so."""
+    file.write_bytes(safetensors.torch.save({"tensor": tensor.contiguous()}))
+
+
+def load_tensor(file: Path) -> Tensor:
+    return safetensors.torch.load(file.read_bytes())["tensor"]
 
 
 @contextlib.contextmanager
-def _scratch(near: Path, guarded: bool = False) -> Iterator[Path]:
+def writing_to(place: str | Path) -> Iterator[None]:
+    """The system's error for a failed write names no file, and so no disk."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and error.filename is None:
+            error.filename = str(place)
+        raise
+
+
+@contextlib.contextmanager
+def temporary_folder(prefix: str) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix=prefix) as folder, writing_to(folder):
+        yield Path(folder)
+
+
+def is_draft(path: Path) -> bool:
+    """Whether qsdk is writing there, or was killed while it did."""
+    return path.name.startswith(_DRAFT_PREFIX) and path.name.endswith(_DRAFT_SUFFIX)
+
+
+@contextlib.contextmanager
+def _draft(near: Path) -> Iterator[Path]:
     """In the nearest folder that exists, so that a rename can finish the job and a failure leaves no new folder."""
     home = next(folder for folder in (near.absolute(), *near.absolute().parents) if folder.is_dir())
-    with contextlib.ExitStack() as stack:
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(".partial", ".qsdk-", home, True))
-        if guarded:
-            command = [sys.executable, "-IS", "-c", _REMOVE_WHEN_INPUT_ENDS, scratch]
-            stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
+    with tempfile.TemporaryDirectory(_DRAFT_SUFFIX, _DRAFT_PREFIX, home, ignore_cleanup_errors=True) as scratch:
         yield Path(scratch, "new")
 
 
 @contextlib.contextmanager
-def staged(path: Path, guarded: bool = False) -> Iterator[Path]:
+def staged(path: Path) -> Iterator[Path]:
     """Yields a place to make a file or folder, and renames it to `path` only once it is whole."""
-    with _scratch(path.parent, guarded) as draft:
+    with _draft(path.parent) as draft, writing_to(path):
         yield draft
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.replace(path)
 
 
 @contextlib.contextmanager
-def staged_folder(folder: Path, guarded: bool = False) -> Iterator[Path]:
-    """Yields an empty folder, whose files go to `folder` once all are whole. Other files there stay.
+def staged_folder(folder: Path, outdated: Callable[[set[str]], Iterable[Path]]) -> Iterator[Path]:
+    """Yields an empty folder, whose files go to `folder` once all are whole.
 
-    With `guarded`, a second process removes the draft even if this one is killed outright.
+    `outdated` is given their names, and says which of the files that are there must go. The others stay.
     """
-    with _scratch(folder, guarded) as draft:
+    with _draft(folder) as draft, writing_to(folder):
         draft.mkdir()
         yield draft
         files = sorted((file for file in draft.rglob("*") if file.is_file()), key=lambda file: file.suffix == ".json")
@@ -70,9 +104,17 @@ def staged_folder(folder: Path, guarded: bool = False) -> Iterator[Path]:
             folder.parent.mkdir(parents=True, exist_ok=True)
             draft.replace(folder)
             return
-        for file in files:
-            (place := folder / file.relative_to(draft)).parent.mkdir(parents=True, exist_ok=True)
+        places = {file: folder / file.relative_to(draft) for file in files}
+        for place in places.values():
+            check_writable(place)
+        old = set(outdated({file.relative_to(draft).as_posix() for file in files})) - set(places.values())
+        for file, place in places.items():
+            place.parent.mkdir(parents=True, exist_ok=True)
             file.replace(place)
+        for file in old:
+            file.unlink()
+            if file.parent != folder and not any(file.parent.iterdir()):
+                file.parent.rmdir()
 
 
 def write_text(path: Path, text: str) -> None:

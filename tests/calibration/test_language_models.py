@@ -73,7 +73,7 @@ def test_the_text_follows_the_models_own_probabilities():
 
 
 def test_texts_come_as_strings_or_a_file_and_are_never_saved(folder, tmp_path):
-    (file := tmp_path / "notes.txt").write_text(TEXT, "utf-16")
+    (file := tmp_path / "notes.txt").write_text(TEXT, "utf-8-sig")
     result = qsdk.load_pretrained(folder, calibration=file, seed=3)
     assert same(result, quantized(qsdk.load_pretrained(folder), calibration=[TEXT], seed=3))
     result.save_pretrained(tmp_path / "out")

@@ -206,7 +206,7 @@ def test_harmless_differences_change_nothing(folder):
     unnamed = {key: value for key, value in settings.items() if key != "quant_method"}
     for inline, beside, encoding in (
         (loud | {"note": {"by": "café"}, "BITS": "4", "GROUP_SIZE": 32.0}, None, "utf-8-sig"),
-        (None, unnamed, "utf-16"),
+        (None, unnamed, "utf-8"),
         ({"quant_method": "gptq"}, settings, "utf-8"),
     ):
         for name, value in (

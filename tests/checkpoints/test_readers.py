@@ -6,7 +6,7 @@ import torch
 
 import qsdk
 import writers
-from qsdk._checkpoints.files import locate
+from qsdk._checkpoints.files import weights_at
 from qsdk._checkpoints.readers.gguf.blocks import BLOCKS, Record, block_layer
 from qsdk._checkpoints.reading import open_checkpoint
 from qsdk._checkpoints.stored import in_file
@@ -59,9 +59,9 @@ def test_a_layer_reads_back_exactly(writer, n, k, options, tmp_path, backend):
     weight = qsdk.read_checkpoint(save(tmp_path, {"proj": layer}))["proj"]
     assert torch.equal(qsdk.dequantize(weight, torch.float32), layer[2])
     if writer is not vptq:
-        assert_pieces_read_alone(open_checkpoint(locate(tmp_path)).layers["proj"])
+        assert_pieces_read_alone(open_checkpoint(weights_at(tmp_path)).layers["proj"])
         ours = QuantizedLinear.from_qweight(weight).state_dict(), {"quant_method": "qsdk"}, None
-        assert_pieces_read_alone(open_checkpoint(locate(save(tmp_path / "ours", {"proj": ours}))).layers["proj"])
+        assert_pieces_read_alone(open_checkpoint(weights_at(save(tmp_path / "ours", {"proj": ours}))).layers["proj"])
 
 
 def assert_pieces_read_alone(layer):

@@ -68,8 +68,12 @@ def test_a_model_offloaded_to_disk_saves_and_reloads_bit_for_bit(name, tmp_path)
     assert_logits(model, name)
     model.save_pretrained(tmp_path)
     original, saved = qsdk.read_checkpoint(path), qsdk.read_checkpoint(tmp_path)
-    assert original.keys() | {"lm_head"} == saved.keys() | {"lm_head"}  # offloading unties it
+    if "lm_head" in saved.keys() - original.keys():  # offloading unties it from the embedding
+        original["lm_head"] = original["model.embed_tokens"]
+    assert original.keys() == saved.keys()
     for module, weight in original.items():
         assert saved[module].format == weight.format
         assert all(torch.equal(saved[module].tensors[part], tensor) for part, tensor in weight.tensors.items())
-    assert_logits(qsdk.load_pretrained(tmp_path), name)
+    before, after = (qsdk.load_pretrained(place, torch.float32) for place in (path, tmp_path))
+    torch.testing.assert_close(after.state_dict(), before.state_dict(), rtol=0, atol=0)  # dense tensors too
+    assert_logits(after, name)

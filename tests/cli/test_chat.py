@@ -63,9 +63,10 @@ def test_ctrl_c_stops_an_answer_and_the_talk_goes_on_from_what_was_said(talk, mo
     assert len(first) in (3, 4) and second == greedy_answer(talk.model, talk.tokenizer, turns, 12)
 
 
-def test_lines_from_a_windows_file_and_bytes_that_are_no_text_are_messages(talk):
-    answers = talk(b"\xef\xbb\xbfone\r\n\xff\n")[0]
-    assert len(answers) == 2 and answers[0] == greedy_answer(talk.model, talk.tokenizer, [user("one")], 12)
+def test_lines_from_a_windows_file_are_messages_and_one_that_is_no_utf_8_is_left_out(talk):
+    answers, notes = talk(b"\xef\xbb\xbfone\r\ncaf\xe9\n")
+    assert answers == [greedy_answer(talk.model, talk.tokenizer, [user("one")], 12)]
+    assert "left out: it is not UTF-8 text, at character 4" in notes[-1]
 
 
 @pytest.mark.parametrize("command", ["chat", "serve"])

@@ -170,7 +170,7 @@ def test_gpt2_keeps_its_predictions():
 
 @pytest.mark.slow
 def test_the_help_imports_no_torch():
-    done = run_python("-X", "importtime", "-m", "qsdk", "--help")
+    done = run_python("-X", "importtime", "-c", "from qsdk_command import main; main()", "--help")
     assert "new-backend" in done.stdout and "typer" in done.stderr and " torch" not in done.stderr
 
 

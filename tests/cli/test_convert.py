@@ -1,12 +1,12 @@
 import json
+import logging
 import signal
-import time
 
 import pytest
 import torch
 
 import qsdk
-from support import relative_error, run_python, run_qsdk, tiny_llama
+from support import relative_error, run_python, run_qsdk, save_with_letters, tiny_llama
 from writers import gptq, save_model
 
 IDS = torch.arange(6).view(1, 6)
@@ -51,23 +51,31 @@ def test_an_adapter_and_the_models_other_files_come_along(qsdk_command, source, 
 
 
 @pytest.mark.slow
-def test_a_disk_that_takes_no_more_gives_one_line_and_leaves_nothing(source, tmp_path):
+@pytest.mark.parametrize(
+    "command",
+    [("convert", "dense", "new/out"), ("convert", "dense", "new/out.gguf", "--to", "gguf", "--tokenizer", "none"),
+     ("eval", "dense", "--against", "dense", "--tokens", "64")],
+    ids=["folder", "gguf", "eval"],
+)  # fmt: skip
+def test_a_disk_that_takes_no_more_gives_one_line_and_leaves_nothing(command, tmp_path):
+    save_with_letters(tiny_llama(), tmp_path / "dense")
     limit = (
         "import resource as r, signal as s; s.signal(s.SIGXFSZ, s.SIG_IGN); r.setrlimit(r.RLIMIT_FSIZE, (9999,) * 2)"
     )
-    command = ("-c", f"{limit}; from qsdk._cli import main; main()", "convert", source, tmp_path / "new" / "out")
-    done = run_python(*command, check=False, PYTHONDONTWRITEBYTECODE=1)
-    assert done.returncode == 1 and done.stderr.count("\n") == 1 and "File too large" in done.stderr
-    assert list(tmp_path.iterdir()) == [source]
+    program = f"{limit}; from qsdk_command import main; main()"
+    settings = {"PYTHONDONTWRITEBYTECODE": 1, "TMPDIR": tmp_path}
+    done = run_python("-c", program, *command, cwd=tmp_path, check=False, **settings)
+    assert done.returncode == 1 and done.stderr.count("\n") == 1 and f"File too large: '{tmp_path}" in done.stderr
+    assert [path.name for path in tmp_path.iterdir() if "torchinductor" not in path.name] == ["dense"]
 
 
 @pytest.mark.slow
-def test_a_convert_that_is_killed_outright_leaves_nothing(source, tmp_path):
-    die = "import os, qsdk._cli as c, qsdk._export.folders as f; f.save_tokenizer = lambda *_: os.kill(os.getpid(), 9)"
-    done = run_python("-c", f"{die}; c.main()", "convert", source, tmp_path / "out", check=False)
-    for _ in range(100):
-        time.sleep(0.05 * (list(tmp_path.iterdir()) != [source]))
-    assert done.returncode == -signal.SIGKILL and list(tmp_path.iterdir()) == [source]
+def test_a_convert_that_is_killed_outright_shows_no_model_and_can_be_run_again(source, tmp_path, qsdk_command):
+    (out := tmp_path / "out").mkdir()
+    die = "import os, qsdk_command, qsdk._export as e; e.Companions.save = lambda *_: os.kill(os.getpid(), 9)"
+    done = run_python("-c", f"{die}; qsdk_command.main()", "convert", source, out, check=False)
+    assert done.returncode == -signal.SIGKILL and all(file.name.startswith(".") for file in out.iterdir())
+    assert qsdk_command("convert", source, out)[0] == 0
 
 
 @pytest.mark.slow
@@ -91,3 +99,23 @@ def test_generate_stays_within_a_context_that_has_another_name(qsdk_command, tmp
     assert status == 0 and len(text.split()) == 5
     assert "holds only 8" in qsdk_command("generate", tmp_path, "--prompt", "a " * 9)[1]
     assert "gives token 4" in qsdk_command("generate", tmp_path, "--prompt", "e")[1]
+
+
+def test_a_load_leaves_the_programs_logging_alone(source, monkeypatch):
+    monkeypatch.setattr(logging, "setLogRecordFactory", None)
+    assert qsdk.load_pretrained(source) and not logging.getLogger("transformers").handlers[0].filters
+
+
+def test_a_convert_starts_no_other_process(source, tmp_path, qsdk_command, monkeypatch):
+    monkeypatch.setattr("subprocess.Popen.__init__", None)
+    assert qsdk_command("convert", source, tmp_path / "out")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "scheme"),
+    [(["--quantize"], "nf4"), (["--quantize", "--overwrite"], "nf4"), (["--quantize", "int3"], "int3"),
+     (["--quantize=int3"], "int3"), ([], "int4")],
+)  # fmt: skip
+def test_quantize_takes_a_scheme_or_stands_alone(options, scheme, source, tmp_path, qsdk_command):
+    assert qsdk_command("convert", source, tmp_path / "out", *options)[0] == 0
+    assert qsdk.read_checkpoint(tmp_path / "out")["model.layers.0.mlp.up_proj"].format.scheme == scheme

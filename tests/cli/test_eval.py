@@ -1,3 +1,4 @@
+import gzip
 import json
 import math
 
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 
 import qsdk
 from qsdk._bench import quality
+from qsdk._files import read_text
 from support import save_with_letters, tiny_llama, tiny_moe
 from writers import gptq, save_model
 
@@ -62,7 +64,7 @@ def test_models_that_cannot_be_compared_get_no_figures(qsdk_command, dense, tmp_
     (tmp_path / "short.txt").write_text("abc")
     tiny_llama(vocab_size=100).save_pretrained(tmp_path / "smaller")
     tiny_moe("mixtral").model.save_pretrained(tmp_path / "bare")
-    (broken := tiny_llama()).model.norm.weight.data[0] = torch.nan
+    (broken := tiny_llama()).model.norm.weight.data[:] = 3e38
     broken.save_pretrained(tmp_path / "broken")
     for arguments, words in (
         ((save_with_letters(tiny_llama(), tmp_path / "other", LETTERS[::-1]),), "different vocabularies"),
@@ -73,3 +75,27 @@ def test_models_that_cannot_be_compared_get_no_figures(qsdk_command, dense, tmp_
     ):
         status, text = qsdk_command("eval", *arguments, "--against", dense, "--tokens", 64)
         assert status == 1 and words in text
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (f"{TEXT}é".encode()[:-1], "unexpected end of data"),
+        (f"{TEXT}é {TEXT}".encode("cp1252"), "at the byte 0xe9"),
+        (gzip.compress(TEXT.encode(), mtime=0), "invalid start byte"),
+        (TEXT.encode("utf-16"), "invalid start byte"),
+        (TEXT.encode("utf-16-le"), "zero bytes"),
+    ],
+    ids=["cut", "cp1252", "gzip", "utf-16", "utf-16-le"],
+)
+def test_a_file_that_is_not_utf_8_is_neither_scored_nor_calibrated_on(data, cause, qsdk_command, dense, tmp_path):
+    (file := tmp_path / "odd.txt").write_bytes(data)
+    for command in (("eval", dense, "--text", file), ("convert", dense, tmp_path / "out", "--calibration", file)):
+        status, text = qsdk_command(*command)
+        assert status == 1 and "odd.txt is not UTF-8 text" in text and cause in text
+
+
+@pytest.mark.parametrize(("start", "end"), [("", "\r\n"), ("\ufeff", "\r"), ("\ufeff", "\n")])
+def test_a_bom_and_any_line_ends_read_as_a_clean_file(start, end, tmp_path):
+    (file := tmp_path / "lines.txt").write_bytes(f"{start}café{end}two{end}".encode())
+    assert read_text(file) == "café\ntwo\n"

@@ -5,6 +5,7 @@ import functools
 import inspect
 import pkgutil
 import re
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from support import tiny_llama, tiny_moe
 
 CORE = Path(qsdk.__file__).parent
 MODEL = "transformers:PreTrainedModel"
-# A module, then attributes from it. `#text` is a name that the source of that object must hold.
+# A module, then attributes from it. `#text` is a name that the code of that object must use.
 NAMES = {
     "torch": [
         *(f"torch:_C.{name}" for name in (
@@ -53,7 +54,8 @@ NAMES = {
             "_get_dtype_plan", "_load_pretrained_model", "_is_quantized", "extra_files", "_adjust_bias",
         )),
         *(f"transformers.core_model_loading:{name}" for name in (
-            "WeightConverter._scoped_match", "WeightRenaming", "rename_source_key",
+            "WeightConverter._scoped_match", "WeightRenaming", "rename_source_key", "apply_renamings",
+            "apply_converters", "dot_natural_key", "PrefixChange.was_used", "WeightTransform.reverse_transform",
             "revert_weight_conversion#_weight_conversions",
         )),
         "transformers.conversion_mapping:get_model_conversion_mapping", "transformers.pytorch_utils:Conv1D",
@@ -100,10 +102,23 @@ def test_the_library_still_has_the_name(library, name):
         found = pkgutil.resolve_name(path)
     except (AttributeError, ImportError):
         pytest.fail(f"{library} {version} no longer has {path}")
-    assert not word or re.search(rf"\b{word}\b", source_of(found)), f"{library} {version}: {path} no longer has {word}"
+    assert not word or word in names_in(found), f"{library} {version}: {path} no longer has {word}"
 
 
-source_of = functools.cache(inspect.getsource)
+@functools.cache
+def names_in(thing):
+    """Of its attributes, variables and functions, and strings that are no more than a name. Comments do not count."""
+    nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(thing))))
+    values = (getattr(node, field, None) for node in nodes for field in ("id", "attr", "name", "arg", "value"))
+    return {value for value in values if isinstance(value, str)}
+
+
+def test_a_name_in_a_comment_or_a_docstring_does_not_count():
+    def function(model):
+        """It once had _gone."""
+        return model._kept  # and _gone
+
+    assert "_kept" in names_in(function) and "_gone" not in names_in(function)
 
 
 def test_transformers_still_keeps_the_conventions_that_have_no_name():
@@ -139,7 +154,11 @@ def private_names(file):
 
 def test_the_list_is_whole_and_no_other_file_of_the_core_has_such_a_name():
     files = {file: private_names(file) for file in CORE.rglob("*.py")}
-    ours = set().union(*(defined for _, defined in files.values())) - LISTED | {"_replace", "_getframe"}  # Python's
+    ours = set().union(*(defined for _, defined in files.values())) - LISTED | {
+        "_replace",
+        "_asdict",
+        "_getframe",
+    }  # Python's
     for file, (used, defined) in files.items():
         if file.parent.name == "_compat":
             assert used - ours - LISTED == set(), file

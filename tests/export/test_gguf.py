@@ -142,9 +142,12 @@ def test_a_setting_that_the_file_would_lose_is_refused(changes, words, tmp_path)
 @pytest.mark.parametrize(
     ("name", "key"), [("gpt-oss-dense", "yarn_truncate"), ("smollm3", "rope_pattern"), ("phi3", "sliding_window")]
 )
-def test_a_key_that_llama_cpp_passes_over_is_warned_of(name, key, tmp_path):
-    with pytest.warns(UserWarning, match=f"llama.cpp does not read .*{key}"):
-        exported(FILES[name], tmp_path)
+def test_a_setting_that_llama_cpp_passes_over_is_refused_unless_asked(name, key, tmp_path):
+    model = qsdk.load_pretrained(FILES[name], torch.float32)
+    with pytest.raises(qsdk.QsdkError, match=f"it does not read .*{key}.*--allow-differences"):
+        exported(model, tmp_path)
+    assert not list(tmp_path.iterdir())
+    assert any(key in each for each in keys_of(exported(model, tmp_path, allow_differences=True)))
 
 
 def test_an_architecture_without_a_description_is_refused(tmp_path):
@@ -157,15 +160,15 @@ def test_the_tokenizer_template_stop_tokens_and_sampling_go_into_the_file(kind, 
     tokenizer, text = save_chat_model(tmp_path, kind)[1], "the end's  12 naïve\n<|im_end|>"
     settings = {"eos_token_id": [END, 5], "temperature": 0.5, "top_k": 7}
     (tmp_path / "generation_config.json").write_text(json.dumps(settings))
-    keys = keys_of(file := exported(tmp_path, tmp_path, tokenizer=None))
+    keys = keys_of(file := exported(tmp_path, tmp_path, tokenizer=None, allow_differences=kind == "pieces"))
     assert (keys["tokenizer.ggml.model"], keys["tokenizer.chat_template"]) == (name, TEMPLATE)
     assert len(keys["tokenizer.ggml.tokens"]) == 352 and load_tokenizer(file).encode(text) == tokenizer.encode(text)
     back = qsdk.load_pretrained(file).generation_config
     assert {name: getattr(back, name) for name in settings} == settings
 
 
-def test_a_space_that_llama_cpp_adds_after_a_special_token_is_warned_of(tmp_path):
-    with pytest.warns(UserWarning, match="spaces beside a special token"):
+def test_a_space_that_llama_cpp_adds_after_a_special_token_is_refused(tmp_path):
+    with pytest.raises(qsdk.QsdkError, match=r"would split 'a <\|im_end\|>a' into other tokens"):
         exported(chat_model(tokenizer := chat_tokenizer("pieces")), tmp_path, tokenizer=tokenizer)
 
 

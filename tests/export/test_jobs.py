@@ -121,3 +121,80 @@ def test_plain_lora_is_merged_without_loading_the_model(family, tmp_path, monkey
 def test_what_is_no_model_is_refused(tmp_path):
     with pytest.raises(qsdk.QsdkError, match="not Linear"):
         qsdk.export(torch.nn.Linear(2, 2), tmp_path / "out.gguf")
+
+
+CHANGES = {
+    "model.layers.1 is missing": lambda model: model.model.layers.pop(1),
+    "model.layers.2 was added": lambda model: model.model.layers.append(copy.deepcopy(model.model.layers[0])),
+    "act_fn is a ReLU": lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.ReLU()),
+    "model.norm is a Identity": lambda model: setattr(model.model, "norm", torch.nn.Identity()),
+    r"lm_head.weight is \[9, 64\]": lambda model: setattr(model, "lm_head", torch.nn.Linear(64, 9, bias=False)),
+    r"up_proj.weight is \[32, 64\]": lambda model: setattr(
+        model.model.layers[0].mlp, "up_proj", qsdk.nn.QuantizedLinear(64, 32, bias=False, scheme="int4")
+    ),
+    "value_head was added": lambda model: setattr(model, "value_head", torch.nn.Linear(64, 1)),
+}
+
+
+@targets
+@pytest.mark.parametrize("words", CHANGES)
+def test_a_model_that_no_longer_fits_its_config_is_refused(to, words, tmp_path):
+    CHANGES[words](model := qsdk.quantize_model(tiny_llama(), "int4"))
+    with pytest.raises(qsdk.QsdkError, match=f"not the one that its config describes.*{words}"):
+        qsdk.export(model, place(tmp_path, to), to, tokenizer="none")
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_pruned_model_whose_config_says_so_is_written(tmp_path):
+    (model := qsdk.quantize_model(tiny_llama(), "int4")).model.layers.pop(1)
+    model.config.num_hidden_layers = 1
+    assert error(logits_of(qsdk.export(model, tmp_path / "out", "dense")), model(IDS).logits) < 1e-5
+
+
+@pytest.mark.parametrize("to", ["qsdk", "gguf", PACKED, "dense"])
+@pytest.mark.parametrize("name", ["model.embed_tokens.weight", "model.layers.0.mlp.experts.down_proj"])
+def test_a_weight_that_is_too_large_for_float16_is_refused(to, name, tmp_path, qsdk_command):
+    (model := tiny_moe("mixtral")).get_parameter(name).data.view(-1)[5] = 7e4
+    model.save_pretrained(tmp_path / "in")
+    options = ("--to", to, "--dtype", "fp16", "--tokenizer", "none", *["--quantize"] * (to == PACKED))
+    status, text = qsdk_command("convert", tmp_path / "in", place(tmp_path, to), *options)
+    assert status == 1 and "70000, which is too large for torch.float16" in text
+    assert list(tmp_path.iterdir()) == [tmp_path / "in"]
+
+
+def test_a_packed_weight_that_decodes_past_float16_is_refused(tmp_path):
+    (model := tiny_llama()).model.layers[0].mlp.up_proj.weight.data[0, 0] = 1e5
+    with pytest.raises(qsdk.QsdkError, match=r"up_proj\.weight holds .*too large"):
+        qsdk.export(qsdk.quantize_model(model), tmp_path / "out", "dense", dtype="float16")
+
+
+@pytest.mark.parametrize("calibration", [None, IDS], ids=["plain", "calibrated"])
+@pytest.mark.parametrize(
+    ("to", "asked", "used"),
+    [
+        ("gguf", {"scheme": "int2"}, {"scheme": "int4"}),
+        ("gguf", {"scheme": "int6"}, {"scheme": "int8", "group_size": 32}),
+        ("gguf", {"scheme": "int4", "group_size": 64}, {"scheme": "int4"}),
+        ("gguf", {"scheme": "int4", "symmetric": False}, {"scheme": "int5"}),
+        (PACKED, {"scheme": "int4", "embeddings": True}, {"scheme": "int4"}),
+        (
+            PACKED,
+            {"scheme": "int4", "group_size": 64},
+            {"scheme": "int4", "group_size": 64, "layers": {"down_proj": "int4"}},
+        ),
+    ],
+)
+def test_nothing_is_rounded_more_coarsely_than_the_file_stores_it(to, asked, used, calibration, tmp_path):
+    tiny_llama(tied=True, initializer_range=0.1).save_pretrained(dense := tmp_path / "in")
+    options = {"calibration": calibration, "tokenizer": "none"}
+    out = qsdk.export(dense, place(tmp_path, to), to, quantize=qsdk.QuantizationConfig(**asked), **options)
+    expected = qsdk.load_pretrained(dense, quantize=qsdk.QuantizationConfig(**used), calibration=calibration)
+    assert error(logits_of(out), expected(IDS).logits) < 1e-5
+
+
+def test_a_layer_that_gguf_stores_as_floats_is_not_rounded(tmp_path):
+    out = qsdk.export(
+        dense := tiny_llama(intermediate_size=80), tmp_path / "out.gguf", quantize="int4", tokenizer="none"
+    )
+    weight = qsdk.load_pretrained(out).model.layers[0].mlp.down_proj.weight
+    assert torch.equal(weight, dense.model.layers[0].mlp.down_proj.weight)

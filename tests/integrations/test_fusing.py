@@ -333,3 +333,29 @@ def test_explain_says_what_is_packed_and_why_nothing_is_fused():
     explanation = qsdk.explain(pair()[1])
     assert len(explanation.packed) == 14 and explanation.not_fused == {"model": "fuse=False was given"}
     assert "model.layers.*.mlp.up_proj (2): nf4" in str(explanation) and "the head is dense" in str(explanation)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("cropped", [0, 2])
+def test_a_saved_cache_holds_its_own_tokens_and_nothing_else(family, cropped):
+    ours, theirs = pair(build(family))
+    caches = [model(IDS[:, :5]).cache for model in (ours, theirs)]
+    for cache in caches if cropped else ():
+        cache.crop(-cropped)
+    assert refusal(ours) is None and len(pickle.dumps(caches[0])) < 1.1 * len(pickle.dumps(caches[1]))
+    for copied in (pickle.loads(pickle.dumps(caches[0])), copy.deepcopy(caches[0])):
+        held = [tensor for layer in copied.layers for tensor in (layer.keys, layer.values)]
+        assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in held)
+        expected = theirs(IDS[:, 5:7], cache=copy.deepcopy(caches[1])).logits
+        assert relative_error(ours(IDS[:, 5:7], cache=copied).logits, expected) < 1e-4
+
+
+@torch.no_grad()
+def test_a_tensor_that_is_saved_from_a_cache_has_only_zeros_beside_it():
+    model = pair()[0]
+    for _ in range(3):  # so that freed memory holds another prompt's keys
+        model(IDS)
+    keys = model(IDS[:, :3]).cache.layers[0].keys
+    memory = torch.empty(0).set_(pickle.loads(pickle.dumps(keys)).untyped_storage())
+    assert refusal(model) is None and memory.count_nonzero() == keys.count_nonzero()

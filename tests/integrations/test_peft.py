@@ -96,17 +96,17 @@ def assert_alike(got, expected):
 
 NEEDED = {"ADALORA": {"total_step": 9}, "C3A": {"block_size": 16}, "VBLORA": {"vector_length": 16}}
 NEEDED |= {"ADAPTION_PROMPT": {"adapter_len": 2, "adapter_layers": 1, "target_modules": None}}
+NEEDED |= {"TRAINABLE_TOKENS": {"token_indices": [1, 2], "target_modules": ["embed_tokens"]}}
+# These need other inputs than token ids and labels, or other adapters to start from, on a dense model too.
+NOT_COMPARED = {"MULTITASK_PROMPT_TUNING", "POLY", "SHADOW", "XLORA"}
 
 
-@pytest.mark.parametrize("method", [method.value for method in peft.PEFT_TYPE_TO_CONFIG_MAPPING])
+@pytest.mark.parametrize("method", sorted({m.value for m in peft.PEFT_TYPE_TO_CONFIG_MAPPING} - NOT_COMPARED))
 def test_each_of_pefts_methods_does_as_on_the_dense_model(method):
     kind, (dense, packed) = peft.PEFT_TYPE_TO_CONFIG_MAPPING[method], twins(lambda: tiny_llama(attention_bias=True))
     usual = {"task_type": "CAUSAL_LM", "target_modules": ["q_proj", "v_proj"], "num_virtual_tokens": 4}
     options = {name: value for name, value in usual.items() if name in kind.__dataclass_fields__}
-    try:
-        expected = behaviour(dense, config := kind(**options | NEEDED.get(method, {})))
-    except Exception as error:
-        pytest.skip(f"the dense model does not take it: {error!r:.150}")
+    expected = behaviour(dense, config := kind(**options | NEEDED.get(method, {})))
     assert_alike(behaviour(packed, config), expected)
 
 
@@ -171,11 +171,12 @@ def test_loftq_starts_closer_to_the_dense_model(way, tmp_path):
     assert relative_error(model(IDS).logits, dense(IDS).logits) < 0.8 * plain and len(packed_layers(model)) == 14
 
 
-def test_loftq_says_when_it_has_no_dense_weights(tmp_path):
+def test_loftq_with_no_dense_weights_is_refused_before_any_adapter_is_made(tmp_path):
     pytest.importorskip("scipy")
     save_model(tmp_path, gptq)
-    with pytest.warns(UserWarning, match="needs the dense weights.*start at zero"):
-        adapt(qsdk.load_pretrained(tmp_path), init_lora_weights="loftq", loftq_config=peft.LoftQConfig())
+    with pytest.raises(qsdk.QsdkError, match=r"needs the dense weights.*replace_lora_weights_loftq"):
+        adapt(model := qsdk.load_pretrained(tmp_path), init_lora_weights="loftq", loftq_config=peft.LoftQConfig())
+    assert not any("lora" in name for name in model.state_dict())
 
 
 def test_quantizing_after_wrapping_keeps_the_adapter():

@@ -118,9 +118,10 @@ def test_skip_takes_names_and_patterns(skip, left):
     assert len(quantized_names(qsdk.quantize_model(tiny_llama(), skip=skip))) == 15 - left
 
 
-def test_a_skip_that_names_nothing_is_pointed_out():
-    with pytest.warns(UserWarning, match="'lm_haed'"):
-        qsdk.quantize_model(nn.Sequential(nn.Linear(8, 8)), skip=["lm_haed"])
+def test_a_skip_that_names_nothing_is_refused():
+    with pytest.raises(qsdk.QsdkError, match="skip names 'lm_haed'"):
+        qsdk.quantize_model(model := nn.Sequential(nn.Linear(8, 8)), skip=["lm_haed"])
+    assert type(model[0]) is nn.Linear
 
 
 def test_a_failure_leaves_the_model_as_it_was():

@@ -137,3 +137,20 @@ def test_accelerates_hook_stays_through_quantizing_and_back():
         max(relative_error(model(IDS).logits, expected), relative_error(model.dequantize()(IDS).logits, expected))
         < 1e-5
     )
+
+
+def test_a_save_takes_the_place_of_another_librarys_settings(tmp_path):
+    (tmp_path / "quantize_config.json").write_text('{"bits": 4}')
+    (tmp_path / "tokenizer.json").write_text("{}")
+    qsdk.quantize_model(tiny_llama()).save_pretrained(tmp_path)
+    assert not (tmp_path / "quantize_config.json").exists() and (tmp_path / "tokenizer.json").exists()
+
+
+def test_a_save_under_torch_distributed_takes_the_place_of_an_earlier_one(tmp_path):
+    qsdk.quantize_model(tiny_llama()).save_pretrained(folder := tmp_path / "model")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        (model := qsdk.quantize_model(tiny_llama())).save_pretrained(folder, max_shard_size="60KB")
+    finally:
+        torch.distributed.destroy_process_group()
+    assert torch.equal(type(model).from_pretrained(folder)(IDS).logits, model(IDS).logits)

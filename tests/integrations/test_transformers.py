@@ -231,3 +231,11 @@ def test_each_option_of_from_pretrained_is_honoured_or_refused(options, honoured
     else:
         with pytest.raises(qsdk.QsdkError, match=f"{next(iter(options))}|nonsense"):
             qsdk.load_pretrained(tmp_path, **options)
+
+
+def test_a_skip_list_written_for_bitsandbytes_means_what_it_does_there(tmp_path):
+    tiny_llama().save_pretrained(tmp_path)
+    skip = ["lm_head", "vision_tower", r"model\.layers\.\d+\.mlp"]
+    bits = transformers.BitsAndBytesConfig(load_in_4bit=True, llm_int8_skip_modules=skip)
+    packed = qsdk.load_pretrained(tmp_path, quantization_config=bits).quantization_report.quantized
+    assert len(packed) == 8 and all("self_attn" in name for name in packed)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import qsdk
-from qsdk._checkpoints.files import locate
+from qsdk._checkpoints.files import weights_at
 from qsdk._checkpoints.reading import open_checkpoint
 from qsdk._integrations.transformers.building import build_model
 from qsdk._integrations.transformers.names import TransformersNames
@@ -34,7 +34,7 @@ def test_a_plan_changes_nothing_until_it_is_carried_out():
 
 def test_a_checkpoints_plan_leaves_empty_layers_for_a_loader(tmp_path):
     save_model(tmp_path, gptq)
-    checkpoint = open_checkpoint(locate(tmp_path))
+    checkpoint = open_checkpoint(weights_at(tmp_path))
     model, _ = build_model(checkpoint, torch.float32)
     before = contents(model)
     plan = plan_loading(model, checkpoint, TransformersNames(model))

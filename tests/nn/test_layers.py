@@ -252,10 +252,11 @@ def test_a_state_saves_through_formats_that_run_no_code(scheme):
 
 def test_new_codes_never_meet_old_scales():
     source, layer, x = make_layer(), make_layer(), torch.randn(256)
-    state, old = source.state_dict(), layer(x)
+    state = source.state_dict()
+    layer(x)
     assert "scales" in layer.load_state_dict({"codes": state.pop("codes")}, strict=False).missing_keys
-    with pytest.warns(UserWarning, match="given only codes"):
-        assert torch.equal(layer(x), old)
+    with pytest.raises(qsdk.QsdkError, match="given only codes"):
+        layer(x)
     layer.load_state_dict(state, strict=False)
     assert torch.equal(layer(x), source(x))
 

@@ -27,7 +27,7 @@ def test_each_installs_and_shows_in_doctor(source, tmp_path):
     isolation = ["--no-build-isolation"] if importlib.util.find_spec("hatchling") else []
     run_python("-m", "pip", "install", "--no-deps", *isolation, "--target", site, *wanted)
 
-    program = "import qsdk_npu, qsdk_ipex, qsdk._cli as cli; print(qsdk_npu.__file__, qsdk_ipex.__file__); cli.main()"
+    program = "import qsdk_npu, qsdk_ipex, qsdk_command as c; print(qsdk_npu.__file__, qsdk_ipex.__file__); c.main()"
     files, _, output = run_python("-c", program, "doctor", "--json", path=site).stdout.partition("\n")
     assert files.count(str(site)) == 2
     rows = {row["name"]: row for row in json.loads(output)["backends"]}

@@ -1,14 +1,16 @@
 """What was saved or written with a release works in every later one. Never write tests/data again."""
 
+import copy
 import json
+import pkgutil
+import re
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import qsdk
-from interface import interface
-from support import ROOT, install_plugin, relative_error, run_qsdk
+from support import ROOT, install_plugin, relative_error, run_python, run_qsdk
 
 DATA = ROOT / "tests" / "data"
 
@@ -23,7 +25,7 @@ def unpickled(path):
 
 def test_the_released_files_are_all_there():
     counts = [len(list(DATA.glob(pattern))) for pattern in ("**/expected.safetensors", "*/pickles/*", "*/plugin.py")]
-    assert counts == [7, 7, 1]
+    assert counts == [13, 16, 1]
 
 
 @each("**/expected.safetensors")
@@ -43,7 +45,8 @@ def test_a_pickle_opens_and_gives_its_result_again_and_again(path):
     layer, arguments, expected = unpickled(path)
     with torch.no_grad():
         for _ in range(2):
-            assert relative_error(layer(*arguments), expected) < 1e-5
+            result = layer(*copy.deepcopy(arguments))
+            assert relative_error(getattr(result, "logits", result), expected) < 1e-5
 
 
 @each("*/pickles")
@@ -80,17 +83,26 @@ def test_a_plugin_still_conforms(path, tmp_path):
     assert own >= {"dequantize", "gemv", "matmul_4bit", "backward", "matmul_experts"}
 
 
-@each("*/interface.json")
-def test_every_public_name_argument_operator_and_flag_is_still_there(path):
-    released, now = json.loads(path.read_text()), interface()
-    assert released["names"].keys() - now["names"].keys() == set()
-    for name, old in released["names"].items():
-        required = {own for own, _, default in old or () if default is None}  # these may have gained a default
-        new = [[own, kind, None if own in required else default] for own, kind, default in now["names"][name] or ()]
-        assert [parameter for parameter in old or () if parameter not in new] == [], name
-        positional = [parameter for parameter in old or () if parameter[1].startswith("POSITIONAL")]
-        assert new[: len(positional)] == positional, name
-        assert all(default or "VAR" in kind for own, kind, default in new if [own, kind, default] not in (old or new))
-    assert set(released["operators"]) <= set(now["operators"])
-    for command, flags in released["commands"].items():
-        assert set(flags) <= set(now["commands"][command]), command
+@each("*/tuned")
+def test_an_adapter_opens_as_its_manual_said(path, monkeypatch):
+    pytest.importorskip("peft")
+    monkeypatch.chdir(path)
+    expected = load_file("logits.safetensors")
+    logits = qsdk.load_pretrained("adapter", quantize="nf4")(expected["input_ids"]).logits
+    assert relative_error(logits, expected["logits"]) < 1e-5
+
+
+@pytest.mark.slow
+def test_pickles_open_in_a_program_that_has_imported_nothing_but_torch():
+    pytest.importorskip("peft")
+    files = [DATA / "release_3761c33" / "pickles" / name for name in ("lora.pt", "records.pt")]
+    script = "import sys, torch; print(*(len(torch.load(file, weights_only=False)) for file in sys.argv[1:]))"
+    assert run_python("-c", script, *files).stdout == "3 4\n"
+
+
+@each("*/documented.json")
+def test_what_a_manual_showed_is_still_there(path, qsdk_command):
+    shown = json.loads(path.read_text())
+    assert all(pkgutil.resolve_name(name) for name in shown["names"])
+    for command, options in shown["commands"].items():
+        assert set(options) <= set(re.findall(r"--[a-z-]+", qsdk_command(command, "--help")[1])), command

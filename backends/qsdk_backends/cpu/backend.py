@@ -1,5 +1,6 @@
 """The cpu backend: each of its kernels is one call of the native library."""
 
+import ctypes
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from qsdk.backend import Backend, GroupedFormat, QuantizedWeight
 from qsdk.backend import steps as spec
-from qsdk_backends.cpu import calls, steps
+from qsdk_backends.cpu import abi, calls, steps
 from qsdk_backends.cpu.library import INSTALLED, Library, why_missing
 
 _FAILURES = {
@@ -35,7 +36,7 @@ class CpuBackend(Backend):
     bits = range(2, 9)
     features = (
         "table", "zeros", "offsets", "permutation", "super_scales", "residuals", "outliers", "column_norms",
-        "e4m3_scales", "float_codes", "lattice", *calls.REALS[3:],
+        "e4m3_scales", "float_codes", "lattice", *abi.REALS[3:],
     )  # fmt: skip
 
     def __init__(self, library: Library | None = None) -> None:
@@ -52,34 +53,39 @@ class CpuBackend(Backend):
 
     def dequantize(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
         out = torch.empty(weight.shape, dtype=dtype, device=weight.device)
-        return self._run(calls.DEQUANTIZE, weight, 0, out, None, out)
+        return self._run(abi.DEQUANTIZE, weight, 0, out, None, out)
 
     def embedding(self, indices: Tensor, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
         out = indices.new_empty(len(indices), weight.format.shape[1], dtype=dtype)
-        return self._run(calls.ROWS, weight, len(indices), indices, None, out)
+        return self._run(abi.ROWS, weight, len(indices), indices, None, out)
 
     def matmul(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
         rows = x.shape[0]
-        return self._run(calls.PRODUCT, weight, rows, x, bias, x.new_empty(rows, weight.format.shape[0]))
+        return self._run(abi.PRODUCT, weight, rows, x, bias, x.new_empty(rows, weight.format.shape[0]))
 
     gemv = matmul  # the library knows best at how many rows its own kernels cross over
 
     def matmul_backward(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
         rows = grad.shape[0]
-        return self._run(calls.BACKWARD, weight, rows, grad, None, grad.new_empty(rows, weight.format.shape[1]))
+        return self._run(abi.BACKWARD, weight, rows, grad, None, grad.new_empty(rows, weight.format.shape[1]))
 
     def matmul_experts(self, x: Tensor, weight: QuantizedWeight, experts: Tensor, bias: Tensor | None) -> Tensor:
         tokens, top = experts.shape
-        stack = calls.stack_packer(weight.format)(top if x.dim() == 2 else 1, experts.data_ptr())
-        return self._run(calls.EXPERTS, weight, tokens * top, x, bias, x.new_empty(tokens, top, weight.shape[1]), stack)
+        out = x.new_empty(tokens, top, weight.shape[1])
+        call = calls.describe(self._isa_index, abi.EXPERTS, weight, tokens * top, bias, x.dtype)
+        projection = abi.Projection(calls.with_buffers(call, x, out), calls.stack_of(weight.format))
+        projection.stack.sharing = top if x.dim() == 2 else 1
+        projection.stack.chosen = experts.data_ptr()
+        self._call(projection)
+        return out
 
     def bind(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-        described = calls.describe(self._isa_index, calls.PRODUCT, weight, x.numel() // x.shape[-1], bias, x.dtype)
-        shape, call = (*x.shape[:-1], weight.format.shape[0]), self._call
+        described = calls.describe(self._isa_index, abi.PRODUCT, weight, x.numel() // x.shape[-1], bias, x.dtype)
+        shape, call, copy = (*x.shape[:-1], weight.format.shape[0]), self._call, abi.Call.from_buffer_copy
 
         def product(x: Tensor) -> Tensor:
             out = x.new_empty(*shape)
-            call(described + calls.pack_buffers(calls.threads(), x.data_ptr(), out.data_ptr()))
+            call(calls.with_buffers(copy(described), x, out))  # a copy, since several threads may call at once
             return out
 
         return product
@@ -93,41 +99,36 @@ class CpuBackend(Backend):
     def move_bits(self, blocks: Tensor, moves: Tensor, flips: Tensor, out: Tensor) -> None:
         """For the core's GGUF reader: bytes [N, blocks, size] become tiles of codes. See native/moves.h."""
         n, count, size = blocks.shape
-        sizes = (self._isa_index, n, count, len(flips), size, calls.MOVES, len(moves))
-        call = calls.pack_moves(*sizes, flips.data_ptr(), moves.data_ptr())
-        self._call(call + calls.pack_buffers(calls.threads(), blocks.data_ptr(), out.data_ptr()))
+        call = abi.Call(self._isa_index, n, count, bits=len(flips), group_size=size, operation=abi.MOVES)
+        call.rows, call.bias, call.tensors[0] = len(moves), flips.data_ptr(), moves.data_ptr()
+        self._call(calls.with_buffers(call, blocks, out))
 
     def fit(self, dense: Tensor, format: GroupedFormat, peaks: Sequence[float], parts: Mapping[str, Tensor]) -> bool:
         """For the core's quantizer: fills the parts of some whole tiles, or else says False. See native/fit.h."""
         if parts.keys() - {"codes", "scales", "table"} or format.scale_type != "bfloat16" or format.float_codes:
             return False
         trials = torch.tensor(peaks, dtype=torch.float32, device="cpu")
-        sizes = (self._isa_index, *dense.shape, format.bits, format.group_size, format.zero_point)
-        addresses = map(calls.address, (trials, parts["scales"], parts.get("table")))
-        call = calls.pack_fit(*sizes, calls.FIT, calls.TYPES[dense.dtype], len(trials), *addresses)
-        return self._call(call + calls.pack_buffers(calls.threads(), dense.data_ptr(), parts["codes"].data_ptr()))
+        call = abi.Call(self._isa_index, *dense.shape, operation=abi.FIT, type=calls.TYPES[dense.dtype])
+        call.bits, call.group_size, call.zero_point = format.bits, format.group_size, format.zero_point
+        call.rows, call.bias = len(trials), trials.data_ptr()
+        for name in ("scales", "table"):
+            call.tensors[format.part_names.index(name)] = calls.address(parts.get(name))
+        return self._call(calls.with_buffers(call, dense, parts["codes"]))
 
     @property
     def _isa_index(self) -> int:
         return self._library.isas.index(self.isa)
 
     def _run(
-        self,
-        operation: int,
-        weight: QuantizedWeight,
-        rows: int,
-        x: Tensor,
-        bias: Tensor | None,
-        out: Tensor,
-        rest: bytes = b"",
+        self, operation: int, weight: QuantizedWeight, rows: int, x: Tensor, bias: Tensor | None, out: Tensor
     ) -> Tensor:
         described = calls.describe(self._isa_index, operation, weight, rows, bias, out.dtype)
-        self._call(described + calls.pack_buffers(calls.threads(), x.data_ptr(), out.data_ptr()) + rest)
+        self._call(calls.with_buffers(described, x, out))
         return out
 
-    def _call(self, described: bytes) -> bool:
+    def _call(self, described: ctypes.Structure) -> bool:
         """Whether the library took the call. It declines only a `fit`."""
-        if (status := self._library.run(described)) in _FAILURES:
+        if (status := self._library.run(bytes(described))) in _FAILURES:
             error, message = _FAILURES[status]
             raise error(message)
         return not status

@@ -1,30 +1,21 @@
-"""Describes a product to the native library. The structures that it fills are in native/abi.h."""
+"""Describes a product to the native library. The structures that it fills are in abi.py."""
 
 import array
 import functools
 import math
-import struct
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from qsdk.backend import LATTICES, Format, QuantizedWeight
+from qsdk_backends.cpu import abi
 
-DEQUANTIZE, PRODUCT, BACKWARD, EXPERTS, STEPS, ROWS, MOVES, FIT = range(8)
-REALS = ("float32", "bfloat16", "float16", "e8m0")  # `Type`, in order
-TYPES = {getattr(torch, name): index for index, name in enumerate(REALS[:3])}
-CALL_BYTES, STACK_BYTES = 8 * 36, 8 * 11
+TYPES = {getattr(torch, name): index for index, name in enumerate(abi.REALS[:3])}
 _SIZES = (
     "bits", "group_size", "super_size", "zero_point",
     "codebooks", "vector_length", "index_bits", "residual_bits", "outlier_columns", "outlier_length", "outlier_bits",
 )  # fmt: skip
-
-pack_buffers = struct.Struct("=qQQ").pack
-pack_moves = struct.Struct("=5q96xq8xqQQ88x").pack  # as moves.h reads a `Call`, up to its last three fields
-pack_fit = struct.Struct("=5q8xq80x3qQ8xQ32xQ40x").pack  # as fit.h does
-pack_pass = struct.Struct("=q8xq112x3q104x").pack  # a `Call` with no weight, up to its last three fields
 
 
 def address(tensor: Tensor | None) -> int:
@@ -33,11 +24,20 @@ def address(tensor: Tensor | None) -> int:
 
 def describe(
     isa: int, operation: int, weight: QuantizedWeight, rows: int, bias: Tensor | None, dtype: torch.dtype
-) -> bytes:
-    """The bytes of a `Call`, up to its last three fields."""
-    addresses = map(Tensor.data_ptr, weight.tensors.values())
-    pack, encodings = _packer(isa, weight.format)
-    return pack(operation, TYPES[dtype], rows, address(bias), *addresses) + encodings
+) -> abi.Call:
+    """All but its threads and buffers."""
+    template, slots = _template(isa, weight.format)
+    call = abi.Call.from_buffer_copy(template)
+    call.operation, call.type, call.rows, call.bias = operation, TYPES[dtype], rows, address(bias)
+    tensors = call.tensors
+    for slot, tensor in zip(slots, weight.tensors.values(), strict=True):
+        tensors[slot] = tensor.data_ptr()
+    return call
+
+
+def with_buffers(call: abi.Call, x: Tensor, out: Tensor) -> abi.Call:
+    call.threads, call.x, call.out = threads(), x.data_ptr(), out.data_ptr()
+    return call
 
 
 @functools.cache
@@ -47,26 +47,26 @@ def points(lattice: str) -> "array.array[int]":
 
 
 @functools.lru_cache(maxsize=4096)
-def _packer(isa: int, format: Format) -> tuple[Callable[..., bytes], bytes]:
-    slots = format.part_names
-    real = REALS.index(getattr(format, "scale_type" if format.kind == "grouped" else "value_type"))
-    sizes = {name: getattr(format, name, 0) for name in _SIZES}
-    encodings = ["float_codes" in format.features, "e4m3_scales" in format.features, 0, 0]
+def _template(isa: int, format: Format) -> tuple[abi.Call, list[int]]:
+    """The fields that are fixed for a format, and the place in `tensors` of each of its parts."""
+    slots = [format.part_names.index(name) for name in format.parts]
+    call = abi.Call(isa, *format.shape, **{name: getattr(format, name, 0) for name in _SIZES})
+    call.scale_type = abi.REALS.index(getattr(format, "scale_type" if format.kind == "grouped" else "value_type"))
+    call.int8_inputs = format.activations == "int8"
+    call.present = sum(1 << slot for slot in slots)
+    call.float_codes = "float_codes" in format.features
+    call.float_scales = "e4m3_scales" in format.features
     if lattice := LATTICES.get(getattr(format, "lattice", "")):
-        sizes.update(vector_length=lattice.length, index_bits=lattice.index_bits)
-        encodings[2:] = lattice.signed, points(lattice.name).buffer_info()[0]
-    present = sum(1 << slots.index(name) for name in format.parts)
-    fixed = (isa, *format.shape, *sizes.values(), real, format.activations == "int8", present)
-    pointers = "".join("Q" if name in format.parts else "8x" for name in slots)
-    pack = struct.Struct(f"={len(fixed) + 3}qQ{pointers}").pack
-    return functools.partial(pack, *fixed), struct.pack("=3qQ", *encodings)
+        call.vector_length, call.index_bits, call.signs = lattice.length, lattice.index_bits, lattice.signed
+        call.points = points(lattice.name).buffer_info()[0]
+    return call, slots
 
 
 @functools.lru_cache(maxsize=4096)
-def stack_packer(format: Format) -> Callable[[int, int], bytes]:
+def stack_of(format: Format) -> abi.Stack:
+    """The fields that are fixed for a format. It is shared, so set the others on a copy."""
     strides = {name: math.prod(shape[1:]) * dtype.itemsize for name, shape, dtype in format.stored}
-    fixed = (format.experts, *(strides.get(name, 0) for name in format.part_names))
-    return functools.partial(struct.Struct("=10qQ").pack, *fixed)
+    return abi.Stack(format.experts, tuple(strides.get(name, 0) for name in format.part_names))
 
 
 def threads() -> int:

@@ -1,18 +1,16 @@
-"""Describes fused steps to the native library. The structures that it fills are in native/abi.h."""
+"""Describes fused steps to the native library. The structures that it fills are in abi.py."""
 
-import struct
+import ctypes
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from struct import pack
 
 import torch
 from torch import Tensor
 
 from qsdk.backend import QuantizedWeight, steps
-from qsdk_backends.cpu import calls
+from qsdk_backends.cpu import abi, calls
 
 MAX_HEAD_SIZE = 512
-_NO_ATTENTION = bytes(8 * 13)
-_pack_past = struct.Struct("=QQ3qQQ2q").pack
 
 
 def refusal(step: steps.Step, dtype: torch.dtype) -> str | None:
@@ -44,65 +42,72 @@ class Describer:
     def __init__(self, isa: int, dtype: torch.dtype) -> None:
         self._isa, self._dtype = isa, dtype
 
-    def step(self, step: steps.Step) -> bytes:
+    def step(self, step: steps.Step) -> abi.Step:
         if isinstance(step, steps.Norm):
-            return _norm(step) + _norm(None) + self._network(None) + _NO_ATTENTION + self._routing(None)
-        norms = _norm(step.norm) + _norm(step.post_norm)
+            return abi.Step(_norm(step))
+        described = abi.Step(_norm(step.norm), _norm(step.post_norm))
         if isinstance(step, steps.Attention):
-            main = self._network(steps.Network(step.inputs, step.output))
-            sizes = (step.heads, step.key_heads, step.head_size, step.window, step.scale, step.softcap)
-            own = pack("=4q2dQ", *sizes, calls.address(step.sinks)) + _norm(step.query_norm) + _norm(step.key_norm)
-            return norms + main + own + self._routing(None)
-        return norms + self._network(step.network) + _NO_ATTENTION + self._routing(step.routing)
+            described.main = self._network(steps.Network(step.inputs, step.output))
+            for name in ("heads", "key_heads", "head_size", "window", "scale", "softcap"):
+                setattr(described, name, getattr(step, name))
+            described.sinks = calls.address(step.sinks)
+            described.query_norm, described.key_norm = _norm(step.query_norm), _norm(step.key_norm)
+            return described
+        described.main = self._network(step.network)
+        if routing := step.routing:
+            described.top, described.normalized = routing.top, routing.normalized
+            described.router, described.shared_gate = _scorer(routing.router), _scorer(routing.shared_gate)
+            described.shared = self._network(routing.shared) if routing.shared else abi.Network()
+        return described
 
-    def _routing(self, routing: steps.Routing | None) -> bytes:
-        if not routing:
-            return bytes(16) + 2 * _scorer(None) + self._network(None)
-        scorers = _scorer(routing.router) + _scorer(routing.shared_gate)
-        return pack("=2q", routing.top, routing.normalized) + scorers + self._network(routing.shared)
+    def _network(self, network: steps.Network) -> abi.Network:
+        gate = network.gate
+        return abi.Network(
+            tuple(map(self._projection, network.inputs)),
+            self._projection(network.output),
+            abi.Gate(gate.slope, gate.cubic, gate.limit, gate.offset, gate.interleaved),
+        )
 
-    def _network(self, network: steps.Network | None) -> bytes:
-        layers = [*network.inputs, *[None] * (3 - len(network.inputs)), network.output] if network else [None] * 4
-        gate = network.gate if network else steps.Gate()
-        numbers = pack("=4dq", gate.slope, gate.cubic, gate.limit, gate.offset, gate.interleaved)
-        return b"".join(map(self._projection, layers)) + numbers
-
-    def _projection(self, projection: steps.Projection | None) -> bytes:
-        if not projection:
-            return bytes(calls.CALL_BYTES + calls.STACK_BYTES)
+    def _projection(self, projection: steps.Projection) -> abi.Projection:
         weight = projection.weight
         assert isinstance(weight, QuantizedWeight)
-        call = calls.describe(self._isa, calls.PRODUCT, weight, 0, projection.bias, self._dtype)
-        return call + calls.pack_buffers(0, 0, 0) + calls.stack_packer(weight.format)(0, 0)
+        call = calls.describe(self._isa, abi.PRODUCT, weight, 0, projection.bias, self._dtype)
+        return abi.Projection(call, calls.stack_of(weight.format))
 
 
-def _norm(norm: steps.Norm | None) -> bytes:
-    return pack("=Q2d", norm.weight.data_ptr(), norm.epsilon, norm.offset) if norm else bytes(24)
+def _norm(norm: steps.Norm | None) -> abi.Norm:
+    return abi.Norm(norm.weight.data_ptr(), norm.epsilon, norm.offset) if norm else abi.Norm()
 
 
-def _scorer(scorer: steps.Projection | None) -> bytes:
+def _scorer(scorer: steps.Projection | None) -> abi.Dense:
     if not scorer or not isinstance(scorer.weight, Tensor):
-        return bytes(24)
-    return pack("=QQq", scorer.weight.data_ptr(), calls.address(scorer.bias), len(scorer.weight))
+        return abi.Dense()
+    return abi.Dense(scorer.weight.data_ptr(), calls.address(scorer.bias), len(scorer.weight))
 
 
-def bind(run: Callable[[bytes], object], isa: int, listed: Sequence[steps.Step], dtype: torch.dtype) -> steps.Steps:
-    described = bytearray(b"".join(map(Describer(isa, dtype).step, listed)))
-    table, count, kind = torch.frombuffer(described, dtype=torch.uint8).clone(), len(listed), calls.TYPES[dtype]
+def bind(
+    run: Callable[[ctypes.Structure], object], isa: int, listed: Sequence[steps.Step], dtype: torch.dtype
+) -> steps.Steps:
+    table = (abi.Step * len(listed))(*map(Describer(isa, dtype).step, listed))
 
     def run_steps(x: Tensor, pasts: Sequence[steps.Past], visible: Tensor | None) -> Tensor:
         (batch, tokens, width), out = x.shape, torch.empty_like(x)
-        call = calls.pack_pass(isa, width, calls.STEPS, kind, batch * tokens)
-        call += calls.pack_buffers(calls.threads(), x.data_ptr(), out.data_ptr())
+        call = abi.Call(isa, k=width, operation=abi.STEPS, type=calls.TYPES[dtype], rows=batch * tokens)
         shown = (0, 0) if visible is None else (visible.data_ptr(), visible.shape[1])
-        run(call + pack("=3qQQq", batch, tokens, count, table.data_ptr(), *shown) + b"".join(map(_past, pasts)))
+        whole = abi.Pass(calls.with_buffers(call, x, out), batch, tokens, len(table), ctypes.addressof(table), *shown)
+        run(_pass_with(len(pasts))(whole, tuple(map(_past, pasts))))
         return out
 
     return run_steps
 
 
-def _past(past: steps.Past) -> bytes:
+@functools.cache
+def _pass_with(count: int) -> type[ctypes.Structure]:
+    return type("Pass", (ctypes.Structure,), {"_fields_": (("whole", abi.Pass), ("pasts", abi.Past * count))})
+
+
+def _past(past: steps.Past) -> abi.Past:
     keys, values, cos, sin, _ = past
     sequences, tokens, rotated = cos.shape
     places = (keys.data_ptr(), values.data_ptr(), keys.shape[2], *keys.stride()[:2])
-    return _pack_past(*places, cos.data_ptr(), sin.data_ptr(), rotated, tokens * rotated * (sequences > 1))
+    return abi.Past(*places, cos.data_ptr(), sin.data_ptr(), rotated, tokens * rotated * (sequences > 1))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from qsdk._errors import InvalidValueError, MismatchError
+from qsdk._integrations.transformers.sampling import check_logits
 from qsdk._integrations.transformers.tokenizer import check_known, opening_tokens
 from qsdk._progress import track
 
@@ -54,8 +55,7 @@ def predictions(model: Any, samples: list[Tensor], progress: str | None = None) 
     for ids in track(samples, progress):
         with torch.no_grad():
             logits = model(input_ids=ids[None, :-1].to(model.device), use_cache=False).logits[0].cpu()
-        if not logits.amax(-1).isfinite().all():
-            raise InvalidValueError("the model's logits are NaN or infinite")
+        check_logits(logits)
         yield logits
 
 

@@ -73,7 +73,7 @@ def _packed(draft: nn.Module, step: Step) -> list[PackedModule]:
 
 
 def _made(step: Step, weight: QuantizedWeight) -> Step:
-    return dataclasses.replace(step, format=weight.format, packer=lambda dense, _: weight.to(dense.device))
+    return dataclasses.replace(step, format=weight.format, recipe=None, packer=lambda dense, _: weight.to(dense.device))
 
 
 def _check_reached(missed: list[Step], count: int) -> None:

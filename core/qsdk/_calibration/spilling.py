@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qsdk._files import writing_to
 from qsdk._memory import release_freed_memory
 
 _WORTH_SPILLING, _BETWEEN_RELEASES = 2**16, 2**27  # bytes
@@ -42,7 +43,8 @@ def activations_spilled(model: nn.Module) -> Iterator[Callable[[], object]]:
         nonlocal end
         end = 0
 
-    with tempfile.TemporaryFile() as file, torch.autograd.graph.saved_tensors_hooks(write, lambda load: load()):
+    hooks = torch.autograd.graph.saved_tensors_hooks(write, lambda load: load())
+    with writing_to(tempfile.gettempdir()), tempfile.TemporaryFile() as file, hooks:
         yield rewind
 
 

@@ -1,16 +1,15 @@
 """Faults that only reading all of a checkpoint finds."""
 
 from collections.abc import Container
-from pathlib import Path
 
 from qsdk._checkpoints.source import Checkpoint, Complain
 from qsdk._checkpoints.stored import check_whole, read_json
+from qsdk._checkpoints.unfinished import zeros_begin
 from qsdk._errors import CheckpointError
 from qsdk._progress import track
 from qsdk._spec.format import FLOAT_DTYPES
 
 _SETTINGS = ("tokenizer*.json", "*_config.json", "vocab.json", "special_tokens_map.json", "added_tokens.json")
-_MOST_ZEROS = 2**26  # that are counted; no model ends in more
 
 
 def find_damage(checkpoint: Checkpoint, masks: Container[str], complain: Complain) -> None:
@@ -26,20 +25,13 @@ def find_damage(checkpoint: Checkpoint, masks: Container[str], complain: Complai
                 complain(tensor.error("holds NaN"))
             elif name not in masks:
                 complain(tensor.error("holds an infinity"))
-    for file in checkpoint.files:
-        # A download may take the file's full size at once. An embedding may end in unused rows, but only a few.
-        if (zeros := _zeros_at_end(file)) >= min(max(4096, file.stat().st_size // 100), _MOST_ZEROS):
-            complain(CheckpointError(f"{file} ends in {zeros} zero bytes or more, as an unfinished download does"))
+    for file in checkpoint.files:  # loading lets these zeros pass, since they could be the model's own
+        size = file.stat().st_size
+        if (zeros := size - zeros_begin(file)) >= max(4096, size // 100):
+            complain(CheckpointError(f"{file} ends in {zeros} zero bytes, as an unfinished download does"))
     folder = checkpoint.where.parent
     for file in sorted({file for pattern in (*_SETTINGS, "tokenizer.model") for file in folder.glob(pattern)}):
         try:
             (read_json if file.suffix == ".json" else check_whole)(file)
         except CheckpointError as error:
             complain(error)
-
-
-def _zeros_at_end(file: Path) -> int:
-    with file.open("rb") as stream:
-        stream.seek(max(0, file.stat().st_size - _MOST_ZEROS))
-        end = stream.read()
-    return len(end) - len(end.rstrip(b"\0"))

@@ -1,5 +1,6 @@
 """From a path or a hub id to the files that hold the weights."""
 
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -8,10 +9,14 @@ from typing import Any
 
 from qsdk._checkpoints.hub import HUB_ID, HUB_OPTIONS, download, snapshot_in
 from qsdk._checkpoints.stored import Stored, check_whole, open_pickle, open_safetensors, read_json
-from qsdk._errors import CheckpointError, InvalidTypeError, NotFoundError, warn
+from qsdk._checkpoints.unfinished import check_finished
+from qsdk._errors import CheckpointError, InvalidTypeError, NotFoundError
 
 FILE_OPTIONS = (*HUB_OPTIONS, "subfolder", "gguf_file", "variant", "use_safetensors")
+WHICH_OPTIONS = ("revision", "subfolder", "gguf_file", "variant", "use_safetensors")  # these choose the weights
 ADAPTER_CONFIG = "adapter_config.json"
+BASE_RECORD, BASE_WEIGHTS = "qsdk_base.json", "qsdk_base.safetensors"  # beside an adapter: how its base was quantized
+SIDE_CONFIGS = ("quantize_config.json", "quant_config.json", "quantization_config.json")
 WEIGHTS_KEY = "transformers_weights"  # of config.json: the file that the weights start from
 # transformers looks for a file of this name, and so puts these words in its error.
 IMPORT_NOTICE = "this model is quantized - install qsdk and import it before loading model.safetensors"
@@ -19,13 +24,10 @@ WEIGHT_SUFFIXES = (".gguf", ".pt", ".safetensors", ".bin")  # in order of prefer
 _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.)")
 _INDEX = re.compile(r".+\.index(\.\w+)?\.json")
 # What a trainer or a download leaves beside the weights.
-_BYSTANDER = re.compile(r"\.|optimizer|scheduler|scaler|rng_state|training_args|adapter_model|mmproj|imatrix", re.I)
+_BYSTANDER = re.compile(
+    r"\.|optimizer|scheduler|scaler|rng_state|training_args|adapter_model|qsdk_base|mmproj|imatrix", re.I
+)
 _UNFINISHED = (".part", ".crdownload", ".download", ".incomplete", ".aria2")
-
-
-def locate(name: str | os.PathLike[str], **where: Any) -> Path:
-    """The file that the weights start from: an index, or the only file. `where` has any of FILE_OPTIONS."""
-    return weights_at(fetch(name, **where), **where)
 
 
 def fetch(
@@ -73,15 +75,24 @@ def weights_in(folder: Path, variant: str | None = None, use_safetensors: bool |
         return [_beside(config, named, f"{config} puts the weights in")]
     files = {file.name: file for file in sorted(folder.iterdir()) if not file.is_dir()}
     for single, index in _usual_names(variant, use_safetensors):
-        # Saving in one file removes earlier shards, but saving in shards leaves an earlier single file.
-        if single in files and index in files and set(_shards(files[index]).values()) <= files.keys() - {single}:
-            warn(f"{folder} holds both {single} and shards; the shards are loaded, since they must be the later save")
-            return [files[index]]
+        check_one_model(folder / single, folder / index)
         if single in files or index in files:
             return [files.get(single) or files[index]]
     others = [file for name, file in files.items() if not _BYSTANDER.match(name) and not variant]
     suffixes = (end for end in WEIGHT_SUFFIXES if use_safetensors in (None, end == ".safetensors"))
     return next(filter(None, ([file for file in others if file.suffix.lower() == end] for end in suffixes)), [])
+
+
+def check_one_model(single: Path, index: Path) -> None:
+    """transformers' saving in shards leaves an earlier single file, and its loading then takes that one."""
+    if not (single.is_file() and index.is_file()):
+        return
+    shards = set(_shards(index).values())
+    if single.name not in shards and all((index.parent / shard).is_file() for shard in shards):
+        raise CheckpointError(
+            f"{single.parent} holds both {single.name} and shards, which may be two models; "
+            f"delete the earlier save, or name {single.name} or {index.name}"
+        )
 
 
 def _usual_names(variant: str | None, use_safetensors: bool | None) -> Iterator[tuple[str, str]]:
@@ -113,6 +124,13 @@ def _shards(index: Path) -> dict[str, str]:
     return places
 
 
+def add_import_notice(folder: Path) -> None:
+    """Without qsdk, transformers looks for weights by this name, and so stops at once with these words."""
+    if (file := folder / "config.json").is_file():
+        values = {**json.loads(file.read_bytes()), WEIGHTS_KEY: IMPORT_NOTICE}
+        file.write_text(json.dumps(values, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
 def open_tensors(start: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
     """Every tensor of a file or of an index's shards, and their metadata."""
     if not _INDEX.fullmatch(start.name):
@@ -136,6 +154,8 @@ def open_shards(files: list[Path]) -> tuple[dict[str, Stored], dict[str, Any]]:
         check_whole(file)
         pickled = file.suffix.lower() in (".pt", ".pth", ".bin")
         found, notes = (open_pickle(file), {}) if pickled else open_safetensors(file)
+        if not pickled:
+            check_finished(file, found.values())
         if twice := found.keys() & tensors.keys():
             raise found[min(twice)].error(f"is also in {tensors[min(twice)].file}")
         tensors.update(found)

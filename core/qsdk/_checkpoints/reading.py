@@ -1,7 +1,7 @@
 """Works out a checkpoint's format, and hands each quantized layer to that format's reader."""
 
-import dataclasses
 import os
+import re
 from collections import Counter
 from collections.abc import Container, Mapping
 from pathlib import Path
@@ -11,7 +11,11 @@ import torch
 
 from qsdk._checkpoints.files import (
     ADAPTER_CONFIG,
+    BASE_RECORD,
     FILE_OPTIONS,
+    SIDE_CONFIGS,
+    WHICH_OPTIONS,
+    check_one_model,
     fetch,
     open_shards,
     open_tensors,
@@ -28,12 +32,12 @@ from qsdk._spec.format import FLOAT_DTYPES, dtype_name
 from qsdk._spec.weight import QuantizedWeight
 
 DENSE = "dense"
-_SIDE_CONFIGS = ("quantize_config.json", "quant_config.json", "quantization_config.json")
 _ALIASES = {
     "compressed_tensors": "compressed-tensors",
     "auto_round": "auto-round",
     **dict.fromkeys(("bitsandbytes_4bit", "bitsandbytes_8bit"), "bitsandbytes"),
 }
+_ROTATION = re.compile(r"(\w+_)?(rotat(e|ed|ion|ions)|hadamard|transforms?|spinquant|quarot)(_\w+)?", re.IGNORECASE)
 # Tensors that serve only to quantize something other than weights.
 _UNUSED = {
     **dict.fromkeys(("input_scale", "input_zero_point", "input_global_scale", "activation_scale"), ACTIVATIONS),
@@ -66,27 +70,35 @@ def open_model(
     for option in (adapter_options or {}).keys() - FILE_OPTIONS:
         raise unknown("key of adapter_kwargs", option, FILE_OPTIONS)
     adapter = fetch(name, **{**where, **adapter_options}) if adapter_options else place
-    has_adapter = os.path.lexists(adapter / ADAPTER_CONFIG)
+    has_adapter, record = os.path.lexists(adapter / ADAPTER_CONFIG), None
     if has_adapter and place.is_dir() and not weights_in(place, **where):
         settings = read_json(adapter / ADAPTER_CONFIG)
         if not (name := settings.get("base_model_name_or_path") or "") or not isinstance(name, str):
             raise CheckpointError(f"{adapter} holds only an adapter, and its config has no base_model_name_or_path")
-        where = {**where, "subfolder": "", "revision": settings.get("revision")}
+        record = adapter / BASE_RECORD if os.path.lexists(adapter / BASE_RECORD) else None
+        recorded = Settings(read_json(record), record).section("options").raw if record else {}
+        where |= {"subfolder": "", "revision": settings.get("revision")}
+        where |= {option: recorded[option] for option in WHICH_OPTIONS if option in recorded}
         with concerning(f"the base model of the adapter in {adapter}"):
             place = fetch(name, **where)
     checkpoint = open_checkpoint(weights_at(place, **where), complain)
-    known_as = str(place.absolute()) if Path(name).expanduser().exists() else str(name)
-    return dataclasses.replace(checkpoint, name=known_as, adapter=adapter if has_adapter else None)
+    is_local = Path(name).expanduser().exists()
+    checkpoint.name = str(place.absolute()) if is_local else str(name)
+    told = ("variant", "use_safetensors") if is_local else WHICH_OPTIONS  # a local name is the whole path
+    checkpoint.options = {option: where[option] for option in told if where.get(option) not in (None, "")}
+    checkpoint.adapter, checkpoint.base_record = adapter if has_adapter else None, record
+    return checkpoint
 
 
 def open_saved(files: list[Path], record: Mapping[str, Any]) -> Checkpoint:
     """The files that a library has found for a model whose config has qsdk's record."""
+    check_one_model(files[0], files[0].with_name(f"{files[0].name}.index.json"))
     tensors, metadata = open_shards(files)
     return _read_layers(Source(files[0], tensors, Settings(record, "quantization_config"), metadata), None, stop)
 
 
 def open_checkpoint(start: Path, complain: Complain = stop) -> Checkpoint:
-    """Reads headers, configs and the smallest tensors. `start` is what `locate` found."""
+    """Reads headers, configs and the smallest tensors. `start` is an index, or the only file."""
     check_whole(start)
     with start.open("rb") as stream:
         if stream.read(4) == b"GGUF" or start.suffix.lower() == ".gguf":
@@ -100,7 +112,7 @@ def open_checkpoint(start: Path, complain: Complain = stop) -> Checkpoint:
 
 def _take_settings(config: dict[str, Any], file: Path) -> Settings:
     values, places = {}, []
-    for side in (file.with_name(name) for name in _SIDE_CONFIGS):
+    for side in (file.with_name(name) for name in SIDE_CONFIGS):
         if side.is_file():
             values.update({key.lower(): value for key, value in read_json(side).items()})
             places.append(str(side))
@@ -124,6 +136,8 @@ def _read_layers(source: Source, config: dict[str, Any] | None, complain: Compla
     files = list(dict.fromkeys(tensor.file for tensor in source.tensors.values()))
     layers, unreadable = {}, []
     if method != DENSE:
+        if method != "qsdk":
+            _check_not_rotated(source.settings, source.settings.raw)
         reader = READERS[method]
         separator = getattr(reader, "SEPARATOR", ".")
         names = _layer_names(source.tensors, reader.SUFFIXES, separator)
@@ -139,7 +153,7 @@ def _read_layers(source: Source, config: dict[str, Any] | None, complain: Compla
                 unreadable.append(name)
                 for suffix in (*reader.SUFFIXES, "weight"):
                     source.take_if_present(f"{name}{separator}{suffix}")
-        if getattr(reader, "STRICT", False):
+        if method != "qsdk":  # which saves whatever else a layer has
             _take_the_rest(source, layers, complain)
         if own_name := getattr(reader, "own_name", None):
             layers, source.tensors = ({own_name(k): v for k, v in held.items()} for held in (layers, source.tensors))
@@ -157,13 +171,22 @@ def _read_layers(source: Source, config: dict[str, Any] | None, complain: Compla
     return found
 
 
+def _check_not_rotated(settings: Settings, values: Mapping[str, Any]) -> None:
+    """A rotated weight needs its input rotated too. Every tool has a name of its own for that, at any depth."""
+    for key, value in values.items():
+        if _ROTATION.fullmatch(key) and value and str(value).lower() not in ("none", "false"):
+            raise settings.invalid(key, value, "only weights that were not rotated")
+        if isinstance(value, Mapping):
+            _check_not_rotated(settings, value)
+
+
 def _take_the_rest(source: Source, layers: Container[str], complain: Complain) -> None:
     for name in list(source.tensors):
         owner, _, leaf = name.rpartition(".")
         if leaf in _UNUSED and (owner in layers or "attn" in owner or "attention" in owner):
             source.take(name)
             source.left_as_floats.add(_UNUSED[leaf])
-        elif owner in layers and leaf != "bias":
+        elif (owner in layers and leaf != "bias") or owner.rpartition(".")[0] in layers:
             complain(source.take(name).error("may change its layer's result, and qsdk does not know how"))
 
 

@@ -52,7 +52,9 @@ class Checkpoint:
     warnings: list[str]
     unreadable: list[str] = field(default_factory=list)  # layers that were complained of
     name: str = ""  # the path or hub id that it was asked for by
+    options: dict[str, Any] = field(default_factory=dict)  # that tell it from other weights of that name
     adapter: Path | None = None  # the folder of a peft adapter that goes on top
+    base_record: Path | None = None  # the file that says how these weights were quantized under that adapter
     is_gguf: bool = False
     calibration: dict[str, Any] = field(default_factory=dict)  # how qsdk calibrated it, as its config says
     left_as_floats: list[str] = field(default_factory=list)  # as in Source

@@ -59,6 +59,26 @@ class Stored:
             raise self.error(f"has shape {list(self.shape)}, but {because or 'its format'} needs [{wanted}]")
         return self
 
+    def checked(self, dtype: torch.dtype) -> Stored:
+        """Reading it raises if it would spoil a model that holds it in this dtype."""
+
+        def read() -> Tensor:
+            values = self.read()
+            if not (values.is_floating_point() and dtype.is_floating_point and values.numel()):
+                return values
+            low, high = values.aminmax()
+            peak = torch.maximum(-low, high)
+            # Other parameters may be unused, and a bias may rule a token out by an infinity.
+            if peak.isnan() and self.name.endswith(("weight", "bias", "_proj")):
+                raise self.error("holds NaN")
+            if peak.isinf() and self.name.endswith(("weight", "_proj")):
+                raise self.error("holds an infinity")
+            if peak.isfinite() and peak.to(dtype).isinf():
+                raise self.error(f"holds {peak.item():.6g}, which is too large for {dtype}; use bfloat16 or float32")
+            return values
+
+        return replace(self, read=read) if dtype.itemsize > 1 else self
+
     def block(self, *spans: slice) -> Tensor:
         """`read()[spans]`, without reading the rest where that can be helped. Each span has a start and a stop."""
         if self.offset is None:

@@ -9,6 +9,7 @@ import typer
 
 from qsdk._cli.running import Context, Loading, Printer, describe_model, note, with_loading
 from qsdk._errors import InvalidValueError
+from qsdk._files import check_text
 from qsdk._integrations.transformers.sampling import generate_options
 from qsdk._integrations.transformers.speaker import Listener, Message, Speaker, chat_prompt
 
@@ -25,6 +26,7 @@ def chat(
     context: Context = None,
 ) -> None:
     """Talk to a language model, quantizing it first if it is dense. Each line of standard input is a message."""
+    check_text("--system", system or "")
     loading.check_chats()
     speaker, turns = loading.speaker(context), list[Message]()
     opening = [{"role": "system", "content": system}] if system else []
@@ -36,6 +38,7 @@ def chat(
                 turns = []
                 continue
             try:
+                check_text("it", line)
                 asked = [*turns, {"role": "user", "content": line}]
                 kept, prompt = _fitted(speaker, opening, asked, min(max_new_tokens, speaker.context // 4))
             except InvalidValueError as error:
@@ -57,7 +60,7 @@ def _answer(speaker: Speaker, prompt: list[int], printer: Printer, most: int, te
 
 
 def _lines() -> Iterator[str]:
-    sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace")  # type: ignore[union-attr]
+    sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")  # type: ignore[union-attr]
     if typed := sys.stdin.isatty():
         with contextlib.suppress(ImportError):  # Windows has none
             import readline  # noqa: F401  # gives `input` its editing keys and its history

@@ -1,8 +1,10 @@
+import argparse
 import dataclasses
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from qsdk import _export
 from qsdk._checkpoints.reading import DENSE, open_model
@@ -11,7 +13,19 @@ from qsdk._cli.options import DtypeOption, GgufOption, ModelArgument, parse_dtyp
 from qsdk._errors import InvalidValueError, plain, unknown
 
 BEST = "auto"
+_ALLOW_DIFFERENCES = "Write a GGUF file even if llama.cpp is known to run or tokenize it differently."
 _QUANTIZE = f"As --scheme, but a model that is quantized is quantized again. Alone or as {BEST}: the target's best."
+
+
+class Command(TyperCommand):
+    """typer has no option whose value may be left out, so argparse reads that one."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument("--quantize", nargs="?", const=BEST, default=argparse.SUPPRESS)
+        given, others = parser.parse_known_args(args)
+        ctx.default_map = vars(given)
+        return super().parse_args(ctx, others)
 
 
 def convert(
@@ -34,6 +48,7 @@ def convert(
         str | None, typer.Option(help="Where the tokenizer is, if not with the model; or none.")
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the model that is there.")] = False,
+    allow_differences: Annotated[bool, typer.Option("--allow-differences", help=_ALLOW_DIFFERENCES)] = False,
     backend: Annotated[str | None, typer.Option(help="Work on this backend's device. [default: the CPU]")] = None,
 ) -> None:
     """Write a checkpoint in qsdk's format or another. Quantized weights carry over exactly.
@@ -44,7 +59,10 @@ def convert(
         raise unknown("target", to, (*_export.TARGETS, _export.OWN))
     if quantize and scheme:
         raise InvalidValueError("--quantize names the scheme too; leave out --scheme")
-    destination, job = destination.expanduser(), _export.Job(to, overwrite=overwrite)
+    destination, job = (
+        destination.expanduser(),
+        _export.Job(to, overwrite=overwrite, allow_differences=allow_differences),
+    )
     _export.check_destination(destination, job)
     select(backend)
     checkpoint = open_model(source, gguf_file=gguf_file)

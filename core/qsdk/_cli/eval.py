@@ -1,10 +1,8 @@
 import math
-import tempfile
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
-import torch
 import typer
 from torch import Tensor
 
@@ -15,7 +13,7 @@ from qsdk._cli import options
 from qsdk._cli.output import JsonFlag, print_json, print_table
 from qsdk._compat.transformers import context_length, is_causal
 from qsdk._errors import CheckpointError, InvalidValueError, concerning, plain
-from qsdk._files import read_text
+from qsdk._files import load_tensor, read_text, save_tensor, temporary_folder
 from qsdk._integrations.transformers.building import build_model
 from qsdk._integrations.transformers.loading import load_checkpoint
 from qsdk._integrations.transformers.tokenizer import load_tokenizer, tokenizer_source
@@ -48,13 +46,13 @@ def eval(
     context = min(context, tokens, *(_context(name, checkpoint) for name, checkpoint in checkpoints))
     words = _tokenizer(tokenizer, checkpoints)
     samples, rows = quality.windows(content, words, tokens, context), list[dict[str, Any]]()
-    with tempfile.TemporaryDirectory(prefix="qsdk-eval-") as folder:
-        files = [Path(folder, f"{index}.pt") for index in range(len(samples))]  # the dense logits are large
+    with temporary_folder("qsdk-eval-") as folder:
+        files = [folder / f"{index}.safetensors" for index in range(len(samples))]  # the dense logits are large
         for name, checkpoint in checkpoints:
             is_dense = against and not rows
             model, _ = load_checkpoint(checkpoint, chosen_dtype, activations=activations)
             logits = quality.predictions(model, samples, f"Measuring model {len(rows) + 1} of {len(checkpoints)}")
-            dense = (torch.load(file, weights_only=True) for file in files) if against and not is_dense else None
+            dense = map(load_tensor, files) if against and not is_dense else None
             with concerning(name):
                 scores = quality.score(samples, map(_saved, logits, files) if is_dense else logits, dense)
             rows.append(_sizes(name, checkpoint) | {key: asdict(score) for key, score in scores.items()})
@@ -65,7 +63,7 @@ def eval(
 
 
 def _saved(logits: Tensor, file: Path) -> Tensor:
-    torch.save(logits, file)
+    save_tensor(logits, file)
     return logits
 
 

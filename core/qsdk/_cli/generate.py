@@ -4,6 +4,7 @@ import typer
 
 from qsdk._cli.running import Loading, Printer, describe_model, note, with_loading
 from qsdk._errors import InvalidValueError
+from qsdk._files import check_text
 from qsdk._integrations.transformers.sampling import generate_options
 from qsdk._integrations.transformers.speaker import chat_prompt
 
@@ -17,8 +18,10 @@ def generate(
     raw: Annotated[bool, typer.Option("--raw", help="Do not put the prompt in the model's chat template.")] = False,
 ) -> None:
     """Run a language model, quantizing it first if it is dense. The answer goes to standard output."""
+    check_text("--prompt", prompt)
     words, chat = loading.words, [{"role": "user", "content": prompt}]
-    if not (tokens := chat_prompt(words, chat) if words.chat_template and not raw else words(prompt).input_ids):
+    tokens = chat_prompt(words, chat) if words.chat_template and not raw else words(prompt).input_ids
+    if not tokens:
         raise InvalidValueError("the prompt is empty")
     speaker = loading.speaker()
     sampling, printer = generate_options(speaker.model.generation_config, temperature), Printer(words)

@@ -50,6 +50,8 @@ def loading_options(
         if given:
             raise InvalidValueError(f"{checkpoint.where} is already quantized; leave out {' and '.join(given)}")
         return {}
+    if checkpoint.base_record and not (given or again):  # the adapter's base is quantized as it was in training
+        return {}
     budgets = [flag for flag in given if flag in ("--bits", "--size")]
     if budgets and (rivals := [flag for flag in given if flag in ("--scheme", "--group-size", *budgets[1:])]):
         raise InvalidValueError(f"{budgets[0]} chooses each layer's scheme and group size; leave out {rivals[0]}")

@@ -14,6 +14,7 @@ import typer
 from qsdk._checkpoints.reading import open_model
 from qsdk._cli import options, quantizing
 from qsdk._errors import InvalidValueError, plain
+from qsdk._integrations.transformers.building import build_model
 from qsdk._integrations.transformers.loading import load_checkpoint
 from qsdk._integrations.transformers.speaker import Listener, Speaker
 from qsdk._integrations.transformers.tokenizer import load_tokenizer, tokenizer_source
@@ -55,7 +56,17 @@ class Loading:
         scheme = self.scheme, self.group_size, self.embeddings, self.head, self.layer
         tuning = self.calibration, self.bits, self.size, self.seed
         self._quantizing = quantizing.loading_options(self._checkpoint, *scheme, *tuning)
+        self._check_writes_text()
         self.words = load_tokenizer(self.tokenizer or tokenizer_source(self._checkpoint))
+
+    def _check_writes_text(self) -> None:
+        empty, _ = build_model(self._checkpoint, self._checkpoint.dtype)
+        kind = f"{self.model} is a {type(empty).__name__}"
+        if not empty.can_generate():
+            raise InvalidValueError(f"{kind}, which does not generate text")
+        if empty.main_input_name != "input_ids":
+            way_out = "load it with qsdk.load_pretrained, and give it its processor's output"
+            raise InvalidValueError(f"{kind}, which takes {empty.main_input_name} and not a text prompt; {way_out}")
 
     def check_chats(self) -> None:
         if not self.words.chat_template:
@@ -64,8 +75,6 @@ class Loading:
 
     def speaker(self, context: int | None = None) -> Speaker:
         network, _ = load_checkpoint(self._checkpoint, self._dtype, activations=self.activations, **self._quantizing)
-        if not network.can_generate():
-            raise InvalidValueError(f"{self.model} is a {type(network).__name__}, which does not generate text")
         if hasattr(network, "quantization_report"):
             note(network.quantization_report)
         return Speaker(network, self.words, context)

@@ -168,6 +168,12 @@ def extra_files(config: Any) -> Iterable[str]:
     return type(config).extra_files
 
 
+def saves_in_its_own_way(model: Any) -> bool:
+    from transformers import PreTrainedModel
+
+    return type(model).save_pretrained is not PreTrainedModel.save_pretrained or bool(extra_files(model.config))
+
+
 def decode_infinities(values: dict[str, Any]) -> dict[str, Any]:
     from transformers import PreTrainedConfig
 
@@ -223,7 +229,7 @@ def renaming_rules(model: Any, key_mapping: Any) -> tuple[Callable[..., tuple[st
 
     rules, prefix = get_model_conversion_mapping(model, key_mapping), model.base_model_prefix
     renames, converts = ([r for r in rules if isinstance(r, kind)] for kind in (WeightRenaming, WeightConverter))
-    return lambda key, state: rename_source_key(key, renames, converts, prefix, state), converts
+    return lambda key, state: rename_source_key(key, renames, converts, prefix, state), rules
 
 
 def adapter_renamings(model: Any, adapter: str) -> list[Any]:
@@ -239,13 +245,69 @@ def converts(rule: Any, key: str) -> bool:
     return hasattr(rule, "operations") and bool(rule._scoped_match(key))
 
 
+PREFIXES = "qsdk_prefixes"  # of a config: the rules by which the model's first checkpoint gained or lost a prefix
+
+
+def loading_rules(model: Any) -> list[Any]:
+    return getattr(model, "_weight_conversions", None) or []
+
+
+def note_prefixes(model: Any, rules: Iterable[Any]) -> None:
+    """`rules` are those that it was loaded by. Only they tell whether its published names have such a prefix."""
+    from transformers.core_model_loading import PrefixChange
+
+    if used := [rule.source_patterns[0] for rule in rules if isinstance(rule, PrefixChange) and rule.was_used()]:
+        setattr(model.config, PREFIXES, used)
+
+
 def save_under_own_names(model: Any) -> None:
+    note_prefixes(model, loading_rules(model))
     model._weight_conversions = []
+
+
+def save_under_published_names(model: Any) -> list[Any]:
+    """As if it had just been loaded dense. Gives the rules for saving, in the order in which they apply."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import PrefixChange
+
+    noted, rules, reverses = vars(model.config).pop(PREFIXES, None) or (), [], []
+    for rule in get_model_conversion_mapping(model, add_legacy=False):
+        if not isinstance(rule, PrefixChange) or rule.source_patterns[0] in noted:
+            with contextlib.suppress(NotImplementedError):  # a few rules serve only for loading
+                reverses.append(rule.reverse_transform())
+                rules.append(rule)
+    model._weight_conversions = rules
+    return reverses[::-1]
+
+
+class SavedNames:
+    """What `save_pretrained` does to the names and the tensors of a dense model."""
+
+    def __init__(self, model: Any) -> None:
+        from transformers import core_model_loading
+
+        self._model, self._library, rules = model, core_model_loading, save_under_published_names(model)
+        self._renamings = [rule for rule in rules if isinstance(rule, core_model_loading.WeightRenaming)]
+        self._converters = [rule for rule in rules if isinstance(rule, core_model_loading.WeightConverter)]
+
+    def renamed(self, keys: Iterable[str]) -> dict[str, str]:
+        in_order = sorted(keys, key=self._library.dot_natural_key)  # some rules look at the names before
+        return {key: self._library.apply_renamings(key, self._renamings) for key in in_order}
+
+    def conversion(self, key: str) -> str | None:
+        """If the tensor is merged, split or rearranged: a name that it shares with those that are so with it."""
+        name, pattern = self._library.apply_converters(key, self._converters)
+        return None if pattern is None else name
+
+    def converted(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return self._library.revert_weight_conversion(self._model, tensors)
 
 
 def forget_quantization(model: Any) -> None:
     vars(model).pop("_weight_conversions", None)
     vars(model.config).pop("_is_quantized", None)
+    if hasattr(model.config, PREFIXES) and hasattr(model, "hf_quantizer"):  # and not a part with the same config
+        save_under_published_names(model)
 
 
 def declared_ties(model: Any) -> dict[str, str]:

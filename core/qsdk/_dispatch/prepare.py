@@ -3,14 +3,10 @@
 import dataclasses
 
 from qsdk._dispatch.interface import Call, implements, refusal
-from qsdk._dispatch.registry import registry
 from qsdk._dispatch.selection import current
-from qsdk._errors import public
-from qsdk._spec import handling
 from qsdk._spec.format import dtype_name
+from qsdk._spec.handling import VendorLayout
 from qsdk._spec.weight import QuantizedWeight, in_spec_layout
-
-handling.find_unprepare = lambda name: public(registry().find(name).backend.unprepare)
 
 
 def prepare_weight(weight: QuantizedWeight) -> QuantizedWeight:
@@ -26,5 +22,5 @@ def prepare_weight(weight: QuantizedWeight) -> QuantizedWeight:
         return weight
     tensors = entry.backend.prepare(weight)
     parts = tuple((name, tuple(tensor.shape), dtype_name(tensor.dtype)) for name, tensor in tensors.items())
-    format = dataclasses.replace(weight.format, layout=handling.VendorLayout(entry.name, parts))
+    format = dataclasses.replace(weight.format, layout=VendorLayout(entry.name, parts))
     return QuantizedWeight(format, tensors, weight.dtype)

@@ -12,7 +12,8 @@ import pluggy
 from qsdk._dispatch import interface
 from qsdk._dispatch.hardware import install_hint
 from qsdk._dispatch.interface import API_VERSION, Backend, BackendInfo, implements
-from qsdk._errors import BackendError, describe, unknown
+from qsdk._errors import BackendError, describe, public, unknown
+from qsdk._spec.weight import register_layout
 
 REFERENCE = "reference"
 _PLUGIN_FAILURES = (Exception, SystemExit)  # some vendor runtimes exit when their driver is missing
@@ -44,6 +45,7 @@ class Entry:
                     self._absence = self.info.probe()
                     if not self._absence:
                         self._backend = _checked(self.info.load())
+                        register_layout(self.name, public(self._backend.unprepare))
                 except _PLUGIN_FAILURES as error:
                     self.fault = f"it failed to load: {describe(error)}"
         return self.fault or self._absence

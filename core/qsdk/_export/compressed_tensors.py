@@ -6,7 +6,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +18,20 @@ from qsdk._checkpoints.readers.floats import FP8
 from qsdk._checkpoints.stored import Stored
 from qsdk._compat.transformers import is_conv1d
 from qsdk._errors import InvalidValueError, warn
-from qsdk._export.contents import Contents, decoded, lazy, matrix_of
-from qsdk._export.folders import check_biases, one_by_one, write_folder
+from qsdk._export.contents import Contents, decoded, lazy_group, matrix_of
+from qsdk._export.folders import check_biases, write_folder
+from qsdk._export.fused import fused_sets, sharing_scale
 from qsdk._export.plain import NoExactForm, Plain, as_bytes, check_table, refusing
+from qsdk._export.published import published
+from qsdk._models.choosing import output_head
+from qsdk._models.plan import Plan
 from qsdk._spec.format import FLOAT_DTYPES, Format, GroupedFormat, dtype_name
 from qsdk._spec.packing import ceil_div, pack_bits
 from qsdk._spec.schemes import E2M1
 
 NAME, DEFAULT_SCHEME = "compressed-tensors", "int4"
 _BLOCK = 128  # the rows that share an FP8 scale, where any do
+_FLOATS = "float-quantized"
 _EXPERT = re.compile(r".*\.experts\.\d+\.\w+$")
 _ALL_EXPERTS = f"re:{_EXPERT.pattern}"
 _Parts = dict[str, tuple[tuple[int, ...], torch.dtype]]
@@ -45,62 +50,131 @@ def check_format(format: Format) -> None:
     _form(format, False, torch.float32)
 
 
+def fit_plan(model: Any, plan: Plan) -> Plan:
+    """Nothing is rounded that is written dense, and a scale that the file repeats is fitted for each of its groups."""
+    steps, towers = [], _in_towers(model)
+    for step in plan.steps:
+        format: Any = step.format
+        if towers.intersection(step.layers):
+            continue
+        if not format.experts and any(isinstance(model.get_submodule(name), nn.Embedding) for name in step.layers):
+            warn(f"{NAME} holds {step.layers[0]} dense, so it is not quantized")
+        elif format.table:
+            steps.append(step)
+        else:
+            format = dataclasses.replace(format, group_size=math.gcd(format.group_size, format.shape[1]))
+            steps.append(dataclasses.replace(step, format=format, recipe=None))
+    return dataclasses.replace(plan, steps=tuple(steps))
+
+
+def _in_towers(model: Any) -> set[str]:
+    """The linear layers of a vision or audio tower. transformers cannot open some towers, such as SigLIP, packed."""
+    if model.config.get_text_config() is model.config or not model.can_generate():
+        return set()
+    own = {*model.get_decoder().modules(), model.get_output_embeddings()}
+    return {name for name, module in model.named_modules() if isinstance(module, nn.Linear) and module not in own}
+
+
 def write(contents: Contents, folder: Path) -> None:
     model = contents.skeleton
     check_biases(contents)
-    tables = {name for name, module in model.named_modules() if isinstance(module, nn.Embedding)}
+    modules = dict(model.named_modules())
+    tables = {name for name, module in modules.items() if isinstance(module, nn.Embedding)}
     if tables & contents.packed.keys() and model.config.dtype != torch.float32:
         kind = dtype_name(model.config.dtype)
         warn(f"the packed embedding is written dense, and so rounded to {kind}; --dtype fp32 keeps it exact")
-    tensors, packed = one_by_one(decoded(contents, tables.__contains__))  # vLLM packs those of only some models
+    linears = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
+    dense = tables | _in_towers(model)  # vLLM packs the tables of only some models
+    for fused in fused_sets(linears) if contents.unpacked_by_adapter else ():
+        if not contents.packed.keys() >= set(fused):  # an adapter has made some of them dense
+            dense.update(fused)
+    tensors, packed, names = published(decoded(contents, dense.__contains__))
     if not packed:
         raise InvalidValueError(f"no layer of this model is quantized; pass --quantize {DEFAULT_SCHEME}, or --to dense")
-    modules, groups = dict(model.named_modules()), defaultdict[str, list[str]](list)
+    forms = {}
     for name, weight in packed.items():
         if weight.format.experts or is_conv1d(modules.get(name)):
             raise InvalidValueError(f"{name} is no linear layer, and {NAME} holds no other kind; use --to dense")
         with refusing(name, weight.format, NAME, DEFAULT_SCHEME):
-            form = _form(weight.format, _in_blocks(weight), model.config.dtype)
-        tensors |= _parts(name, weight, form)
-        scheme = json.dumps({"format": form.format, "weights": form.weights})
-        groups[scheme].append(_ALL_EXPERTS if _EXPERT.fullmatch(name) else name)
-    _check_experts(groups, tensors)
+            forms[name] = _form(weight.format, _in_blocks(weight), model.config.dtype)
+    schemes = {name: _scheme(name, form) for name, form in forms.items()}
+    _check_experts(schemes, tensors.keys() - contents.spare.keys())
 
-    linears = (name for name, module in modules.items() if isinstance(module, nn.Linear))
-    routers = (key.removesuffix(".weight") for key in tensors if key.endswith(".gate.weight"))
-    targets = {text: list(dict.fromkeys(names)) if len(groups) > 1 else ["Linear"] for text, names in groups.items()}
-    schemes = [json.loads(text) | {"targets": names} for text, names in targets.items()]
-    formats = {scheme["format"] for scheme in schemes}
+    for fused in fused_sets((*linears, *packed)):
+        _check_alike(fused, schemes)
+        if fused[0] in forms and forms[fused[0]].weights["strategy"] == "tensor_group":
+            packed |= sharing_scale({name: packed[name] for name in fused})
+    for name, weight in packed.items():
+        tensors |= _parts(name, names[name], weight, forms[name])
+
+    # transformers looks for the model's own names, and vLLM for the file's.
+    ignored = {known for name in linears if name not in packed for known in (name, names[name])}
+    ignored |= {key.removesuffix(".weight") for key in tensors if key.endswith(".gate.weight") or key in contents.spare}
+    ignored |= {name.removeprefix(f"{model.base_model_prefix}.") for name in ignored}  # as AutoModel has them
+    groups = _groups(schemes, names, output_head(model))
+    formats = {group["format"] for group in groups}
     record = {
         "quant_method": NAME,
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
-        "config_groups": {f"group_{number}": scheme for number, scheme in enumerate(schemes)},
-        "ignore": sorted({*linears, *routers} - packed.keys()),
+        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
+        "ignore": sorted(name for name in ignored if not name.endswith(".bias")),
     }
     write_folder(contents, tensors, record, folder)
 
 
-def _check_experts(groups: Mapping[str, list[str]], tensors: Mapping[str, Stored]) -> None:
+def _scheme(name: str, form: _Form) -> dict[str, Any]:
+    scheme: dict[str, Any] = {"format": form.format, "weights": form.weights}
+    if form.format == _FLOATS and _EXPERT.fullmatch(name):  # vLLM has no kernel for these with 16-bit inputs
+        in_blocks = form.weights["strategy"] == "block"
+        strategy = {"strategy": "group", "group_size": _BLOCK} if in_blocks else {"strategy": "token"}
+        scheme["input_activations"] = {"type": "float", "num_bits": 8, "symmetric": True, "dynamic": True, **strategy}
+    return scheme
+
+
+def _groups(schemes: Mapping[str, Any], names: Mapping[str, str], head: str | None) -> list[dict[str, Any]]:
+    """Each scheme with its targets."""
+    layers = defaultdict[str, list[str]](list)
+    for name, scheme in schemes.items():
+        layers[json.dumps(scheme)].append(name)
+
+    def targets(name: str) -> tuple[str, ...]:
+        if name == head:  # in vLLM it is no Linear, and may lie within a language model
+            return name, names[name], f"re:(.*\\.)?{name.rpartition('.')[2]}$"
+        if len(layers) == 1:
+            return ("Linear",)
+        return (_ALL_EXPERTS,) if _EXPERT.fullmatch(name) else (name, names[name])
+
+    return [
+        json.loads(text) | {"targets": list(dict.fromkeys(target for name in own for target in targets(name)))}
+        for text, own in layers.items()
+    ]
+
+
+def _check_alike(fused: list[str], schemes: Mapping[str, Any]) -> None:
+    if any(schemes.get(name) != schemes.get(fused[0]) for name in fused):
+        raise InvalidValueError(
+            f"vLLM joins {', '.join(fused)} into one matrix, so they need one scheme; "
+            f"--quantize {DEFAULT_SCHEME} gives them one, and --layer must name them all"
+        )
+
+
+def _check_experts(schemes: Mapping[str, Any], dense: Iterable[str]) -> None:
     """transformers decodes them all by one scheme, with no zero points, and may then be wrong without a word."""
-    schemes = [json.loads(text) for text, targets in groups.items() if _ALL_EXPERTS in targets]
-    layers = {key.rpartition(".")[0] for key in tensors}
-    some_dense = any(_EXPERT.fullmatch(name) and f"{name}.weight_scale" not in tensors for name in layers)
-    if some_dense or len(schemes) > 1 or not all(scheme["weights"]["symmetric"] for scheme in schemes):
+    own = [scheme for name, scheme in schemes.items() if _EXPERT.fullmatch(name)]
+    some_dense = any(_EXPERT.fullmatch(key.removesuffix(".weight")) for key in dense)
+    if some_dense or not all(scheme == own[0] and scheme["weights"]["symmetric"] for scheme in own):
         way_out = f"--quantize {DEFAULT_SCHEME} gives them one"
         raise InvalidValueError(f"the readers of {NAME} need one symmetric scheme for all experts; {way_out}")
 
 
-def _parts(name: str, weight: StoredWeight, form: _Form) -> dict[str, Stored]:
-    waiting: dict[str, Tensor] = {}
+def _parts(name: str, saved_as: str, weight: StoredWeight, form: _Form) -> dict[str, Stored]:
+    def make() -> dict[str, Tensor]:
+        with refusing(name, weight.format, NAME, DEFAULT_SCHEME):
+            parts = form.make(Plain(matrix_of(weight), form.group_size))
+        return {f"{saved_as}.{part}": tensor for part, tensor in parts.items()}
 
-    def take(part: str) -> Tensor:
-        if part not in waiting:
-            with refusing(name, weight.format, NAME, DEFAULT_SCHEME):
-                waiting.update(form.make(Plain(matrix_of(weight), form.group_size)))
-        return waiting.pop(part)
-
-    return {f"{name}.{p}": lazy(name, *kind, functools.partial(take, p)) for p, kind in form.parts.items()}
+    return lazy_group({f"{saved_as}.{part}": like for part, like in form.parts.items()}, make)
 
 
 def _in_blocks(weight: StoredWeight) -> bool:
@@ -128,7 +202,7 @@ def _form(format: Format, in_blocks: bool, dtype: torch.dtype) -> _Form:
         strategy = {"strategy": "block", "block_structure": [_BLOCK, _BLOCK]} if in_blocks else strategy
         parts: _Parts = {"weight": ((n, k), FP8), "weight_scale": scales}
         weights = {"type": "float", "num_bits": 8, "symmetric": True, **strategy}
-        return _Form("float-quantized", size, weights, parts, functools.partial(_fp8, _BLOCK if in_blocks else 1))
+        return _Form(_FLOATS, size, weights, parts, functools.partial(_fp8, _BLOCK if in_blocks else 1))
     symmetric = not format.zeros and format.zero_point == 2 ** (format.bits - 1)
     parts = {"weight_packed": ((n, ceil_div(k * format.bits, 32)), torch.int32), "weight_scale": scales}
     parts["weight_shape"] = (2,), torch.int64

@@ -4,9 +4,9 @@ import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,12 +14,13 @@ from torch import Tensor
 from qsdk._checkpoints.layer import StoredLayer, StoredStack, StoredWeight
 from qsdk._checkpoints.source import Checkpoint
 from qsdk._checkpoints.stored import Stored
-from qsdk._compat.transformers import experts_layout, extra_files, is_conv1d
+from qsdk._compat.transformers import experts_layout, extra_files, is_conv1d, note_prefixes
 from qsdk._dispatch.selection import default_device
 from qsdk._errors import concerning, warn
 from qsdk._integrations.transformers.building import build_model, generation_config
-from qsdk._integrations.transformers.loading import plan_for_dense
+from qsdk._integrations.transformers.loading import FitPlan, plan_for_dense
 from qsdk._integrations.transformers.names import TransformersNames
+from qsdk._integrations.transformers.ties import tie_now
 from qsdk._models.config import QuantizationConfig
 from qsdk._models.matching import plan_loading
 from qsdk._models.plan import Plan, Step
@@ -28,6 +29,8 @@ from qsdk._ops.quantizer import quantize_as
 from qsdk._spec.format import Format, one_expert
 from qsdk._spec.weight import QuantizedWeight
 from qsdk.nn._experts import FUSED, HALVES, joined
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -39,11 +42,37 @@ class Contents:
     dense: Mapping[str, Stored]
     generation: Any  # its generation config, if it generates
     record: Mapping[str, Any]  # how it came to be quantized, for a config in qsdk's format
+    spare: Mapping[str, Stored] = field(default_factory=dict)  # see `spare_tensors`; by the checkpoint's names
     unpacked_by_adapter: int = 0  # how many layers were packed until an adapter was merged into them
 
 
 def lazy(name: str, shape: tuple[int, ...], dtype: torch.dtype, read: Callable[[], Tensor]) -> Stored:
-    return Stored(Path("the model"), name, tuple(shape), dtype, lambda: read().to(dtype))
+    return _cast(Stored(Path("the model"), name, tuple(shape), dtype, read), dtype)
+
+
+def lazy_group(
+    likes: Mapping[str, tuple[Any, torch.dtype]], make: Callable[[], dict[str, Tensor]]
+) -> dict[str, Stored]:
+    """Tensors that are made together, by their shapes and dtypes. Each is let go when it is read."""
+    take = once_each(make)
+    return {name: lazy(name, *like, functools.partial(take, name)) for name, like in likes.items()}
+
+
+def once_each(make: Callable[[], dict[str, T]]) -> Callable[[str], T]:
+    waiting: dict[str, T] = {}
+
+    def take(name: str) -> T:
+        if name not in waiting:
+            waiting.update(make())
+        return waiting.pop(name)
+
+    return take
+
+
+def _cast(tensor: Stored, dtype: torch.dtype) -> Stored:
+    read = tensor.checked(dtype).read
+    offset = tensor.offset if dtype == tensor.dtype else None
+    return dataclasses.replace(tensor, dtype=dtype, read=lambda: read().to(dtype), offset=offset)
 
 
 def lazily_packed(name: str, format: Format, load: Callable[[int], QuantizedWeight]) -> StoredWeight:
@@ -75,7 +104,7 @@ def from_checkpoint(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Conten
         elif converted:
             return None
         elif key in names.expected:
-            dense[key] = _cast(tensor, names.expected[key])
+            dense[key] = _cast(tensor, names.expected[key].dtype)
     dense |= {key: _stacked(key, names.expected[key], parts) for key, parts in pieces.items()}
     packed = {step.layers[0]: step.source for step in plan.steps if step.source}
     for target, source in names.ties.items():
@@ -87,6 +116,7 @@ def from_checkpoint(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Conten
     held |= {name.removesuffix(HALVES[0]) + FUSED for name in packed if name.endswith(HALVES[0])}
     if extra_files(model.config) or names.expected.keys() - held:
         return None
+    note_prefixes(model, names.rules)
     generation = generation_config(checkpoint, model) if model.can_generate() else None
     return untied(Contents(model, packed, dense, generation, {"source": checkpoint.method}))
 
@@ -101,10 +131,24 @@ def untied(contents: Contents) -> Contents:
     return contents
 
 
-def _cast(tensor: Stored, like: Tensor) -> Stored:
-    if tensor.dtype == like.dtype and tensor.shape == like.shape:
-        return tensor
-    return dataclasses.replace(lazy(tensor.name, like.shape, like.dtype, tensor.read), file=tensor.file)
+def spare_tensors(checkpoint: Checkpoint) -> dict[str, Stored]:
+    """Of parts that the model's class lacks, but another may use, such as BERT's pooler or a head for speculation."""
+    model, _ = build_model(checkpoint, checkpoint.dtype)
+    names, modules = TransformersNames(model), dict(model.named_modules(remove_duplicate=False))
+    stored = dict(checkpoint.dense)
+    for name, weight in checkpoint.layers.items():
+        if not weight.format.experts:
+            read = functools.partial(_matrix, weight, checkpoint.dtype, False)
+            stored[f"{name}.weight"] = lazy(name, weight.format.shape, checkpoint.dtype, read)
+
+    def is_spare(name: str) -> bool:
+        key, converted = names(name)
+        owners = [key.rsplit(".", depth)[0] for depth in (1, 2, 3)]
+        if any(experts_layout(modules.get(owner)) for owner in owners) or (converted and key in names.expected):
+            return False
+        return "." in key and owners[0] not in modules and not key.endswith("inv_freq")
+
+    return {name: tensor for name, tensor in stored.items() if is_spare(name)}
 
 
 def _stacked(key: str, like: Tensor, parts: Mapping[tuple[int, int], Stored]) -> Stored:
@@ -114,7 +158,8 @@ def _stacked(key: str, like: Tensor, parts: Mapping[tuple[int, int], Stored]) ->
         stack, halves = torch.empty_like(like, device="cpu"), len(parts) // len(like)
         for expert, matrix in enumerate(stack):
             for half, place in enumerate(matrix.chunk(halves)):
-                place.copy_(parts[expert, half].expect(tuple(place.shape), because="the config").read())
+                part = parts[expert, half].expect(tuple(place.shape), because="the config")
+                place.copy_(part.checked(like.dtype).read())
         return stack
 
     return lazy(key, like.shape, like.dtype, read)
@@ -127,9 +172,8 @@ def decoded(contents: Contents, chosen: Callable[[str], bool] = lambda layer: Tr
         owner, _, leaf = name.rpartition(".")
         if chosen(name) and not weight.format.experts:
             like, turned = model.get_parameter(f"{name}.weight"), is_conv1d(model.get_submodule(name))
-            dense[f"{name}.weight"] = lazy(
-                name, like.shape, like.dtype, functools.partial(_matrix, weight, like, turned)
-            )
+            read = functools.partial(_matrix, weight, like.dtype, turned)
+            dense[f"{name}.weight"] = lazy(f"{name}.weight", like.shape, like.dtype, read)
         elif chosen(name) and not (leaf == HALVES[1] and f"{owner}.{HALVES[0]}" in contents.packed):
             key, roles = (f"{owner}.{FUSED}", HALVES) if leaf == HALVES[0] else (name, (leaf,))
             like, stacks = model.get_parameter(key), [contents.packed[f"{owner}.{role}"] for role in roles]
@@ -139,23 +183,29 @@ def decoded(contents: Contents, chosen: Callable[[str], bool] = lambda layer: Tr
     return dataclasses.replace(contents, packed=packed, dense=dense)
 
 
-def _matrix(weight: StoredWeight, like: Tensor, transposed: bool) -> Tensor:
-    values = dequantize(matrix_of(weight), like.dtype)
+def _roomy(dtype: torch.dtype) -> torch.dtype:
+    """To decode in, so that a value which is too large for the dtype shows."""
+    return torch.float32 if dtype == torch.float16 else dtype
+
+
+def _matrix(weight: StoredWeight, dtype: torch.dtype, transposed: bool) -> Tensor:
+    values = dequantize(matrix_of(weight), _roomy(dtype))
     return values.T if transposed else values
 
 
 def _stack(halves: list[StoredWeight], like: Tensor, layout: Any) -> Tensor:
-    stack = torch.empty_like(like, device="cpu")
+    stack = torch.empty_like(like, device="cpu", dtype=_roomy(like.dtype))
     for index, place in enumerate(stack):
-        matrix = joined([dequantize(matrix_of(half, index), like.dtype).T for half in halves], layout)
+        matrix = joined([dequantize(matrix_of(half, index), stack.dtype).T for half in halves], layout)
         place.copy_(matrix if layout.transposed else matrix.T)
     return stack
 
 
-def quantized(contents: Contents, config: QuantizationConfig, head_scheme: Any) -> Contents:
+def quantized(contents: Contents, config: QuantizationConfig, head_scheme: Any, fit_plan: FitPlan | None) -> Contents:
     """Each weight is quantized when it is read."""
     contents = decoded(contents)
-    plan, recorded = plan_for_dense(contents.skeleton, Plan(()), config, head_scheme, None)
+    tie_now(contents.skeleton)
+    plan, recorded = plan_for_dense(contents.skeleton, Plan(()), config, head_scheme, None, fit_plan)
     dense, packed = dict(contents.dense), {}
     for step in plan.steps:
         held = [key for key in step.keys if key in contents.dense]

@@ -2,40 +2,31 @@
 
 import copy
 import json
-import shutil
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from qsdk._checkpoints.layer import StoredWeight
+from qsdk._checkpoints.files import add_import_notice
 from qsdk._checkpoints.stored import DTYPE_NAMES, Stored
-from qsdk._errors import InvalidValueError, QsdkError, warn
-from qsdk._export.contents import Contents, decoded, lazily_packed, lazy, matrix_of
-from qsdk._export.experts import experts_in, taken_apart
+from qsdk._errors import InvalidValueError
+from qsdk._export.contents import Contents, decoded, lazy
+from qsdk._export.published import published
+from qsdk._integrations.patching import having
 from qsdk._integrations.transformers.filling import stored_parts
-from qsdk._integrations.transformers.names import TransformersNames
-from qsdk._integrations.transformers.tokenizer import TOKENIZER_FILES, load_tokenizer
 from qsdk._memory import release_freed_memory
 from qsdk._models.packed import MARKER
 from qsdk._progress import track
-from qsdk._spec.format import VERSION, dtype_name, one_expert
+from qsdk._spec.format import VERSION, dtype_name
 from qsdk._spec.state import marker_name
 
 SHARD_BYTES = 5 * 10**9
-_COMPANIONS = (
-    *TOKENIZER_FILES, "additional_chat_templates/*", "*processor_config.json", "spk_dict.pt", "LICENSE*", "NOTICE*",
-)  # fmt: skip
-_ROLES = ("gate_proj", "up_proj", "down_proj")
 _STORED_AS = {name: stored for stored, name in DTYPE_NAMES.items()}
 
 
 def write_own(contents: Contents, folder: Path) -> None:
-    from qsdk._integrations.transformers.methods import add_import_notice
-
-    tensors, marker = dict(contents.dense), torch.tensor(list(MARKER), dtype=torch.uint8, device="cpu")
+    tensors, marker = {**contents.spare, **contents.dense}, torch.tensor(list(MARKER), dtype=torch.uint8, device="cpu")
     for name, weight in contents.packed.items():
         tensors |= stored_parts(name, weight)
         tensors[marker_name(name, weight.format)] = lazy(name, marker.shape, marker.dtype, marker.clone)
@@ -47,40 +38,26 @@ def write_own(contents: Contents, folder: Path) -> None:
 
 def write_dense(contents: Contents, folder: Path) -> None:
     check_biases(contents)
-    write_folder(contents, one_by_one(decoded(contents))[0], None, folder)
+    write_folder(contents, published(decoded(contents)).dense, None, folder)
+
+
+def save_by_itself(model: Any, folder: Path) -> None:
+    if not model.can_generate():
+        return model.save_pretrained(folder)
+    # transformers loads settings that it refuses to save, such as a temperature without sampling.
+    with having(model.generation_config, save_pretrained=lambda *_, **__: None):
+        model.save_pretrained(folder)
+    return model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def bytes_for(tensors: Mapping[str, Stored]) -> int:
+    """At most, with their entries in the header."""
+    return sum(tensor.nbytes + len(name) + 128 for name, tensor in tensors.items())
 
 
 def check_biases(contents: Contents) -> None:
     for key in contents.dense.keys() - contents.skeleton.state_dict().keys():
         raise InvalidValueError(f"transformers would drop {key}, since the model's config has no place for it")
-
-
-def one_by_one(contents: Contents) -> tuple[dict[str, Stored], dict[str, StoredWeight]]:
-    """The dense tensors and the packed layers, with each expert a layer where the model's published files have that."""
-    names, published = TransformersNames(contents.skeleton), {}
-    for owner in experts_in(contents):
-        block = owner.replace(".mlp.experts", ".block_sparse_moe.experts")
-        for parent, leaves in ((block, ("w1", "w3", "w2")), (owner, _ROLES)):
-            if names.stacked(f"{parent}.0.{leaves[2]}.weight") == (f"{owner}.down_proj", None):
-                published[owner] = parent, leaves
-    contents, stacks = taken_apart(contents, list(published))
-    dense, packed = dict(contents.dense), dict(contents.packed)
-    for owner, (parent, leaves) in published.items():
-        whole = [(packed.pop(f"{owner}.{role}", None), stacks.get(f"{owner}.{role}")) for role in _ROLES]
-        for index in range(len(contents.skeleton.get_submodule(owner).down_proj)):
-            for name, (weight, stack) in zip((f"{parent}.{index}.{leaf}" for leaf in leaves), whole, strict=True):
-                if weight:
-                    packed[name] = _expert(name, weight, index)
-                elif stack:
-                    dense[f"{name}.weight"] = lazy(name, stack.shape[1:], stack.dtype, partial(stack.expert, index))
-        router = f"{owner.removesuffix('experts')}gate.weight"
-        if parent != owner and router in dense:
-            dense[f"{parent.removesuffix('experts')}gate.weight"] = dense.pop(router)
-    return dense, packed
-
-
-def _expert(name: str, stack: StoredWeight, index: int) -> StoredWeight:
-    return lazily_packed(name, one_expert(stack.format), lambda _: matrix_of(stack, index))
 
 
 def write_folder(contents: Contents, tensors: Mapping[str, Stored], record: Any, folder: Path) -> None:
@@ -124,20 +101,3 @@ def _write_shard(tensors: Mapping[str, Stored], file: Path) -> None:
             stream.write(values.view(-1).view(torch.uint8).numpy().data)
             del values
             release_freed_memory()
-
-
-def save_tokenizer(tokenizer: Any, folder: Path) -> None:
-    """From its files if there are any, with the licence. Or else `tokenizer` is a GGUF file, a hub id or an object."""
-    if isinstance(tokenizer, Path) and tokenizer.suffix.lower() != ".gguf":
-        return copy_files(tokenizer if tokenizer.is_dir() else tokenizer.parent, _COMPANIONS, folder)
-    try:
-        (load_tokenizer(tokenizer) if isinstance(tokenizer, str | Path) else tokenizer).save_pretrained(folder)
-    except QsdkError as error:
-        warn(f"no tokenizer was saved: {error}")
-    return None
-
-
-def copy_files(origin: Path, patterns: tuple[str, ...], folder: Path) -> None:
-    for file in (file for pattern in patterns for file in origin.glob(pattern) if not file.is_dir()):
-        (place := folder / file.relative_to(origin)).parent.mkdir(exist_ok=True)
-        shutil.copyfile(file, place)

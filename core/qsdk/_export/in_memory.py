@@ -6,24 +6,26 @@ import warnings
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from qsdk._checkpoints.layer import StoredWeight
 from qsdk._checkpoints.stored import Stored
 from qsdk._compat.torch import own_children, own_parameters
-from qsdk._compat.transformers import building, keep_in_float32
+from qsdk._compat.transformers import building, keep_in_float32, loading_rules, note_prefixes
 from qsdk._errors import InvalidTypeError, InvalidValueError, require
 from qsdk._export.contents import Contents, lazily_packed, lazy, untied
+from qsdk._export.unchanged import check_unchanged, has_adapter
 from qsdk._integrations.accelerate import is_offloaded
 from qsdk._models.unpacking import is_packed, unpack
 from qsdk._spec.state import HEADER
 from qsdk._spec.weight import QuantizedWeight, in_spec_layout
-from qsdk.nn._corrected import CorrectedLinear
 from qsdk.nn._packed import PackedModule
 
 
 def from_model(model: Any, dtype: torch.dtype | None) -> Contents:
     model = _base_of(model)
+    if any(is_offloaded(module) or hasattr(module, "_piece_name") for module in model.modules()):
+        raise InvalidValueError("this model is offloaded or shared among ranks; export its checkpoint by its path")
     config = copy.deepcopy(model.config)
     record = vars(config).pop("quantization_config", None)
     record = record.to_dict() if hasattr(record, "to_dict") else record or {}
@@ -35,13 +37,13 @@ def from_model(model: Any, dtype: torch.dtype | None) -> Contents:
     with building(type(model), config, {}):
         skeleton = type(model)(config)
     keep_in_float32(skeleton, config.dtype)
+    note_prefixes(skeleton, loading_rules(model))
+    check_unchanged(model, skeleton)
     expected, packed, dense, unpacked = skeleton.state_dict(), dict[str, StoredWeight](), dict[str, Stored](), []
     shared, merged = dict[str, object](), functools.lru_cache(maxsize=1)(_merged)
 
     def visit(prefix: str, module: Any) -> None:
-        if is_offloaded(module) or hasattr(module, "_piece_name"):
-            raise InvalidValueError("this model is offloaded or shared among ranks; export its checkpoint by its path")
-        if _has_adapter(module):
+        if has_adapter(module):
             unpacked.append(any(map(is_packed, module.modules())))
             for key, like in skeleton.get_submodule(prefix[:-1]).state_dict(prefix=prefix).items():
                 read = functools.partial(lambda leaf: merged(module)[leaf], key.removeprefix(prefix))
@@ -65,7 +67,7 @@ def from_model(model: Any, dtype: torch.dtype | None) -> Contents:
         if target in shared and shared[target] is shared.get(source):
             dense.pop(target, None), packed.pop(target.removesuffix(".weight"), None)
     generation = getattr(model, "generation_config", None)
-    return untied(Contents(skeleton, packed, dense, generation, record, sum(unpacked)))
+    return untied(Contents(skeleton, packed, dense, generation, record, unpacked_by_adapter=sum(unpacked)))
 
 
 def _base_of(model: Any) -> Any:
@@ -76,11 +78,6 @@ def _base_of(model: Any) -> Any:
     if not isinstance(model, require("transformers", "export").PreTrainedModel):
         raise InvalidTypeError(f"export takes a transformers model or a checkpoint's path, not {type(model).__name__}")
     return model
-
-
-def _has_adapter(module: nn.Module) -> bool:
-    """peft keeps what it wraps under one of two names."""
-    return isinstance(module, CorrectedLinear) or not {"base_layer", "original_module"}.isdisjoint(own_children(module))
 
 
 def _weight(layer: PackedModule, expert: int) -> QuantizedWeight:

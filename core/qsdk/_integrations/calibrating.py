@@ -3,12 +3,10 @@
 import contextlib
 import dataclasses
 import functools
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from qsdk._calibration import Read, calibrate
@@ -16,6 +14,7 @@ from qsdk._calibration.batches import Batches
 from qsdk._calibration.budget import allowed_bytes
 from qsdk._calibration.draft import draft_plan
 from qsdk._errors import InvalidValueError
+from qsdk._files import load_tensor, save_tensor, temporary_folder
 from qsdk._integrations.accelerate import is_offloaded
 from qsdk._integrations.calibration_data import source_of_batches
 from qsdk._integrations.fusing import fusing
@@ -46,15 +45,15 @@ def calibrated_from_files(
     """`fill` loads a plan into the `empty` model, which becomes the draft. Dense weights are read again as needed."""
     batches, drafted = source_of_batches(empty, config, tokenizer, False), draft_plan(empty, plan)
     _check_budget(plan, config)
-    stored = {entry.key: entry.tensor for entry in plan.dense.values() if not entry.converted}
-    with tempfile.TemporaryDirectory(prefix="qsdk-calibration-") as folder:
+    stored = plan.stored
+    with temporary_folder("qsdk-calibration-") as folder:
         readers, steps = dict[Step, Callable[[], Tensor]](), list(drafted.steps)
         for index, step in enumerate(plan.steps):
             if tensor := next((stored[key] for key in step.keys if key in stored), None):
                 readers[step] = tensor.read
             else:  # transformers puts it together as it loads, so it is set aside then
-                file = Path(folder, f"{index}.pt")
-                readers[step] = functools.partial(torch.load, file, "cpu", weights_only=True)
+                file = folder / f"{index}.safetensors"
+                readers[step] = functools.partial(load_tensor, file)
                 steps[index] = dataclasses.replace(steps[index], packer=functools.partial(_keeping, file, step))
         fill(dataclasses.replace(drafted, steps=tuple(steps)))
         if any(map(is_offloaded, empty.modules())):
@@ -64,7 +63,7 @@ def calibrated_from_files(
 
 def _keeping(file: Path, step: Step, dense: Tensor, format: Format) -> QuantizedWeight:
     if not dense.is_meta:  # the empty layer is made by packing too
-        torch.save(dense.mT if step.transposed else dense, file)
+        save_tensor(dense.mT if step.transposed else dense, file)
     return quantize_as(dense, format)
 
 

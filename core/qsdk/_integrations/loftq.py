@@ -9,19 +9,25 @@ import torch
 from torch import Tensor, nn
 
 from qsdk._checkpoints.reading import DENSE, open_model
+from qsdk._checkpoints.source import Checkpoint
 from qsdk._errors import CheckpointError, public
 from qsdk._integrations.transformers.names import TransformersNames
 from qsdk.nn import QuantizedLinear
 
 
+def open_dense(path: str | os.PathLike[str]) -> Checkpoint:
+    if not path or (checkpoint := open_model(path)).method != DENSE:
+        way_out = "start the adapter plainly, and give their path to peft.replace_lora_weights_loftq"
+        raise CheckpointError(f"LoftQ needs the dense weights, and {str(path)!r} does not name them; {way_out}")
+    return checkpoint
+
+
 @public
 @torch.no_grad()
 def fit_to_checkpoint(
-    model: Any, path: str | os.PathLike[str], adapter: str, accepts: Callable[[str], bool] = lambda name: True
+    model: Any, checkpoint: Checkpoint, adapter: str, accepts: Callable[[str], bool] = lambda name: True
 ) -> None:
     """For adapters that came after quantizing. `accepts` is asked once each layer has its new start."""
-    if not path or (checkpoint := open_model(path)).method != DENSE:
-        raise CheckpointError(f"LoftQ needs the dense weights, and {str(path)!r} does not name them")
     names, pairs = TransformersNames(model), []
     stored = {names(key)[0].removeprefix(names.base): tensor for key, tensor in checkpoint.dense.items()}
     for name, layer in model.named_modules():

@@ -1,9 +1,7 @@
 """Keeps the transformers and diffusers models around some layers in step with whether those are packed."""
 
-import importlib
-import sys
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -11,11 +9,21 @@ from qsdk._integrations.fusing import forget_plans
 from qsdk._integrations.transformers.ties import retie
 from qsdk._models.packed import has_packed
 
-# Where each library's base class lives, and the module of ours that has its `adopt` and `forget`.
-_LIBRARIES = {
-    ("transformers.modeling_utils", "PreTrainedModel"): "qsdk._integrations.transformers.quantizer",
-    ("diffusers.models.modeling_utils", "ModelMixin"): "qsdk._integrations.diffusers.quantizer",
-}
+
+class Library(NamedTuple):
+    """How a library's models keep qsdk's record."""
+
+    has_record: Callable[[Any], bool]
+    adopt: Callable[[Any, Mapping[str, Any]], None]
+    forget: Callable[[Any], None]
+
+
+_libraries: dict[type, Library] = {}
+
+
+def register(base: type[nn.Module], library: Library) -> None:
+    """`base` is the class of all of the library's models."""
+    _libraries[base] = library
 
 
 def is_ours(model: object) -> bool:
@@ -33,11 +41,10 @@ def settle(model: nn.Module, record: Mapping[str, Any] | None = None) -> None:
             library.adopt(owner, record or {})
 
 
-def _owners(module: nn.Module, outermost: bool) -> Iterator[tuple[Any, Any, bool]]:
+def _owners(module: nn.Module, outermost: bool) -> Iterator[tuple[Any, Library, bool]]:
     """The innermost first, because they may share the config of the one around them."""
-    bases = ((getattr(sys.modules.get(place), name, ()), ours) for (place, name), ours in _LIBRARIES.items())
-    ours = next((ours for base, ours in bases if isinstance(module, base)), None)
+    library = next((library for base, library in _libraries.items() if isinstance(module, base)), None)
     for child in module.children():
-        yield from _owners(child, outermost and not ours)
-    if ours:
-        yield module, importlib.import_module(ours), outermost
+        yield from _owners(child, outermost and not library)
+    if library:
+        yield module, library, outermost

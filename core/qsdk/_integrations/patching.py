@@ -10,6 +10,28 @@ from typing import Any
 from qsdk._errors import Function
 
 _ABSENT = object()
+_patched: list[tuple[Any, str, Any]] = []  # each owner, name and earlier value, in order
+
+
+def patch(owner: Any, name: str, value: Any) -> None:
+    _patched.append((owner, name, vars(owner).get(name, _ABSENT)))
+    setattr(owner, name, value)
+
+
+@contextlib.contextmanager
+def all_or_none() -> Iterator[None]:
+    """On a failure, takes back the patches that were made within."""
+    start = len(_patched)
+    try:
+        yield
+    except BaseException:
+        while len(_patched) > start:
+            owner, name, value = _patched.pop()
+            if value is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, value)
+        raise
 
 
 def around(owner: Any, *names: str) -> Callable[[Function], Function]:
@@ -19,9 +41,9 @@ def around(owner: Any, *names: str) -> Callable[[Function], Function]:
         for name in names:
             found = vars(owner)[name]
             if isinstance(found, staticmethod | classmethod):
-                setattr(owner, name, type(found)(_wrapped(found.__func__, wrapper)))
+                patch(owner, name, type(found)(_wrapped(found.__func__, wrapper)))
             elif isinstance(owner, type):
-                setattr(owner, name, _wrapped(found, wrapper))
+                patch(owner, name, _wrapped(found, wrapper))
             else:
                 _replace_everywhere(name, found, _wrapped(found, wrapper))
         return wrapper
@@ -36,8 +58,8 @@ def _wrapped(original: Any, wrapper: Callable[..., Any]) -> Any:
 def _replace_everywhere(name: str, original: FunctionType, replacement: FunctionType) -> None:
     """Other modules, the user's among them, may have imported it by name."""
     for module in list(sys.modules.values()):
-        if (names := getattr(module, "__dict__", {})).get(name) is original:
-            names[name] = replacement
+        if getattr(module, "__dict__", {}).get(name) is original:
+            patch(module, name, replacement)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """The methods that transformers' and diffusers' models have in common, amended for packed layers."""
 
+import functools
 import inspect
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,18 +9,18 @@ from typing import Any
 import torch.distributed
 from torch import nn
 
+from qsdk._checkpoints.folder import outdated
 from qsdk._errors import InvalidValueError, public
 from qsdk._files import staged_folder
+from qsdk._integrations.adapters import saving_adapters_of
 from qsdk._integrations.fusing import forget_plans
-from qsdk._integrations.owners import is_ours, settle
+from qsdk._integrations.owners import Library, is_ours, register, settle
 from qsdk._integrations.patching import around, having
 from qsdk._models.packed import has_packed, uncounted_weights
 
-_WEIGHTS = re.compile(r".+\.(safetensors|bin)(\.index(\.\w+)?\.json)?")
-_LAYOUT = re.compile(r"-\d{5}-of-\d{5}|\.(safetensors|bin|index|json)\b")
 
-
-def amend(base: type[nn.Module], finish_saving: Callable[[Path], None] = lambda folder: None) -> None:
+def amend(base: type[nn.Module], library: Library, finish_saving: Callable[[Path], None] = lambda folder: None) -> None:
+    register(base, library)
     around(base, "half", "float", "to")(_cast)
     counting = next(kind for kind in base.__mro__ if "num_parameters" in vars(kind))
 
@@ -33,9 +33,10 @@ def amend(base: type[nn.Module], finish_saving: Callable[[Path], None] = lambda 
     def save(original: Any, model: Any, *arguments: Any, **options: Any) -> None:
         if is_ours(model) or has_packed(model):
             settle(model)  # only a part of it may have been quantized, or it may be a part itself
-        if not is_ours(model):
-            return original(model, *arguments, **options)
-        return _save(original, inspect.signature(original).bind(model, *arguments, **options), finish_saving)
+        with saving_adapters_of(model):
+            if not is_ours(model):
+                return original(model, *arguments, **options)
+            return _save(original, inspect.signature(original).bind(model, *arguments, **options), finish_saving)
 
 
 def _cast(original: Any, model: Any, *arguments: Any, **options: Any) -> Any:
@@ -54,17 +55,21 @@ def _save(original: Any, call: inspect.BoundArguments, finish: Callable[[Path], 
     ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
     with having(model.hf_quantizer, model=model, given_state=given.get("state_dict")):
         if given.get("push_to_hub") or ranks:  # the library then uploads the folder, or lets other ranks read it
-            return original(*call.args, **call.kwargs)
-        with staged_folder(folder) as draft:
+            return _save_in_place(functools.partial(original, *call.args, **call.kwargs), folder)
+        with staged_folder(folder, functools.partial(outdated, folder)) as draft:
             given["save_directory"] = str(draft)
             original(*call.args, **call.kwargs)
             finish(draft)
-            written = {file.name for file in draft.iterdir()}
-    # A single file beside the shards of a later save would be loaded in their place.
-    stems = {_LAYOUT.sub("", name) for name in written if _WEIGHTS.fullmatch(name)}
-    suffixes = {Path(name).suffix for name in written}
-    for file in folder.iterdir():
-        same = _WEIGHTS.fullmatch(file.name) and _LAYOUT.sub("", file.name) in stems and file.suffix in suffixes
-        if same and file.name not in written:
+    return None
+
+
+def _save_in_place(save: Callable[[], None], folder: Path) -> None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized() and torch.distributed.get_rank():
+        return save()
+    before = {file: file.lstat().st_mtime_ns for file in folder.glob("*")}
+    save()
+    written = {file.name for file in folder.glob("*") if file.lstat().st_mtime_ns != before.get(file)}
+    for file in outdated(folder, written) if written else ():
+        if file.name not in written:
             file.unlink()
     return None

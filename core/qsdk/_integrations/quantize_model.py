@@ -11,6 +11,7 @@ from qsdk._errors import InvalidTypeError, InvalidValueError, public
 from qsdk._integrations.accelerate import is_offloaded
 from qsdk._integrations.calibrating import calibrated_in_memory
 from qsdk._integrations.fusing import set_fusing
+from qsdk._integrations.joining import check_joined
 from qsdk._integrations.loftq import adapters_refitted
 from qsdk._integrations.owners import settle
 from qsdk._integrations.transformers.ties import ties_kept
@@ -59,6 +60,7 @@ def quantize_model(
     options: dict[str, Any] = {"group_size": group_size, "symmetric": symmetric, "skip": skip, "embeddings": embeddings}
     config = QuantizationConfig(scheme, layers=layers, calibration=calibration, bits=bits, seed=seed, **options)
     check_activations(activations)
+    check_joined(model)
     plan = plan_quantizing(model, config, activations)
     for name in (step.keys[0].rpartition(".")[0] for step in plan.steps):
         if is_offloaded(model.get_submodule(name)):

@@ -81,7 +81,7 @@ def stand_ins(step: Step, layers: Sequence[Any], weight: QuantizedWeight) -> lis
         else:
             twins[dense] = holder = _twin(dense, weight, step.adds_bias and not twins)
         first = first or holder
-        holder.format, holder._place = first.format, place
+        holder.format, holder._place, holder._origin = first.format, place, step.origin
         weight = holder.qweight  # now made of parameters, which the next twin takes as they are
     return [twins[dense] for dense in layers]
 

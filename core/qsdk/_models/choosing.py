@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from qsdk._compat.torch import own_parameters
 from qsdk._compat.transformers import experts_layout, is_conv1d, layers_needed_dense, strict_float32_patterns
 from qsdk._errors import InvalidValueError, warn
-from qsdk._models.config import BUDGETED, QuantizationConfig
+from qsdk._models.config import BUDGETED, LoosePattern, QuantizationConfig, TransformersPattern
 from qsdk._models.obstacles import ALREADY, WRITTEN, expert_sizes, experts_obstacle, obstacle
-from qsdk._models.plan import Plan, Step
+from qsdk._models.plan import Plan, Recipe, Step
+from qsdk._spec.format import dtype_name
 from qsdk._spec.schemes import scheme_format
 from qsdk.nn._experts import QuantizedExperts, QuantizedStack
 from qsdk.nn._subclasses import has_own_forward
@@ -37,7 +38,8 @@ def plan_quantizing(model: nn.Module, config: QuantizationConfig, activations: s
         format = scheme_format((n, k), own.scheme, own.group_size, own.symmetric)
         format = dataclasses.replace(format, experts=sum(experts), activations=activations)
         sharers = earlier.layers if (earlier := steps.get((id(dense), transposed))) else ()
-        step = Step((*sharers, *layers), format, dense.dtype, transposed=transposed)
+        recipe = Recipe(own.scheme, own.group_size, own.symmetric, dtype_name(dense.dtype))
+        step = Step((*sharers, *layers), format, dense.dtype, transposed=transposed, recipe=recipe)
         steps[id(dense), transposed] = dataclasses.replace(step, pinned=own is not config and own is not BUDGETED)
 
     # Embeddings go first, because a tied head follows its embedding.
@@ -62,7 +64,7 @@ def plan_quantizing(model: nn.Module, config: QuantizationConfig, activations: s
                 chooser.packed_tables.add(id(module.weight))
             add_step(names, module.weight, is_conv1d(module))
     plan = Plan(tuple(steps.values()), skipped)
-    chooser.warn_of_surprises(plan)
+    chooser.warn_of_head(plan)
     _warn_of_dense_share(model, obstructed)
     return plan
 
@@ -75,6 +77,9 @@ class _Chooser:
         self.names: dict[Any, list[str]] = defaultdict(list)  # a module may be registered in several places
         for name, module in model.named_modules(remove_duplicate=False):
             self.names[module].append(name)
+        for pattern in self.skip or ():
+            if not (isinstance(pattern, LoosePattern) or matches_any(model, pattern)):
+                raise InvalidValueError(f"skip names {pattern!r}, but the model has no such module")
         self.tokens, self.head = _ask(model, "get_input_embeddings"), _ask(model, "get_output_embeddings")
         weights = (own_parameters(module).get("weight") for module in self.names if isinstance(module, nn.Embedding))
         self.tables, self.packed_tables = {id(weight) for weight in weights if weight is not None}, set[int]()
@@ -108,11 +113,7 @@ class _Chooser:
         known = [*self.names[module], *(f"{name}.{leaf}" for name in self.names[module] for leaf in leaves)]
         return next((pattern for pattern in self.skip or () for name in known if _matches(name, pattern)), None)
 
-    def warn_of_surprises(self, plan: Plan) -> None:
-        every_name = [*(name for names in self.names.values() for name in names), *dict(self.model.named_parameters())]
-        for pattern in self.skip or ():
-            if not any(_matches(name, pattern) for name in every_name):
-                warn(f"skip names {pattern!r}, but the model has no such module")
+    def warn_of_head(self, plan: Plan) -> None:
         for step in (step for step in plan.steps if self.skip and not step.format.experts):
             layer = self.model.get_submodule(name := step.layers[0])
             if (
@@ -175,6 +176,13 @@ def _ask(model: nn.Module, method: str) -> nn.Module | None:
         return None
 
 
+def matches_any(model: nn.Module, pattern: str) -> bool:
+    named = (*model.named_modules(remove_duplicate=False), *model.named_parameters(remove_duplicate=False))
+    return any(_matches(name, pattern) for name, _ in named)
+
+
 def _matches(name: str, pattern: str) -> bool:
     """A pattern names whole dotted parts: `mlp` takes `layers.0.mlp.up_proj`, and `layers.1` not `layers.10`."""
+    if isinstance(pattern, TransformersPattern) and (name.endswith(pattern) or re.match(rf"(?:{pattern})(\.|$)", name)):
+        return True
     return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")

@@ -20,6 +20,14 @@ MAX_BATCHES = 256  # each one waits on a thread of its own
 MAX_TEXTS = 2**20
 
 
+class LoosePattern(str):
+    """An entry of `skip` that was written for several models, so that it need not match in this one."""
+
+
+class TransformersPattern(LoosePattern):
+    """One from a `BitsAndBytesConfig`, which transformers also takes as a regular expression, or as a name's end."""
+
+
 def _check_skip(skip: Iterable[str] | str | None) -> list[str] | None:
     if skip is None:
         return None

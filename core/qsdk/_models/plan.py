@@ -13,6 +13,16 @@ from qsdk._ops.quantizer import quantize_as
 from qsdk._spec.format import Format
 from qsdk._spec.state import marker_name
 from qsdk._spec.weight import QuantizedWeight
+from qsdk.nn._packed import CHECKPOINT, UNREPEATABLE, Origin
+
+
+class Recipe(NamedTuple):
+    """All that it takes to make the same packed weight from the dense one again."""
+
+    scheme: str
+    group_size: int | None
+    symmetric: bool
+    dtype: str  # that the dense weight had
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +36,12 @@ class Step:
     transposed: bool = False  # the dense weight is [K, N]
     adds_bias: bool = False  # the checkpoint has a bias that the model's config does not
     pinned: bool = False  # its format was asked for by name, so a budget may not change it
+    recipe: Recipe | None = None  # of the whole weight, if it is plain rounding
     packer: Callable[[Tensor, Format], QuantizedWeight] = quantize_as  # is given the dense weight, as [N, K]
+
+    @property
+    def origin(self) -> Origin:
+        return self.recipe._asdict() if self.recipe else CHECKPOINT if self.source else UNREPEATABLE
 
     @property
     def keys(self) -> list[str]:
@@ -48,3 +63,8 @@ class Plan:
     skipped: Mapping[str, str] = field(default_factory=dict)  # why each of these layers is not packed
     dense: Mapping[str, Dense] = field(default_factory=dict)  # by the checkpoint's name
     made_anew: frozenset[str] = frozenset()  # parameters that the checkpoint has only in another shape
+
+    @property
+    def stored(self) -> dict[str, Stored]:
+        """The dense tensors that the model takes as they are, by its names for them."""
+        return {entry.key: entry.tensor for entry in self.dense.values() if not entry.converted}

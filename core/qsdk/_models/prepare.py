@@ -45,5 +45,5 @@ def prepare(target: Target, *, activations: str | None = None) -> Target:
         if isinstance(layer, QuantizedLinear) and users[id(layer.format)] == 1:
             weight = layer.qweight
             if (prepared := prepare_weight(weight)) is not weight:
-                layer.qweight = prepared
+                layer._hold(prepared)
     return target

@@ -20,6 +20,7 @@ _OWN_ATTRIBUTES = (
     "_format", "_dtype", "_arrived", "_shortcut", "_header_seen", "_place", "_dense_class",
     "_activate", "_layout", "_low_ranks",
 )  # fmt: skip
+STACK_ORIGINS = "stack_origins"  # an attribute of experts that were packed
 _EMBEDDING_DEFAULTS = ("max_norm", "norm_type", "scale_grad_by_freq", "sparse")
 
 
@@ -63,6 +64,13 @@ def unpack(layers: Iterable[Any], trainable: bool) -> list[Packed]:
     return [_become_dense(*each) for each in ready]
 
 
+def unpack_with_tied(model: nn.Module, layers: Iterable[Any], trainable: bool) -> list[Packed]:
+    """Those of these linear layers or embeddings that are packed, and all that share a weight with one."""
+    headers = {getattr(layer, HEADER) for layer in layers if is_packed(layer)}
+    sharers = (layer for layer in model.modules() if is_packed(layer) and getattr(layer, HEADER, None) in headers)
+    return unpack(sharers, trainable)
+
+
 def repack(layer: nn.Module, packed: Packed) -> None:
     """Undoes `unpack`, on the device and in the dtype that the layer has by now."""
     like, *_ = (own_parameters(layer).pop(name) for name in packed.dense_names)
@@ -88,6 +96,8 @@ def _become_dense(layer: Any, kind: type[nn.Module], weights: dict[str, nn.Param
     experts = isinstance(layer, QuantizedExperts)
     if isinstance(layer, nn.Embedding):
         vars(layer).update({name: getattr(layer, name) for name in _EMBEDDING_DEFAULTS})
+    if experts:
+        vars(layer)[STACK_ORIGINS] = {name: getattr(layer, name)._origin for name in layer.stack_names()}
     parameters = take(own_parameters(layer), () if experts else layer._packed_names())
     buffers = take(own_buffers(layer), ("left", "right") if isinstance(layer, CorrectedLinear) else ())
     children = take(own_children(layer), layer.stack_names() if experts else ())

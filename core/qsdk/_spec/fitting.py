@@ -78,12 +78,15 @@ def fit(
 
 
 def tensor_scale(weight: Tensor, grid: Grid) -> Tensor | None:
-    """Under E4M3 scales, NVFP4 has one for the whole weight. The peak's group keeps room to try wider steps."""
+    """Under E4M3 scales, NVFP4 has one for the whole weight. The peak's group keeps room to try wider steps.
+
+    It is a power of two, so that weights which a runtime joins can later share one, with their values unchanged.
+    """
     if grid.format.narrow_type != "e4m3":
         return None
     low, high = weight.aminmax()
     wide = (torch.maximum(-low, high).float() / (E4M3.LARGEST * min(map(abs, grid.peaks)))).clamp(min=2.0**-126)
-    return ENCODINGS[grid.format.scale_type].encode(wide).float()
+    return ENCODINGS[grid.format.scale_type].encode(wide.log2().ceil().exp2()).float()
 
 
 def encode(values: Tensor, grid: Grid, factors: Factors) -> Tensor:

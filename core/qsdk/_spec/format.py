@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from qsdk._errors import InvalidTypeError, InvalidValueError
-from qsdk._spec.handling import Handling, VendorLayout, check_activations
+from qsdk._spec.handling import VendorLayout, check_activations
 from qsdk._spec.lattices import LATTICE_BLOCK, LATTICES
 from qsdk._spec.packing import BLOCK, TILE, ceil_div
 from qsdk._spec.scales import ENCODINGS, NARROW
@@ -49,9 +49,14 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Format(Handling):
+class Format:
     kind: ClassVar[str]
     part_names: ClassVar[tuple[str, ...]]  # every part that a weight of this kind may have, in the order of `parts`
+
+    # How it is run. These two are never saved.
+    layout: VendorLayout | None = None
+    # "int8": the caller allows a product to quantize its input. "exact": it refuses even a declared rounding.
+    activations: str = "float"
 
     shape: tuple[int, int]
     scheme: str  # a label: who chose the codes

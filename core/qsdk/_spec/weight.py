@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from qsdk._compat.torch import pytree
-from qsdk._errors import InvalidTypeError, InvalidValueError, MismatchError, OutOfRangeError, public
-from qsdk._spec import handling
+from qsdk._errors import BackendError, InvalidTypeError, InvalidValueError, MismatchError, OutOfRangeError, public
 from qsdk._spec.format import FLOAT_DTYPES, Format, check_float, dtype_name, one_expert, parse_format
 from qsdk._spec.packing import ceil_div, tile
 from qsdk._spec.scales import ENCODINGS
@@ -122,10 +121,21 @@ def check_weight(weight: object) -> None:
         )
 
 
+Unprepare = Callable[[QuantizedWeight], Mapping[str, Tensor]]
+_unpreparers: dict[str, Unprepare] = {}
+
+
+def register_layout(backend: str, unprepare: Unprepare) -> None:
+    """Says how to get back from this backend's own layout."""
+    _unpreparers[backend] = unprepare
+
+
 def in_spec_layout(weight: QuantizedWeight) -> QuantizedWeight:
     if weight.format.layout is None:
         return weight
-    tensors = handling.find_unprepare(weight.format.layout.backend)(weight)
+    if (backend := weight.format.layout.backend) not in _unpreparers:
+        raise BackendError(f"this weight is in the {backend} backend's own layout; call qsdk.set_backend({backend!r})")
+    tensors = _unpreparers[backend](weight)
     return QuantizedWeight(dataclasses.replace(weight.format, layout=None), tensors, weight.dtype)
 
 

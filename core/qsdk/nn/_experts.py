@@ -29,8 +29,8 @@ class QuantizedExperts(Initialized, nn.Module):
     The projections are `down_proj`, and `gate_up_proj` or else `up_proj`. A file may give `gate_up_proj` as two stacks.
     """
 
-    _dense_class: type[nn.Module] | None = None
-    _layout = ExpertsLayout(gated=True, transposed=False, interleaved=False, routed=True, normed=False)
+    _dense_class: type[nn.Module] | None
+    _layout: ExpertsLayout
     _low_ranks: tuple[tuple[str, Tensor, Tensor], ...] = ()
 
     def __init__(self, dense: nn.Module) -> None:
@@ -39,7 +39,9 @@ class QuantizedExperts(Initialized, nn.Module):
         own_parameters(self).update(own_parameters(dense))
         self.num_experts, self._dense_class = len(dense.get_parameter("down_proj")), type(dense)
         rebind_hook(self)
-        self._activate, self._layout = experts_activation(dense), experts_layout(dense) or self._layout
+        layout = experts_layout(dense)
+        assert layout
+        self._activate, self._layout = experts_activation(dense), layout
 
     def hold(self, name: str, qweight: QuantizedWeight) -> QuantizedStack:
         own_parameters(self).pop(FUSED if name == "gate_proj" else name, None)

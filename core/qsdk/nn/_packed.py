@@ -23,12 +23,16 @@ from qsdk._compat.torch import (
     writes_to,
 )
 from qsdk._compat.transformers import Initialized
-from qsdk._errors import InvalidValueError, MismatchError, concerning, warn
+from qsdk._errors import InvalidValueError, MismatchError, concerning
 from qsdk._ops import dequantize, is_sharded
 from qsdk._spec.format import FLOAT_DTYPES, Format
 from qsdk._spec.state import HEADER, header_tensor, read_header
 from qsdk._spec.weight import QuantizedWeight, check_values, check_weight, in_spec_layout
 from qsdk.nn._view import WeightView, read_only
+
+# Where a packed weight came from: one of these two, or the options by which the dense weight was rounded.
+Origin = str | dict[str, Any]
+CHECKPOINT, UNREPEATABLE = "checkpoint", "unrepeatable"
 
 Layer = TypeVar("Layer", bound="PackedModule")
 format_and_parameters = operator.itemgetter("_format", PARAMETERS)  # of a layer's attributes, in one step
@@ -44,6 +48,7 @@ class PackedModule(Initialized, Stateful):
     _dtype: torch.dtype
     _arrived: Mapping[str, Tensor] | None = None  # tensors of a load that still waits for the rest
     _dense_class: type[nn.Module] | None = None  # of the layer whose place it took
+    _origin: Origin = UNREPEATABLE  # it stays when the layer turns dense
     _place = "a quantized layer"  # for messages
     _header_seen: tuple[int, ...] | None = None
 
@@ -89,11 +94,9 @@ class PackedModule(Initialized, Stateful):
             tensors = {name: getattr(self, _parameter_name(format, name)) for name in format.parts}
         elif format.layout:
             tensors = {name: tensors.get(_parameter_name(format, name)) for name in format.parts}
-        if self._arrived and not compiling:
-            warn(
-                f"a quantized layer was given only {', '.join(self._arrived)} by load_state_dict, "
-                "and keeps its old weight until the rest arrives"
-            )
+        if self._arrived:  # its old weight would pass for the new one
+            given = ", ".join(self._arrived)
+            raise MismatchError(f"{self._place} was given only {given} by load_state_dict; load the rest of it first")
         return QuantizedWeight(format, tensors, self._dtype)
 
     @qweight.setter
@@ -102,7 +105,7 @@ class PackedModule(Initialized, Stateful):
         if weight.format.sizes != self._format.sizes:
             raise MismatchError(f"qweight has shape {list(weight.shape)}, not {list(self._format.sizes)}")
         self._hold(weight.to(self._dtype))
-        self._arrived = None
+        self._arrived, self._origin = None, UNREPEATABLE
 
     def _weight_to_run(self) -> QuantizedWeight:
         """Tensors can be put in a module behind its back, so a header that is new or was written to is read."""

@@ -1,4 +1,4 @@
-// What Python passes in (backend.py fills it), and what each instruction set's kernels provide.
+// What Python passes in (abi.py has the same structures), and what each instruction set's kernels provide.
 #pragma once
 #include <stddef.h>
 #include <stdint.h>

@@ -2,7 +2,7 @@
 
 Each has SUFFIXES, the names of a layer's tensors (the most telling first), and `read_layer(source, name)`, which
 checks them against each other and against the config. A dot comes before a suffix unless the module has
-another SEPARATOR. With STRICT, a layer may have no tensor but its bias that the reader did not take, and with
+another SEPARATOR. A layer may have no tensor but its bias that the reader did not take. With
 `own_name` the format's names are not transformers'. GGUF is a container of its own, and has `open_gguf`.
 """
 

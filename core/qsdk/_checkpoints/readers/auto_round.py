@@ -10,7 +10,6 @@ from qsdk._checkpoints.settings import Settings
 from qsdk._checkpoints.source import ACTIVATIONS, Source
 
 SUFFIXES = ("qweight", "qzeros")
-STRICT = True
 _PACKINGS = {"auto_round:auto_gptq": gptq, "auto_round:auto_awq": awq}
 
 

@@ -18,7 +18,6 @@ from qsdk._spec.format import FLOAT_DTYPES, MAX_SIDE
 from qsdk._spec.packing import ceil_div, unpack_bits
 
 SUFFIXES = ("weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx", "weight_global_scale")
-STRICT = True
 _PACKED, _BYTES, _FP8, _MXFP4, _NVFP4 = (
     f"{kind}-quantized" for kind in ("pack", "int", "float", "mxfp4-pack", "nvfp4-pack")
 )
@@ -125,8 +124,6 @@ def _zeros(zeros: Stored, scales: Stored, shape: tuple[int, int], bits: int, blo
 @functools.lru_cache(maxsize=1)
 def _schemes(settings: Settings) -> list[_Scheme]:
     shared = settings.word("format", among=_FORMATS, default=_PACKED)
-    if settings.get("transform_config"):
-        raise settings.invalid("transform_config", "set", "only weights that were not rotated")
     schemes = []
     for key, values in settings.section("config_groups").raw.items():
         if isinstance(values, list):  # the key names a preset, and these are the layers that it is for

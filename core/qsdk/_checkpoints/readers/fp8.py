@@ -5,7 +5,6 @@ from qsdk._checkpoints.readers.floats import FP8, block_size, fp8_layer, grid_of
 from qsdk._checkpoints.source import ACTIVATIONS, Source
 
 SUFFIXES = ("weight_scale_inv", "weight_scale")
-STRICT = True
 
 
 def read_layer(source: Source, name: str) -> StoredLayer:

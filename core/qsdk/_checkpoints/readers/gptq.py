@@ -17,8 +17,6 @@ def read_layer(source: Source, name: str) -> StoredLayer:
     label = settings.word("checkpoint_format", "format", among=("gptq", "gptq_v2"), default="gptq")
     if settings.flag("is_marlin_format"):
         raise settings.invalid("is_marlin_format", True, "only GPTQ's own layout")
-    if rotation := settings.get("rotation"):  # each down projection's input would need the same one
-        raise settings.invalid("rotation", rotation, "only weights that were not rotated")
     bits, group_size = settings.integer("bits", among=_WIDTHS), settings.integer("group_size", among=range(-1, 2**31))
     codes = source.take(f"{name}.qweight").expect((None, None), torch.int32)
     group_map = source.take_if_present(f"{name}.g_idx")

@@ -14,7 +14,6 @@ from qsdk._errors import CheckpointError
 from qsdk._spec.format import GroupedFormat, dtype_name
 
 SUFFIXES = ("scales", "biases")
-STRICT = True
 # mlx-lm changes the other tensors of some models as it converts them. It leaves those of these as they were.
 _MODEL_TYPES = (
     "cohere2", "exaone4", "gemma", "gemma2", "gemma3_text", "glm4", "gpt_oss", "granite", "llama", "ministral3",

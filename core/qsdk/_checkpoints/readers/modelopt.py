@@ -5,7 +5,6 @@ from qsdk._checkpoints.readers.floats import FP8, fp4_layer, fp8_layer, positive
 from qsdk._checkpoints.source import ACTIVATIONS, CACHE, Source
 
 SUFFIXES = ("weight_scale", "weight_scale_2")
-STRICT = True
 _ALGORITHMS = ("fp8", "fp8_per_channel_per_token", "nvfp4", "w4a16_nvfp4")
 
 

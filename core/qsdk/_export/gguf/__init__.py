@@ -7,13 +7,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qsdk._checkpoints.layer import StoredWeight
-from qsdk._checkpoints.readers.gguf.architecture import BLOCK_NAMES, TOP_NAMES, Architecture, Move
+from qsdk._checkpoints.readers.gguf.architecture import BLOCK_NAMES, TOP_NAMES, Move
 from qsdk._checkpoints.readers.gguf.blocks import BLOCKS
 from qsdk._checkpoints.readers.gguf.container import PLAIN_TYPES
 from qsdk._checkpoints.stored import Stored
@@ -25,15 +25,18 @@ from qsdk._export.gguf.keys import architecture_of, check_nothing_lost, model_ke
 from qsdk._export.gguf.tokenizer import sampling_keys, tokenizer_keys
 from qsdk._export.plain import refusing
 from qsdk._memory import release_freed_memory
+from qsdk._models.plan import Plan
 from qsdk._ops import dequantize
 from qsdk._progress import track
 from qsdk._spec.format import Format
 from qsdk._spec.packing import untile
+from qsdk._spec.schemes import scheme_like
 from qsdk._spec.slicing import take_rows
 from qsdk._spec.weight import QuantizedWeight
 
 NAME, DEFAULT_SCHEME = "GGUF", "iq4_nl"
 _TYPE_NUMBERS = {dtype: number for number, dtype in PLAIN_TYPES.items()}
+_SCHEMES = {"Q4_0": "int4", "Q5_0": "int5", "Q8_0": "int8", "IQ4_NL": "iq4_nl", "MXFP4": "mxfp4"}  # that fill each type
 _IN_BLOCK = re.compile(r"model\.layers\.(\d+)\.(.+)")
 
 
@@ -50,18 +53,44 @@ class _Entry:
 
 
 def check_format(format: Format) -> None:
-    block_type(format, lambda: torch.tensor([0, 2 ** getattr(format, "bits", 0) - 1], device="cpu"))
+    _widest_type(format)
 
 
-def describe(contents: Contents, tokenizer: Any) -> dict[str, Any]:
+def _widest_type(format: Format) -> int:
+    """Whatever its zero points turn out to be."""
+    return block_type(format, lambda: torch.tensor([0, 2 ** getattr(format, "bits", 0) - 1], device="cpu"))
+
+
+def fit_plan(model: Any, plan: Plan) -> Plan:
+    """A layer takes its block type's bytes whatever its scheme, so it is quantized as finely as that type allows."""
+    steps, places, widened = [], _Places(model), {}
+    for step in plan.steps:
+        place = places.find(f"{step.layers[0]}.weight") if not step.format.experts else None
+        if step.format.shape[1] % 32 or (place and place.exact):  # it is written as floats
+            continue
+        block = BLOCKS[_widest_type(step.format)].name
+        scheme = _SCHEMES[block]
+        if scheme != step.format.scheme:
+            widened[step.format.scheme] = f"{step.format.scheme} would take the bytes of {block}, so {scheme} is used"
+        steps.append(dataclasses.replace(step, format=scheme_like(step.format, scheme, 32), recipe=None))
+    for message in widened.values():
+        warn(f"in a GGUF file {message}")
+    return dataclasses.replace(plan, steps=tuple(steps))
+
+
+def describe(contents: Contents, tokenizer: Any, allow_differences: bool, from_gguf: bool) -> dict[str, Any]:
     """The keys that do not depend on the weights. Whatever is wrong with them shows before any long work."""
     config, generation = contents.skeleton.config.get_text_config(), contents.generation
     keys = model_keys(architecture_of(config), config)[0]
-    if unread := passed_over(keys):
-        warn(f"llama.cpp does not read {' or '.join(unread)}, so its results for this model will differ")
     stops = getattr(generation, "eos_token_id", None)
     stops = [stops] if isinstance(stops, int) else stops or []
-    return keys | tokenizer_keys(tokenizer, config.vocab_size, stops) | sampling_keys(generation)
+    written = tokenizer_keys(tokenizer, config.vocab_size, stops)
+    unread = [] if from_gguf else passed_over(keys)  # llama.cpp runs a GGUF source in just the same way
+    differences = [*(f"it does not read {key}" for key in unread), *written.differences]
+    if differences and not allow_differences:
+        way_out = "--allow-differences, or allow_differences=True in Python, writes the file all the same"
+        raise InvalidValueError(f"llama.cpp would not run this model as it is: {'; '.join(differences)}; {way_out}")
+    return keys | written.keys | sampling_keys(generation)
 
 
 def write(contents: Contents, keys: dict[str, Any], file: Path) -> None:
@@ -69,7 +98,7 @@ def write(contents: Contents, keys: dict[str, Any], file: Path) -> None:
     architecture = architecture_of(config)
     rope = {name: lazy(name, t.shape, t.dtype, t.clone) for name, t in model_keys(architecture, config)[1].items()}
     entries = {name: _Entry(tensor.shape, 0, tensor.read) for name, tensor in rope.items()}
-    entries |= dict(_entries(contents, architecture))
+    entries |= dict(_entries(contents))
     shapes = {name: lazy(name, entry.shape, torch.float32, entry.read) for name, entry in entries.items()}
     check_nothing_lost(config, keys, shapes)
 
@@ -94,38 +123,58 @@ def write(contents: Contents, keys: dict[str, Any], file: Path) -> None:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for entry in track(list(entries.values()), f"Writing {NAME}"):
-            writer.write_tensor_data(entry.read().contiguous().view(-1).view(torch.uint8).numpy())
-            release_freed_memory()
     finally:
         writer.close()
+    with file.open("ab") as stream:  # the library writes tensors through numpy, whose errors name no cause
+        for entry in track(list(entries.values()), f"Writing {NAME}"):
+            stream.write(bytes(-stream.tell() % writer.data_alignment))
+            stream.write(entry.read().contiguous().view(-1).view(torch.uint8).numpy().data)
+            release_freed_memory()
+        stream.write(bytes(-stream.tell() % writer.data_alignment))
 
 
-def _entries(contents: Contents, architecture: Architecture) -> Iterator[tuple[str, _Entry]]:
-    model, (contents, stacks) = contents.skeleton, taken_apart(contents, experts_in(contents))
-    config = settings_of(model.config.get_text_config())
-    tops = {own: name for name, own in {**TOP_NAMES, **architecture.top_names}.items()}
-    blocks = {own: name for name, own in {**BLOCK_NAMES, **architecture.names}.items()}
-    weights: dict[str, Any] = {**contents.packed, **stacks}
-    everything = {**{f"{name}.weight": weight for name, weight in weights.items()}, **contents.dense}
-    has_towers = model.config.get_text_config() is not model.config
-    if has_towers:
-        warn("a GGUF file holds only the language model, so this one will take only text")
-    for key, source in everything.items():
-        if has_towers and not key.startswith(("model.language_model.", "lm_head.")):
-            continue
+class _Place(NamedTuple):
+    name: str
+    move: Move
+    exact: bool  # llama.cpp wants routers, and all that is no plain matrix, in float32
+
+
+class _Places:
+    """Where a model's tensors go in the file."""
+
+    def __init__(self, model: Any) -> None:
+        self._architecture = architecture = architecture_of(model.config.get_text_config())
+        self._config = settings_of(model.config.get_text_config())
+        self._tops = {own: name for name, own in {**TOP_NAMES, **architecture.top_names}.items()}
+        self._blocks = {own: name for name, own in {**BLOCK_NAMES, **architecture.names}.items()}
+        self.has_towers = model.config.get_text_config() is not model.config
+
+    def find(self, key: str) -> _Place | None:
+        """None for a tensor of a tower."""
+        if self.has_towers and not key.startswith(("model.language_model.", "lm_head.")):
+            return None
         match = _IN_BLOCK.fullmatch(key := key.replace("model.language_model.", "model."))
-        own, names = (match[2], blocks) if match else (key, tops)
+        own, names = (match[2], self._blocks) if match else (key, self._tops)
         stem, _, leaf = own.rpartition(".")
         if own not in names and stem not in names:
-            raise InvalidValueError(f"{key} has no place in a GGUF file of {architecture.family}")
+            raise InvalidValueError(f"{key} has no place in a GGUF file of {self._architecture.family}")
         name = names.get(own) or f"{names[stem]}.{leaf}"
-        move = architecture.moves(name, config)
-        # llama.cpp wants routers, and all that is no plain matrix, in float32.
+        move = self._architecture.moves(name, self._config)
         exact = not name.endswith(".weight") or "ffn_gate_inp" in name or any(move[2:])
-        is_dense = isinstance(source, Stored | DenseStack)
-        entry = _dense(source, move, exact) if is_dense else _packed(key, source, move, exact)
-        yield f"blk.{match[1]}.{name}" if match else name, entry
+        return _Place(f"blk.{match[1]}.{name}" if match else name, move, exact)
+
+
+def _entries(contents: Contents) -> Iterator[tuple[str, _Entry]]:
+    places, (contents, stacks) = _Places(contents.skeleton), taken_apart(contents, experts_in(contents))
+    weights: dict[str, Any] = {**contents.packed, **stacks}
+    everything = {**{f"{name}.weight": weight for name, weight in weights.items()}, **contents.dense}
+    if places.has_towers:
+        warn("a GGUF file holds only the language model, so this one will take only text")
+    for key, source in everything.items():
+        if place := places.find(key):
+            name, move, exact = place
+            is_dense = isinstance(source, Stored | DenseStack)
+            yield name, _dense(source, move, exact) if is_dense else _packed(key, source, move, exact)
 
 
 def _dense(source: Stored | DenseStack, move: Move, exact: bool) -> _Entry:

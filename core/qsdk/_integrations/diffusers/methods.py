@@ -3,5 +3,6 @@
 from diffusers.models.modeling_utils import ModelMixin
 
 from qsdk._integrations import pretrained
+from qsdk._integrations.diffusers.quantizer import LIBRARY
 
-pretrained.amend(ModelMixin)
+pretrained.amend(ModelMixin, LIBRARY)

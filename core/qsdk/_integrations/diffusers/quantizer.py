@@ -13,7 +13,9 @@ from torch import Tensor
 from qsdk._checkpoints.reading import open_saved
 from qsdk._compat import diffusers as compat
 from qsdk._errors import CheckpointError
-from qsdk._integrations.owners import is_ours
+from qsdk._integrations.dequantize_model import dequantize_model
+from qsdk._integrations.joining import check_joined
+from qsdk._integrations.owners import Library, is_ours
 from qsdk._models import config as options
 from qsdk._models.carry_out import carry_out
 from qsdk._models.choosing import plan_quantizing
@@ -81,6 +83,7 @@ class Quantizer(compat.QuantizerHooks, DiffusersQuantizer):
         return [key for key in loaded_keys if key not in markers]
 
     def before_loading(self, model: Any) -> None:
+        check_joined(model)
         for name, parameter in model.named_parameters():  # a packed layer takes its dtype from the dense one
             if parameter.is_floating_point() and set(name.split(".")).intersection(compat.float32_modules(model)):
                 parameter.data = parameter.data.float()
@@ -116,8 +119,6 @@ class Quantizer(compat.QuantizerHooks, DiffusersQuantizer):
         return with_markers(self.model, state_dict), {}
 
     def dequantize(self, model: Any) -> Any:
-        from qsdk._integrations.dequantize_model import dequantize_model
-
         return dequantize_model(model)
 
 
@@ -136,6 +137,8 @@ def forget(model: Any) -> None:
         del model.hf_quantizer, model.quantization_method, model.is_quantized
         compat.drop_from_config(model, "quantization_config")
 
+
+LIBRARY = Library(has_record, adopt, forget)
 
 auto.AUTO_QUANTIZER_MAPPING["qsdk"] = Quantizer
 # A pipeline's `quant_mapping` takes only the classes in this table, so the public one is there too.

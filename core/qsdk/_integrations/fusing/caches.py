@@ -3,6 +3,7 @@
 A dynamic cache's keys and values become views with room behind them.
 """
 
+import functools
 import operator
 import weakref
 from collections.abc import Sequence
@@ -29,7 +30,10 @@ Pairs = list[tuple[Tensor, Tensor]]  # keys and values, for each block
 
 
 class _Room:
-    """One tensor for all the layers of one shape. What a view of it has once shown is never written again."""
+    """For all the layers of one shape. What a view has once shown is never written again.
+
+    Saving a view writes all the memory under it. So each has memory of its own, and its room starts as zeros.
+    """
 
     def __init__(self, layers: Sequence[Any], shape: Shape, x: Tensor) -> None:
         (batch, tokens, _), self._layers, self._start = x.shape, layers, 0
@@ -39,22 +43,25 @@ class _Room:
         for tensor in (t for t in old if t.shape != wanted or t.dtype != x.dtype or len(old) < 2 * len(layers)):
             raise Unfusable(f"the cache holds {tensor.dtype} {list(tensor.shape)}, which does not go with the input")
         room = max(LEAST_ROOM, min(self._end + tokens, shape.window or 2**31) // 4)
-        self._all = x.new_empty(2 * len(layers), batch, shape.heads, self._end + tokens + room, shape.size)
-        for place, tensor in zip(self._all.narrow(3, 0, self._end), old, strict=False):
-            place.copy_(tensor)
+        sizes = batch, shape.heads, self._end + tokens + room, shape.size
+        self._stores = [x.new_zeros(sizes) for _ in range(2 * len(layers))]
+        for store, tensor in zip(self._stores, old, strict=False):
+            store[:, :, : self._end] = tensor
+        for layer in layers:
+            layer.__getstate__ = functools.partial(_without_room, weakref.ref(layer))
         self._shown: Sequence[Tensor] = ()
 
     def takes(self, layers: Sequence[Any], x: Tensor) -> bool:
         """Whether the layers still hold just what they were given, and the tokens of x fit behind that."""
-        whole, held = self._all, (*map(_keys, layers), *map(_values, layers))
+        first, held = self._stores[0], (*map(_keys, layers), *map(_values, layers))
         same = layers == self._layers and len(held) == len(self._shown) and all(map(operator.is_, held, self._shown))
         # torch lets only inference mode write to what was made in it.
-        usable = whole.dtype == x.dtype and whole.is_inference() == torch.is_inference_mode_enabled()
-        return same and usable and whole.shape[1] == x.shape[0] and self._end + x.shape[1] <= whole.shape[3]
+        usable = first.dtype == x.dtype and first.is_inference() == torch.is_inference_mode_enabled()
+        return same and usable and len(first) == len(x) and self._end + x.shape[1] <= first.shape[2]
 
     def lengthen(self, tokens: int) -> Pairs:
         self._end += tokens
-        self._shown = self._all.narrow(3, self._start, self._end - self._start).unbind()
+        self._shown = [store.narrow(2, self._start, self._end - self._start) for store in self._stores]
         return list(zip(self._shown, self._shown[len(self._layers) :], strict=False))
 
     def keep(self, tokens: int) -> None:
@@ -69,6 +76,12 @@ class _Room:
             layer.keys, layer.values = keys, values
             if layer.is_sliding:
                 layer.cumulative_length += tokens
+
+
+def _without_room(layer: weakref.ref[Any]) -> dict[str, Any]:
+    """What a pickle or a copy of the layer holds: only the tokens that it shows."""
+    state = {name: value for name, value in vars(layer()).items() if name != "__getstate__"}
+    return state | {name: state[name].clone() for name in ("keys", "values") if isinstance(state[name], Tensor)}
 
 
 # A copy of a cache has no rooms, so two never write to one place.

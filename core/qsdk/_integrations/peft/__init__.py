@@ -1,17 +1,17 @@
 """Adapters on quantized layers, by any of peft's methods. Importing this makes peft ready for them."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftModel
-from peft.tuners.lora import layer as lora
+from peft.config import PeftConfigMixin
 from peft.utils import other
-from torch import Tensor
 
+from qsdk._integrations.adapters import record_base, saving_adapters_of
 from qsdk._integrations.patching import around, having
 from qsdk._integrations.peft import injecting, merging, stacks  # noqa: F401
 from qsdk._models.packed import has_packed, packed_layers, uncounted_weights
-from qsdk._spec.weight import QuantizedWeight
 
 
 @around(other, "prepare_model_for_kbit_training")
@@ -32,18 +32,13 @@ def _count(original: Any, model: Any) -> tuple[int, int]:
     return trainable, total + uncounted_weights(model)
 
 
-class LoraLinear(lora.Linear):
-    """Only pickles from the first release have this class. They may hold a merge that was quantized again."""
+@around(PeftModel, "save_pretrained")
+def _save(original: Any, model: Any, *arguments: Any, **options: Any) -> Any:
+    with saving_adapters_of(model.get_base_model()):
+        return original(model, *arguments, **options)
 
-    merged_adapters: list[str]
-    _unmerged: tuple[QuantizedWeight, Tensor | None] | None = None
 
-    def unmerge(self) -> None:
-        if self._unmerged is None:
-            return super().unmerge()
-        base, (weight, bias) = self.get_base_layer(), self._unmerged
-        base.qweight = weight.to(base.qweight.device)
-        if bias is not None:
-            base.bias.data.copy_(bias)
-        self._unmerged, self.merged_adapters = None, []
-        return None
+@around(PeftConfigMixin, "save_pretrained")
+def _save_config(original: Any, config: Any, save_directory: Any, **options: Any) -> None:
+    original(config, save_directory, **options)
+    record_base(Path(save_directory))

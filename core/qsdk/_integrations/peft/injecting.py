@@ -14,8 +14,8 @@ from torch import nn
 
 from qsdk._compat.peft import CREATE_LAYER
 from qsdk._compat.torch import own_children, own_parameters
-from qsdk._errors import CheckpointError, InvalidValueError, ReadOnlyError, warn
-from qsdk._integrations.loftq import fit_to_checkpoint
+from qsdk._errors import InvalidValueError, ReadOnlyError, warn
+from qsdk._integrations.loftq import fit_to_checkpoint, open_dense
 from qsdk._integrations.patching import around, having
 from qsdk._integrations.peft.merging import forget_merge
 from qsdk._integrations.peft.stacks import placeholders
@@ -35,6 +35,8 @@ def _inject(original: Any, tuner: Any, model: nn.Module, adapter_name: str, *arg
     if not sharded and not has_packed(model):
         return original(tuner, model, adapter_name, *arguments, **options)
     config, create = tuner.peft_config[adapter_name], functools.partial(_create, getattr(tuner, CREATE_LAYER))
+    starts_by_loftq = getattr(config, "init_lora_weights", None) == "loftq" and not config.inference_mode
+    dense = open_dense(getattr(model, "name_or_path", "")) if starts_by_loftq else None  # before anything changes
     _unpack_targeted_weights(model, getattr(config, "target_parameters", None) or ())
     with contextlib.ExitStack() as stack:
         if sharded:
@@ -48,11 +50,8 @@ def _inject(original: Any, tuner: Any, model: nn.Module, adapter_name: str, *arg
         original(tuner, model, adapter_name, *arguments, **options)
     for name, parameter in (pair for layer in sharded for pair in layer.piece.named_parameters()):  # peft saw none
         parameter.requires_grad_(name == "bias" and getattr(config, "bias", None) == "all")
-    if getattr(config, "init_lora_weights", None) == "loftq" and not config.inference_mode:
-        try:
-            fit_to_checkpoint(model, getattr(model, "name_or_path", ""), adapter_name)
-        except CheckpointError as error:
-            warn(f"{error}, so the adapters start at zero; see peft.replace_lora_weights_loftq")
+    if dense:
+        fit_to_checkpoint(model, dense, adapter_name)
     return None
 
 
@@ -63,7 +62,7 @@ def _replace_by_loftq(
     if not has_packed(peft_model):
         return original(peft_model, model_path, adapter_name, callback)
     base, accepts = peft_model.get_base_model(), lambda name: not callback or callback(peft_model, name)
-    return fit_to_checkpoint(base, model_path or base.name_or_path, adapter_name, accepts)
+    return fit_to_checkpoint(base, open_dense(model_path or base.name_or_path), adapter_name, accepts)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from torch import nn
 from qsdk._compat.peft import UNLOAD
 from qsdk._errors import warn
 from qsdk._integrations.owners import is_ours, settle
-from qsdk._integrations.patching import around
+from qsdk._integrations.patching import around, patch
 from qsdk._models.packed import has_packed
 from qsdk._models.unpacking import Packed, is_packed, repack, unpack
 from qsdk.nn._corrected import CorrectedLinear
@@ -91,8 +91,10 @@ def _descendants(kind: type) -> Iterator[type]:
 for _kind in set(_descendants(BaseTunerLayer)):
     amend_layer_class(_kind)
 
-# peft takes `qweight` for the packed tensor of another library.
-_weight = BaseTunerLayer.weight.fget
-BaseTunerLayer.weight = property(
-    lambda layer: holder(layer).weight if isinstance(holder(layer), PackedModule) else _weight(layer)
-)
+
+def _weight(layer: Any, usual: Any = BaseTunerLayer.weight.fget) -> Any:
+    """peft takes `qweight` for the packed tensor of another library."""
+    return holder(layer).weight if isinstance(holder(layer), PackedModule) else usual(layer)
+
+
+patch(BaseTunerLayer, "weight", property(_weight))

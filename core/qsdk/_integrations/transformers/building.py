@@ -12,6 +12,8 @@ from qsdk._checkpoints.stored import read_json
 from qsdk._compat.diffusers import DIFFUSERS_CLASS
 from qsdk._compat.transformers import building, decode_infinities, extra_files, keep_in_float32
 from qsdk._errors import CheckpointError, InvalidValueError, QsdkError, describe, require
+from qsdk._integrations.joining import check_joined
+from qsdk._integrations.transformers.logs import plain_logs
 
 # transformers takes some values of these as the name of code to download and run.
 _CODE_KEYS = ("attn_implementation", "experts_implementation", "auto_map", "custom_generate")
@@ -19,6 +21,7 @@ _LABELS = {"num_labels", "id2label", "label2id", "problem_type"}
 _HARMLESS_DEPTH = 256  # some such keys build nothing, like Qwen's max_window_layers, and may pass a small model's depth
 
 
+@plain_logs()
 def build_model(checkpoint: Checkpoint, dtype: Any, config: Any = None, **options: Any) -> tuple[Any, dict[str, Any]]:
     """The model, and the options of `from_pretrained` that building it did not use up."""
     transformers = require("transformers", "building a model")
@@ -31,7 +34,7 @@ def build_model(checkpoint: Checkpoint, dtype: Any, config: Any = None, **option
     else:
         values = config.to_dict()
     given = copy.deepcopy(config) if isinstance(config, transformers.PreTrainedConfig) else None
-    classifies = _asks_for_classifier(values or {}, options)
+    classifies, renamed = _asks_for_classifier(values or {}, options), "architectures" in options
     if values is None:
         raise CheckpointError(f"{where} is missing; put the base model's there, or pass config=")
     values = _without_code({key: value for key, value in values.items() if key != "quantization_config"})
@@ -48,9 +51,12 @@ def build_model(checkpoint: Checkpoint, dtype: Any, config: Any = None, **option
         for part in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):
             part.dtype = dtype
         model_class = _classifier_class(transformers, config) if classifies else _model_class(transformers, config)
+        if not (classifies or given or renamed):
+            _check_not_custom(checkpoint, model_class, where)
         own = {name: options.pop(name) for name in inspect.signature(model_class).parameters.keys() & options.keys()}
         with building(model_class, config, options):
             model = model_class(config, **own)
+        check_joined(model)
         keep_in_float32(model, dtype)
         for file in filter(Path.exists, map(checkpoint.where.with_name, extra_files(config))):
             checkpoint.dense.update(open_shards([file])[0])
@@ -99,6 +105,17 @@ def _unknown_model(checkpoint: Checkpoint, values: dict[str, Any], where: Path) 
     if (checkpoint.config or {}).get("auto_map"):
         problem += ", and qsdk never runs code from a checkpoint; build the model, then use quantize_model"
     return CheckpointError(problem)
+
+
+def _check_not_custom(checkpoint: Checkpoint, model_class: type, where: Path) -> None:
+    """A checkpoint's own class may borrow a known model_type, and do something else with the same tensors."""
+    config = checkpoint.config or {}
+    named = str((config.get("architectures") or [model_class.__name__])[0])
+    if config.get("auto_map") and named.lower() != model_class.__name__.lower():
+        raise CheckpointError(
+            f"{where}: {named} is the checkpoint's own code, which qsdk never runs; build the model and use "
+            f"quantize_model, or if it is the same model set architectures to ['{model_class.__name__}']"
+        )
 
 
 def _without_code(values: dict[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,12 @@ _layers_read = itertools.count()
 
 def fill(model: Any, plan: Plan, folder: Path, **options: Any) -> dict[str, Any]:
     """Gives transformers' account of the loading. `options` are those of `from_pretrained`."""
-    state = {name: entry.tensor for name, entry in plan.dense.items()}
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    staying = parameters.keys() - {key for step in plan.steps for key in step.keys}  # the quantizer checks the others
+    state = {
+        name: tensor.checked(parameters[key].dtype) if key in staying else tensor
+        for name, (tensor, key, _) in plan.dense.items()
+    }
     for step in plan.steps:
         state.update(stored_parts(step.layers[0], step.source) if step.source else {})
     model.loading_plan = plan

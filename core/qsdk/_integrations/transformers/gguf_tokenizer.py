@@ -10,6 +10,7 @@ from qsdk._checkpoints.settings import Settings
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # tokenizer.ggml.token_type
 SPACE = "▁"
+NEVER_STRIP = ("<unk>", "<s>", "<|endoftext|>")
 
 
 class Splitting(NamedTuple):
@@ -46,6 +47,7 @@ SPLITTINGS = {
         "qwen2 deepseek-r1-qwen": Splitting(_words("")),
         "qwen35": Splitting(_words("", r"\p{L}\p{M}")),
         "gpt-4o": Splitting(_cased_words("{1,3}", f"{_ENDINGS}?")),
+        "default": Splitting((r"[\p{P}$+<=>^~|]+", _GPT2.removesuffix(r"|\s+"), r"\p{N}+", "[0-9]{3}")),
         "tekken pixtral": Splitting(_cased_words(""), whole_words=True, opens=True),
     }.items()
     for name in names.split()
@@ -53,7 +55,6 @@ SPLITTINGS = {
 
 
 def read_tokenizer(file: Path) -> Any:
-    """None if it is of a kind that is not known here."""
     return build_tokenizer(Settings(read_container(file)[0], file))
 
 
@@ -61,25 +62,25 @@ def build_tokenizer(settings: Settings) -> Any:
     from tokenizers import AddedToken, processors
     from transformers import PreTrainedTokenizerFast
 
-    kind, splitting = settings.get("tokenizer.ggml.model"), SPLITTINGS.get(str(settings.get("tokenizer.ggml.pre")))
-    if kind not in ("llama", "gemma4") and (kind != "gpt2" or not splitting):
-        return None
+    kind = settings.word("tokenizer.ggml.model", among=("gpt2", "llama", "gemma4"))
+    pieces = kind != "gpt2"
+    splitting = None if pieces else SPLITTINGS[settings.word("tokenizer.ggml.pre", among=SPLITTINGS, default="default")]
     texts = _listed(settings, "tokens", list)
     types = _listed(settings, "token_type", array.array, [NORMAL] * len(texts))
     vocabulary = {text: number for number, text in enumerate(texts)}
-    pieces = kind != "gpt2" or not splitting
-    tokenizer = _of_pieces(settings, vocabulary, types) if pieces else _of_bytes(settings, vocabulary, splitting)  # type: ignore[arg-type]
+    tokenizer = _of_bytes(settings, vocabulary, splitting) if splitting else _of_pieces(settings, vocabulary, types)
 
     def token(role: str, usual: int | None = None) -> str | None:
         number = settings.get(f"tokenizer.ggml.{role}_token_id", default=usual if kind == "llama" else None)
         return texts[number] if type(number) is int and 0 <= number < len(texts) else None
 
-    # Phi-3's markers take the white space after them, and no key says so.
-    strips = kind == "llama" and settings.get("general.architecture") == "phi3"
+    # Phi-3's markers take the white space after them. No key says so, and llama.cpp goes by the model's name.
+    names = f"{settings.get('general.architecture')} {settings.get('general.name')}".lower()
+    strips = kind == "llama" and ("phi3" in names or "phi-3" in names)
     tokenizer.add_tokens([
         AddedToken(
             text, special=types[number] != USER_DEFINED, normalized=False,
-            rstrip=strips and text not in ("<unk>", "<s>", "<|endoftext|>"),
+            rstrip=strips and text not in NEVER_STRIP,
         )
         for text, number in vocabulary.items()
         if text and types[number] in (UNKNOWN, CONTROL, USER_DEFINED)
@@ -127,9 +128,11 @@ def pre_tokenizer(splitting: Splitting) -> Any:
 
 
 def _of_bytes(settings: Settings, vocabulary: dict[str, int], splitting: Splitting) -> Any:
-    from tokenizers import Tokenizer, decoders, models
+    from tokenizers import Tokenizer, decoders, models, normalizers
 
     tokenizer = Tokenizer(models.BPE(vocabulary, _merges(settings), ignore_merges=splitting.whole_words))
+    if settings.flag("tokenizer.ggml.normalizer.nfc"):
+        tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizer(splitting), decoders.ByteLevel()
     return tokenizer
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import gc
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,9 @@ from qsdk._calibration.budget import bits_within
 from qsdk._checkpoints.files import FILE_OPTIONS
 from qsdk._checkpoints.reading import DENSE, open_model
 from qsdk._checkpoints.source import Checkpoint
-from qsdk._checkpoints.stored import check_whole, read_json
-from qsdk._compat.transformers import adapter_renamings
 from qsdk._dispatch.selection import default_device
 from qsdk._errors import CheckpointError, InvalidTypeError, InvalidValueError, public, require, warn
+from qsdk._integrations.adapters import LOADING_OPTIONS, load_adapter
 from qsdk._integrations.calibrating import calibrated_from_files
 from qsdk._integrations.fusing import set_fusing
 from qsdk._integrations.owners import settle
@@ -25,17 +24,21 @@ from qsdk._integrations.transformers.building import build_model, generation_con
 from qsdk._integrations.transformers.filling import fill
 from qsdk._integrations.transformers.logs import plain_logs
 from qsdk._integrations.transformers.names import TransformersNames
-from qsdk._integrations.transformers.ties import tie_now, ties_kept
+from qsdk._integrations.transformers.ties import tie_now, ties_kept, untie_unequal
 from qsdk._integrations.transformers.tokenizer import tokenizer_source
+from qsdk._models.base_record import plan_as_recorded, read_record
 from qsdk._models.carry_out import carry_out
 from qsdk._models.choosing import output_head, plan_quantizing
-from qsdk._models.config import BUDGETED, QuantizationConfig
+from qsdk._models.config import BUDGETED, QuantizationConfig, TransformersPattern
 from qsdk._models.matching import Leeway, plan_loading
 from qsdk._models.plan import Plan
 from qsdk._models.prepare import prepare
 from qsdk._models.report import QuantizationReport
+from qsdk._models.unpacking import is_packed, unpack
 from qsdk._spec.format import check_float
 from qsdk._spec.handling import check_activations
+
+FitPlan = Callable[[Any, Plan], Plan]  # is given the model too
 
 _REFUSED = {
     "tp_size": "pass tp_plan='auto', and perhaps device_mesh=",
@@ -122,7 +125,8 @@ def quantizing_options(quantize: Any) -> QuantizationConfig | None:
         return QuantizationConfig(quantize)
     if type(quantize).__name__ == "BitsAndBytesConfig":  # so that a script written for it needs no other change
         scheme = quantize.bnb_4bit_quant_type if quantize.load_in_4bit else "int8"
-        return QuantizationConfig(scheme, skip=quantize.llm_int8_skip_modules)
+        skip = quantize.llm_int8_skip_modules
+        return QuantizationConfig(scheme, skip=skip and list(map(TransformersPattern, skip)))
     raise InvalidTypeError(f"quantize must be a scheme's name or a qsdk.QuantizationConfig, not {quantize!r}")
 
 
@@ -148,11 +152,13 @@ def load_checkpoint(
     adapter_name: str = "default",
     head_scheme: str | QuantizationConfig | None = None,
     file_bytes: int | None = None,
+    fit_plan: FitPlan | None = None,
     **options: Any,
 ) -> tuple[Any, Any]:
     """The model, and transformers' account of loading it.
 
     For a dense model, `head_scheme` is the output head's, and `file_bytes` the most that its saved weights may take.
+    `fit_plan` suits the plan for quantizing it to the file that the result will go into.
     """
     if quantize and checkpoint.layers:
         raise InvalidValueError(f"{checkpoint.where} is already quantized ({checkpoint.method}); leave quantize unset")
@@ -188,10 +194,23 @@ def load_checkpoint(
     if options.get("generation_config") is None:
         options["generation_config"] = generation_config(checkpoint, model)
     options.setdefault("use_kernels", False)  # transformers would download kernels, and knows few devices
+    record_file = None if quantize else checkpoint.base_record
+    recorded = read_record(record_file) if record_file else {}
+    if quantize or (recorded and not checkpoint.layers):
+        untie_unequal(model, plan.stored)
+        tie_now(model)
     if quantize:
-        plan, quantize = plan_for_dense(model, plan, quantize, head_scheme, file_bytes)
+        plan, quantize = plan_for_dense(model, plan, quantize, head_scheme, file_bytes, fit_plan)
+    elif record_file and recorded and not checkpoint.layers:
+        plan = dataclasses.replace(plan_as_recorded(model, recorded, record_file), dense=plan.dense)
+        quantize = QuantizationConfig()  # only so that transformers hands the weights over
+        if sharding and not all(step.recipe for step in plan.steps):
+            raise InvalidValueError(
+                f"{record_file} has saved weights; qsdk convert the adapter, and load that with tp_plan"
+            )
     if quantize and quantize.calibrates_on and plan.steps:
-        tie_now(draft := build()[0])
+        untie_unequal(draft := build()[0], plan.stored)
+        tie_now(draft)
         plan = calibrated_from_files(
             draft, plan, quantize, tokenizer_source(checkpoint), functools.partial(load, draft)
         )
@@ -199,37 +218,43 @@ def load_checkpoint(
         gc.collect()  # its modules refer to one another, and its memory is needed now
     info = load(model, plan)
     model.name_or_path = model.config.name_or_path = checkpoint.name
+    vars(model)[LOADING_OPTIONS] = checkpoint.options
+    if record_file and recorded and checkpoint.layers:
+        _quantize_further(model, recorded, record_file)
     if sharding:
         sharding.wrap()
     else:
-        settle(model)
+        settle(model, {"source": record_file.name} if record_file and recorded else None)
     if checkpoint.adapter:
-        _load_adapter(model, checkpoint.adapter, adapter_name)
+        load_adapter(model, checkpoint.adapter, adapter_name)
     return prepare(model, activations=activations), info
 
 
 def plan_for_dense(
-    model: Any, loading: Plan, asked: QuantizationConfig, head_scheme: Any, file_bytes: int | None
+    model: Any,
+    loading: Plan,
+    asked: QuantizationConfig,
+    head_scheme: Any,
+    file_bytes: int | None,
+    fit_plan: FitPlan | None,
 ) -> tuple[Plan, QuantizationConfig]:
-    """With the options to record."""
-    tie_now(model)
+    """For a model that is tied already. With the options to record."""
     config = asked
     if head_scheme and (head := output_head(model)) and head not in (asked.layers or ()):
         config = dataclasses.replace(asked, layers={**(asked.layers or {}), head: head_scheme})
     plan = dataclasses.replace(plan_quantizing(model, config), dense=loading.dense)
+    plan = fit_plan(model, plan) if fit_plan else plan
     recorded = asked if head_scheme is BUDGETED else config
     if file_bytes is not None:
         recorded = dataclasses.replace(recorded, bits=bits_within(file_bytes, model, plan))
     return plan, recorded
 
 
-def _load_adapter(model: Any, folder: Path, name: str) -> None:
-    require("peft", f"the adapter in {folder}")
-    if read_json(folder / "adapter_config.json").get("megatron_config"):
-        raise CheckpointError(f"{folder}: the adapter names code to import, and qsdk never runs a checkpoint's code")
-    for file in folder.glob("adapter_model.*"):
-        check_whole(file)
-    renamings = adapter_renamings(model, name)
-    info = model.load_adapter(str(folder), name, ignore_mismatched_sizes=True, weight_mapping=renamings)
-    if strays := info.missing_keys or info.unexpected_keys or {key for key, *_ in info.mismatched_keys}:
-        raise CheckpointError(f"the adapter in {folder} does not fit this model, as {min(strays)} shows")
+def _quantize_further(model: Any, recorded: Mapping[str, Any], file: Path) -> None:
+    """For the layers of a quantized checkpoint that were quantized, or quantized again, under an adapter."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    holders = (modules.get(place) for name in recorded for place in (name, name.rpartition(".")[0]))
+    unpack(filter(is_packed, holders), trainable=False)
+    settle(model)
+    with ties_kept(model):
+        carry_out(model, plan_as_recorded(model, recorded, file))

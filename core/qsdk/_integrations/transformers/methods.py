@@ -1,30 +1,21 @@
 """Amends transformers' models for packed layers. Importing this does it."""
 
 import dataclasses
-import json
-from pathlib import Path
 from typing import Any
 
 from transformers.modeling_utils import PreTrainedModel as Model
 
-from qsdk._checkpoints.files import IMPORT_NOTICE, WEIGHTS_KEY
+from qsdk._checkpoints.files import add_import_notice
 from qsdk._compat import transformers as compat
 from qsdk._errors import warn
 from qsdk._integrations import pretrained
 from qsdk._integrations.accelerate import OffloadFolder
 from qsdk._integrations.owners import is_ours, settle
-from qsdk._integrations.patching import around
+from qsdk._integrations.patching import around, patch
+from qsdk._integrations.transformers.quantizer import LIBRARY
 from qsdk._integrations.transformers.ties import retie
 from qsdk._models.packed import has_packed, packed_layers
-from qsdk._models.unpacking import is_packed, unpack
-from qsdk._spec.state import HEADER
-
-
-def add_import_notice(folder: Path) -> None:
-    """Without qsdk, transformers looks for weights by this name, and so stops at once with these words."""
-    if (file := folder / "config.json").is_file():
-        values = {**json.loads(file.read_bytes()), WEIGHTS_KEY: IMPORT_NOTICE}
-        file.write_text(json.dumps(values, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+from qsdk._models.unpacking import is_packed, unpack_with_tied
 
 
 def _dtype(model: Any, usual: Any = Model.dtype.fget) -> Any:
@@ -35,8 +26,8 @@ def _dtype(model: Any, usual: Any = Model.dtype.fget) -> Any:
         return next(layer.qweight.dtype for _, layer in packed_layers(model))
 
 
-Model.dtype = property(_dtype)
-pretrained.amend(Model, add_import_notice)
+patch(Model, "dtype", property(_dtype))
+pretrained.amend(Model, LIBRARY, add_import_notice)
 
 
 @around(Model, "resize_token_embeddings")
@@ -44,17 +35,11 @@ def _resize(
     original: Any, model: Any, new_num_tokens: Any = None, pad_to_multiple_of: Any = None, *rest: Any, **options: Any
 ) -> Any:
     """New rows are there to be trained, so they and their matrices are dense."""
-    if has_packed(model) and (
-        pad_to_multiple_of or new_num_tokens not in (None, len(model.get_input_embeddings().weight))
-    ):
-        ends = [end for end in (model.get_input_embeddings(), model.get_output_embeddings()) if is_packed(end)]
-        headers = {getattr(end, HEADER) for end in ends}
-        if unpack(
-            (layer for layer in model.modules() if is_packed(layer) and getattr(layer, HEADER, None) in headers), True
-        ):
-            warn(
-                "the resized embedding and head are dense; qsdk.quantize_model(model, embeddings=True) packs them again"
-            )
+    if has_packed(model):
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        changes = pad_to_multiple_of or new_num_tokens not in (None, len(ends[0].weight))
+        if changes and unpack_with_tied(model, ends, trainable=True):
+            warn("the resized embedding and head are dense; qsdk.quantize_model(model, embeddings=True) packs them")
             settle(model)
     return original(model, new_num_tokens, pad_to_multiple_of, *rest, **options)
 

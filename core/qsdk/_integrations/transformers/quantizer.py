@@ -10,16 +10,18 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from qsdk._checkpoints.files import IMPORT_NOTICE, WEIGHTS_KEY
+from qsdk._checkpoints.files import IMPORT_NOTICE, WEIGHTS_KEY, open_shards
 from qsdk._checkpoints.reading import open_saved
 from qsdk._compat import transformers as compat
 from qsdk._errors import InvalidValueError
 from qsdk._integrations.accelerate import open_offloaded_on_cpu
+from qsdk._integrations.dequantize_model import dequantize_model
 from qsdk._integrations.fusing import set_fusing
-from qsdk._integrations.owners import is_ours
+from qsdk._integrations.joining import check_joined
+from qsdk._integrations.owners import Library, is_ours
 from qsdk._integrations.transformers.names import TransformersNames
 from qsdk._integrations.transformers.on_load import OnLoad
-from qsdk._integrations.transformers.ties import tie_now, ties_kept
+from qsdk._integrations.transformers.ties import tie_now, ties_kept, untie_unequal
 from qsdk._models import config as options
 from qsdk._models.carry_out import carry_out
 from qsdk._models.choosing import plan_quantizing
@@ -60,10 +62,13 @@ class Quantizer(compat.QuantizerHooks, HfQuantizer):
         return True
 
     def before_loading(self, model: Any, files: Sequence[str] | None) -> None:
+        check_joined(model)
         plan, record = getattr(model, "loading_plan", None), self.quantization_config.to_dict()
         if not plan:
             compat.keep_in_float32(model, model.config.dtype)
         if not plan and not self.pre_quantized:
+            names, (tensors, _) = TransformersNames(model), open_shards([Path(file) for file in files or ()])
+            untie_unequal(model, {names(name)[0]: tensor for name, tensor in tensors.items()})
             tie_now(model)
             plan = plan_quantizing(model, options.from_record(record))
             model.quantization_report = QuantizationReport.of(plan)
@@ -111,8 +116,6 @@ class Quantizer(compat.QuantizerHooks, HfQuantizer):
         return with_markers(model, state, model.all_tied_weights_keys), {}
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        from qsdk._integrations.dequantize_model import dequantize_model
-
         return dequantize_model(model, dtype)
 
 
@@ -129,9 +132,13 @@ def adopt(model: Any, record: Mapping[str, Any]) -> None:
 
 
 def forget(model: Any) -> None:
-    if isinstance(getattr(model.config, "quantization_config", None), QuantizationConfig):
-        del model.config.quantization_config
+    recorded = isinstance(getattr(model.config, "quantization_config", None), QuantizationConfig)
+    if recorded or is_ours(model):
         compat.forget_quantization(model)
+    if recorded:
+        del model.config.quantization_config
     if is_ours(model):
         del model.hf_quantizer, model.quantization_method, model.is_quantized
-        compat.forget_quantization(model)
+
+
+LIBRARY = Library(has_record, adopt, forget)

@@ -10,6 +10,7 @@ from torch import Tensor
 from qsdk._compat.transformers import context_length
 from qsdk._errors import InvalidValueError
 from qsdk._integrations.patching import having
+from qsdk._integrations.transformers.sampling import check_logits
 from qsdk._integrations.transformers.tokenizer import opening_tokens
 from qsdk._progress import track
 
@@ -32,9 +33,8 @@ def written_by(model: Any, seed: int, progress: str | None) -> Tensor:
 
     def draw(_: Tensor, scores: Tensor) -> Tensor:
         """Leaves `generate` one choice, so that the program's own random numbers are not touched."""
+        check_logits(scores)
         totals = scores.softmax(-1).cumsum(-1)
-        if not totals[:, -1].isfinite().all():
-            raise InvalidValueError("the model's logits are NaN or infinite; try dtype=torch.float32")
         shares = torch.rand(len(scores), 1, generator=generator, device="cpu").to(scores.device)
         tokens = (totals < shares * totals[:, -1:]).sum(-1, keepdim=True)
         return torch.zeros_like(scores).scatter_(1, tokens, 1)

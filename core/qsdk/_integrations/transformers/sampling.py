@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qsdk._errors import InvalidValueError
+
 _RUN = 64  # tokens
 _FILTERS = {"top_k": 50, "top_p": 1.0, "min_p": 0.0}  # with transformers' defaults
 # With any of these, transformers' own sampler runs.
@@ -34,6 +36,20 @@ def generate_options(settings: Any, temperature: float | None, **given: float | 
     return {"do_sample": False, "logits_processor": [Sampler(temperature, **filters)]}
 
 
+class FiniteLogits:
+    """A logits processor that changes nothing. Decoding would take NaN for the likeliest token."""
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        check_logits(scores)
+        return scores
+
+
+def check_logits(logits: Tensor) -> None:
+    if not logits.amax(-1).isfinite().all():
+        way_out = "float16 may overflow, so try bfloat16 or float32; qsdk inspect finds damaged weights"
+        raise InvalidValueError(f"the model's logits are NaN or infinite ({way_out})")
+
+
 class Penalties:
     """OpenAI's: a logit falls by `presence` if the answer has its token, and by `frequency` for each time."""
 
@@ -47,7 +63,7 @@ class Penalties:
 
 
 class Sampler:
-    """A logits processor for greedy decoding. It makes the token that it drew the likeliest."""
+    """A logits processor for greedy decoding. It leaves only the token that it drew."""
 
     def __init__(self, temperature: float, top_k: int, top_p: float, min_p: float) -> None:
         self._temperature, self._top_k, self._top_p, self._min_p = temperature, top_k, top_p, min_p
@@ -71,5 +87,6 @@ class Sampler:
             tokens, weights = self.distribution(values)
             totals = np.cumsum(weights)
             drawn = np.searchsorted(totals[:-1], self._draws.random() * totals[-1], "right")
-            scores[row, int(tokens[drawn])] = torch.inf
+            scores[row] = -torch.inf
+            scores[row, int(tokens[drawn])] = 0
         return scores

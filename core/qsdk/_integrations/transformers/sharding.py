@@ -158,7 +158,9 @@ class Sharding:
                 return weight.tensors
 
             cut = resized(step.format, len(span)) if dim == OUTPUTS else columns_format(step.format, span)
-            self._steps[name] = Step(step.layers, cut, step.dtype, StoredLayer(cut, read, layer.origin))
+            self._steps[name] = Step(
+                step.layers, cut, step.dtype, StoredLayer(cut, read, layer.origin), recipe=step.recipe
+            )
         else:
             self._narrow(f"{name}.weight", span, dim + 2)
         empty = torch.empty(shape, dtype=module.weight.dtype, device="meta")

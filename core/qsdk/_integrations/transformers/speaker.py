@@ -13,6 +13,8 @@ from torch import Tensor
 
 from qsdk._compat.transformers import context_length, is_causal, resumes
 from qsdk._errors import InvalidValueError, describe
+from qsdk._integrations.transformers.logs import plain_logs
+from qsdk._integrations.transformers.sampling import FiniteLogits
 from qsdk._integrations.transformers.tokenizer import check_known
 
 Message = Mapping[str, Any]
@@ -94,6 +96,7 @@ class Speaker:
         check_known(self.model, max(prompt))
         return self.context - len(prompt)
 
+    @plain_logs()
     def answer(self, prompt: list[int], most: int | None, listener: Listener, **options: Any) -> int:
         """Gives how many of the prompt's tokens were in the cache. `options` go to `generate`."""
         room, reused = self.room_after(prompt), self._keep_start_of(prompt)
@@ -102,6 +105,7 @@ class Speaker:
                 self._generate(prompt[:end], max_new_tokens=1, do_sample=False)
         if not listener.stopped:
             callbacks = {"streamer": listener, "stopping_criteria": [listener]}
+            options["logits_processor"] = [FiniteLogits(), *options.get("logits_processor", ())]
             self._generate(prompt, max_new_tokens=min(most or room, room), **callbacks, **options)
         return reused
 

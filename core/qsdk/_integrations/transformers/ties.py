@@ -4,8 +4,10 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
+from qsdk._checkpoints.stored import Stored
 from qsdk._compat.torch import own_parameters
 from qsdk._compat.transformers import declare_ties, declared_ties, expanded_ties
 from qsdk._spec.format import CodebookFormat, GroupedFormat
@@ -18,6 +20,26 @@ _PACKED = {HEADER, *GroupedFormat.part_names, *CodebookFormat.part_names}
 def models_in(model: nn.Module) -> list[Any]:
     """The transformers models among its modules, the outermost first."""
     return [module for module in model.modules() if hasattr(module, "all_tied_weights_keys")]
+
+
+def untie_unequal(model: Any, stored: Mapping[str, Stored]) -> None:
+    """A file may hold a weight of its own for a layer that its config ties. transformers then leaves the two apart."""
+    leaders, apart = dict[str, Stored](), set[str]()
+    for target, source in model.all_tied_weights_keys.items():
+        if own := stored.get(target):
+            leader = leaders.setdefault(source, stored.get(source, own))
+            if leader is not own and not torch.equal(leader.read().to(own.dtype), own.read()):
+                apart.add(target)
+    for name, owner in model.named_modules() if apart else ():
+        if hasattr(owner, "all_tied_weights_keys"):
+            ended = {key.removeprefix(f"{name}.") for key in apart if key.startswith(name)}
+            if ended & (declared := expanded_ties(owner)).keys():
+                declare_ties(owner, _without(declared, ended))
+            owner.all_tied_weights_keys = _without(owner.all_tied_weights_keys, ended)
+
+
+def _without(ties: Mapping[str, str], targets: set[str]) -> dict[str, str]:
+    return {target: source for target, source in ties.items() if target not in targets}
 
 
 def tie_now(model: Any) -> None:

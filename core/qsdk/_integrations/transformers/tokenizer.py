@@ -1,42 +1,46 @@
 from pathlib import Path
 from typing import Any
 
+from qsdk._checkpoints.folder import VOCABULARY_FILES, named
 from qsdk._checkpoints.source import Checkpoint
-from qsdk._errors import CheckpointError, InvalidValueError, describe, require, warn
+from qsdk._errors import CheckpointError, InvalidValueError, describe, require
 from qsdk._integrations.transformers.gguf_tokenizer import read_tokenizer
-
-TOKENIZER_FILES = (
-    "tokenizer*", "vocab.*", "merges.txt", "*.model", "*.spm", "*.tiktoken", "tekken.json", "special_tokens_map.json",
-    "added_tokens.json", "chat_template*",
-)  # fmt: skip
+from qsdk._integrations.transformers.logs import plain_logs
 
 
 def tokenizer_source(checkpoint: Checkpoint) -> str | Path:
     """A hub model's tokenizer was not downloaded with its weights, unless it is inside them."""
-    if checkpoint.adapter and any(checkpoint.adapter.glob("tokenizer.*")):  # training may have added tokens
+    if checkpoint.adapter and has_tokenizer(checkpoint.adapter):  # training may have added tokens
         return checkpoint.adapter
     return checkpoint.where if checkpoint.is_gguf or Path(checkpoint.name).exists() else checkpoint.name
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return bool(named(folder, VOCABULARY_FILES))
+
+
+@plain_logs()
 def load_tokenizer(source: str | Path, remedy: str = "name one with --tokenizer") -> Any:
     """`source` is a folder, a hub id, or a file of weights, whose tokenizer is inside it or beside it."""
     transformers = require("transformers", "running a model")
-    place, options = Path(source).expanduser() if str(source).startswith("~") else source, {}
-    if Path(source).is_file():
-        place = Path(source).parent
-        if Path(source).suffix.lower() == ".gguf":
-            options["gguf_file"] = Path(source).name
-        elif not any(any(place.glob(pattern)) for pattern in TOKENIZER_FILES):
-            raise CheckpointError(f"{place} has no tokenizer files; {remedy}")
+    place = path = Path(source).expanduser()
+    if path.is_dir() and not has_tokenizer(path):
+        path = next(path.glob("*.gguf"), path)
+    is_gguf = path.is_file() and path.suffix.lower() == ".gguf"
+    place = place.parent if place.is_file() else place
+    if path.exists() and not (is_gguf or has_tokenizer(place)):  # transformers would make up an empty one
+        raise CheckpointError(f"{place} has no tokenizer files; {remedy}")
     try:
-        if options and (known := read_tokenizer(Path(source))) is not None:
-            return known
-        if options:
-            warn(f"qsdk does not know the kind of tokenizer in {source}; transformers may split some texts wrongly")
-        return transformers.AutoTokenizer.from_pretrained(str(place), trust_remote_code=False, **options)
+        if is_gguf:
+            return read_tokenizer(path)
+        name = str(place if path.exists() else source)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         cause = describe(error).partition("\n")[0]
         raise CheckpointError(f"cannot load a tokenizer from {source} ({cause}); {remedy}") from None
+    if len(tokenizer) - len(tokenizer.added_tokens_decoder) < 2:
+        raise CheckpointError(f"the tokenizer in {source} has no vocabulary; {remedy}")
+    return tokenizer
 
 
 def opening_tokens(tokenizer: Any) -> list[int]:

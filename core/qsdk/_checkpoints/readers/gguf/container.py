@@ -10,6 +10,7 @@ import torch
 
 from qsdk._checkpoints.readers.gguf.blocks import BLOCKS, UNREAD_TYPES, Record
 from qsdk._checkpoints.stored import MAX_HEADER_BYTES, Stored, check_disjoint, in_file
+from qsdk._checkpoints.unfinished import check_finished
 from qsdk._errors import CheckpointError
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -90,6 +91,7 @@ def read_container(file: Path) -> tuple[dict[str, Any], dict[str, Record]]:
     if len(records) < len(entries):
         raise CheckpointError(f"{file} names a tensor twice")
     check_disjoint([(record.tensor.offset or 0, record.tensor) for record in records.values()])
+    check_finished(file, (record.tensor for record in records.values()))
     return values, records
 
 

@@ -10,7 +10,7 @@ from qsdk._checkpoints.settings import Settings
 from qsdk._checkpoints.stored import Stored
 from qsdk._errors import CheckpointError
 
-_STOP_TEXTS = {
+STOP_TEXTS = {
     "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>",
     "<|return|>", "<|call|>", "<eos>", "<turn|>", "<|tool_response>",
 }  # fmt: skip
@@ -80,7 +80,7 @@ def _special_tokens(settings: Settings, config: Config) -> Config:
 
     # A file often gives only one stop token a key, so llama.cpp also knows them by their text.
     texts = texts if isinstance(texts := settings.get("tokenizer.ggml.tokens"), list) else []
-    named = {text: number for number, text in enumerate(texts[: config["vocab_size"]]) if text in _STOP_TEXTS}
+    named = {text: number for number, text in enumerate(texts[: config["vocab_size"]]) if text in STOP_TEXTS}
     keyed = [token(role) for role in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")]
     between = (
         named.get("<|end|>") if "<|return|>" in named else None
