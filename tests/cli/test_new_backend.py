@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from qsdk._conformance.cases import all_cases
-from support import ROOT, passed_in_child, run_python, run_qsdk
+from support import ROOT, passed_in_child, run_python, run_qsdk, sample
 
 pytestmark = pytest.mark.slow
 tomllib = pytest.importorskip("tomllib" if sys.version_info >= (3, 11) else "tomli")
@@ -42,7 +42,7 @@ def test_a_broken_line_is_pointed_at(kernel):
 
 def test_the_guides_fused_kernel_conforms(kernel):
     kernel.write_text(f"{kernel.read_text()}\n{FUSED}")
-    report = json.loads(conformance(kernel, "-k", "gemv", "--sample", "4", "--json").stdout)
+    report = json.loads(conformance(kernel, "-k", "gemv", *sample(4), "--json").stdout)
     assert report["counts"]["failed"] == 0 and report["counts"]["passed"] > 250
     assert (report["support"]["nf4"]["gemv"], report["support"]["int8"]["gemv"]) == ("own", "composed")
 
@@ -50,7 +50,7 @@ def test_the_guides_fused_kernel_conforms(kernel):
 def test_the_guides_layout_conforms(kernel):
     source = kernel.read_text().replace("QuantizedWeight, untile", "QuantizedWeight, tile, untile")
     kernel.write_text(f"{source}\n{PREPARE}")
-    report = json.loads(conformance(kernel, "--sample", "24", "--json").stdout)
+    report = json.loads(conformance(kernel, *sample(24), "--json").stdout)
     assert report["counts"]["failed"] == 0 and report["counts"]["passed"] > 150
     kernel.write_text(
         kernel.read_text().replace("else tile(weight.part(name))", "else tile(weight.part(name).flip(0))")
@@ -65,7 +65,7 @@ def test_the_native_template_conforms_with_the_guides_bind(kernel, suffix):
     (folder / "native" / "kernel.c").rename(folder / "native" / f"kernel{suffix}")
     run_python("setup.py", "build_ext", "--inplace", cwd=folder, CFLAGS="-Wall -Wextra -Werror")
     kernel.write_text(f"{kernel.read_text()}\n{BIND}")
-    options = ("-k", "fp32") if suffix == ".c" else ("--sample", "36")
+    options = ("-k", "fp32") if suffix == ".c" else sample(36)
     report = json.loads(conformance(kernel, *options, "--json").stdout)
     assert report["counts"]["failed"] == 0 and report["support"]["nf4"]["gemv"] == "own"
     assert suffix == ".cpp" or report["operators"]["bind"]["own"] >= 8
@@ -76,7 +76,7 @@ def test_the_workflow_runs_a_command_that_works(kernel):
         (kernel.parents[2] / ".github/workflows/conformance.yml").read_text()
     )
     *_, run, upload = workflow["jobs"]["conformance"]["steps"]
-    run_qsdk(*run["run"].split()[1:], "--sample", "500", path=kernel.parents[1], cwd=kernel.parents[2])
+    run_qsdk(*run["run"].split()[1:], *sample(500), path=kernel.parents[1], cwd=kernel.parents[2])
     assert (kernel.parents[2] / upload["with"]["path"] / "report.html").exists()
 
 

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 
 from qsdk._conformance.known_failures import read_known_failures
-from support import install_plugin, run_python, run_qsdk
+from support import install_plugin, run_python, run_qsdk, sample
 
 pytestmark = pytest.mark.slow
 ROWS = "shape/gemv/nf4/m{}-n72-k160/fp16-exact"
@@ -106,7 +106,7 @@ def test_the_same_cases_run_in_a_vendors_pytest(plugins, tmp_path):
 
 
 def test_the_reference_backend_conforms():
-    report = json.loads(run_qsdk("conformance", "--backend", "reference", "--sample", 8, "--json").stdout)
+    report = json.loads(run_qsdk("conformance", "--backend", "reference", *sample(8), "--json").stdout)
     assert report["counts"]["passed"] > 800 and report["counts"]["declined"] == 0
     products = dict.fromkeys(("gemv", "matmul", "backward", "experts"), "composed")
     assert report["support"]["nf4"] == {"dequantize": "own", **products}

@@ -169,3 +169,23 @@ def test_whisper_from_the_hub_opens_with_its_processor(tmp_path, qsdk_command):
     assert qsdk_command("convert", "openai/whisper-tiny", tmp_path / "out")[0] == 0
     assert transformers.AutoProcessor.from_pretrained(tmp_path / "out").feature_extractor.sampling_rate == 16_000
     assert "model.decoder.layers.0.fc1.codes" in load_file(tmp_path / "out" / "model.safetensors")
+
+
+def test_a_bare_model_under_the_config_of_its_pretraining_converts(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    (bare := transformers.MPNetModel(transformers.MPNetConfig(vocab_size=50, **sizes)).eval()).save_pretrained(
+        tmp_path / "in"
+    )
+    bare.config.architectures = ["MPNetForMaskedLM"]
+    bare.config.save_pretrained(tmp_path / "in")
+    out, ids = qsdk.export(tmp_path / "in", tmp_path / "out", "dense", tokenizer="none"), torch.arange(4, 12)[None]
+    assert relative_error(transformers.AutoModel.from_pretrained(out)(ids)[1], bare(ids).pooler_output) < 1e-5
+
+
+def test_a_speech_model_converts_without_the_vector_that_only_training_uses(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model, sound = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**sizes)).eval(), torch.randn(1, 800)
+    state = {name: tensor for name, tensor in model.state_dict().items() if "masked_spec_embed" not in name}
+    model.save_pretrained(tmp_path / "in", state_dict=state)
+    out = qsdk.export(tmp_path / "in", tmp_path / "out", "dense", tokenizer="none")
+    assert relative_error(qsdk.load_pretrained(out)(sound).logits, model(sound).logits) < 1e-5

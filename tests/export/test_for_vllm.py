@@ -84,6 +84,22 @@ def test_fp8_experts_have_dynamic_activations_and_no_other_layer_does(tmp_path):
         assert error(load(tmp_path / "out")(IDS).logits, model(IDS).logits) < 1e-5
 
 
+def test_a_vision_tower_is_not_rounded(tmp_path):
+    (dense := next(tiny_models("gemma3"))).save_pretrained(tmp_path / "in")
+    tensors, _ = exported(tmp_path / "in", tmp_path, quantize="int4")
+    assert any(name.endswith("q_proj.weight_packed") for name in tensors)
+    written = tensors["vision_tower.encoder.layers.0.mlp.fc1.weight"]
+    assert torch.equal(written, dense.model.vision_tower.encoder.layers[0].mlp.fc1.weight)
+
+
+def test_a_class_that_transformers_cannot_open_packed_is_pointed_out(tmp_path):
+    (dense := next(tiny_models("t5"))).save_pretrained(tmp_path / "in")
+    with pytest.warns(UserWarning, match="transformers cannot open a T5"):
+        exported(tmp_path / "in", tmp_path, quantize="int8")
+    with pytest.raises(AttributeError, match="weight"):
+        type(dense).from_pretrained(tmp_path / "out")
+
+
 def layer_names(tensors):
     return {re.sub(r"weight_(packed|scale|shape)$", "weight", name) for name in tensors}
 

@@ -180,3 +180,9 @@ def test_a_tokenizer_that_llama_cpp_would_apply_otherwise_is_refused(tmp_path):
     tokenizer.backend_tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(use_regex=False)
     with pytest.raises(qsdk.QsdkError, match="cannot name to llama"):
         exported(chat_model(tokenizer), tmp_path, tokenizer=tokenizer)
+
+
+def test_a_gemma_2_with_no_cap_on_its_logits_is_refused_since_llama_cpp_always_has_one(tmp_path):
+    model = qsdk.load_pretrained(FILES["gemma2"], final_logit_softcapping=None)
+    with pytest.raises(qsdk.QsdkError, match="cannot have final_logit_softcapping=None"):
+        exported(model, tmp_path)

@@ -21,8 +21,14 @@ SCHEMES = ["nf4", "iq4_nl", "fp4", "mxfp4", "nvfp4", "fp8", "int2", "int3", "int
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ISAS = [] if probe() else CpuBackend()._library.isas  # of this processor, the best first
+SEED = int(os.environ.get("QSDK_TEST_SEED", "0"))  # CI takes it from the commit, so that samples rotate
 
 downloads = pytest.mark.skipif(not os.environ.get("QSDK_TEST_MODELS"), reason="QSDK_TEST_MODELS is not set")
+
+
+def sample(one_in):
+    """The options of `qsdk conformance` for this commit's share of the suite."""
+    return "--sample", one_in, "--seed", SEED
 
 
 def assert_product(got, x, weight, bias=None):

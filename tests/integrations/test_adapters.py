@@ -84,6 +84,13 @@ def test_each_kind_of_lora_opens_on_its_base(options, tmp_path):
     assert_reloads(saved(model, tmp_path / "adapter", **options), tmp_path / "adapter")
 
 
+def test_an_adapter_that_is_still_all_zeros_is_no_unfinished_download(base, tmp_path):
+    config = peft.OFTConfig(target_modules=["q_proj", "v_proj"], oft_block_size=32)
+    (model := peft.get_peft_model(qsdk.load_pretrained(base, quantize="nf4"), config)).save_pretrained(tmp_path)
+    assert (tmp_path / "adapter_model.safetensors").read_bytes().endswith(bytes(10_000))
+    assert_reloads(model, tmp_path)
+
+
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
 @pytest.mark.parametrize("calibration", [None, IDS], ids=["plain", "calibrated"])
 def test_experts_under_an_adapter_are_quantized_again(family, calibration, tmp_path):

@@ -9,7 +9,7 @@ import torch
 
 import qsdk
 from qsdk.backend import QuantizedWeight
-from support import DTYPES, assert_product, composed_operators, run_python, run_qsdk
+from support import DTYPES, assert_product, composed_operators, run_python, run_qsdk, sample
 
 qsdk_ipex = pytest.importorskip("qsdk_ipex", reason="plugins/qsdk-ipex is not installed")
 with_ipex = pytest.mark.skipif(qsdk_ipex.probe() is not None, reason="it needs torch 2.8 and IPEX")
@@ -46,7 +46,7 @@ def test_being_installed_and_listed_imports_no_ipex(tmp_path):
 @with_ipex
 @pytest.mark.slow
 def test_it_conforms_and_composes_no_forward_product():
-    report = json.loads(run_qsdk("conformance", "--backend", "ipex", "--sample", 6, "--json").stdout)
+    report = json.loads(run_qsdk("conformance", "--backend", "ipex", *sample(6), "--json").stdout)
     assert report["passed_by"]["own"] > 450 and report["verification"] == "on hardware"
     assert composed_operators(report) <= {
         "embedding",

@@ -13,7 +13,7 @@ import qsdk
 from qsdk._conformance.recipes import recipe_format
 from qsdk.backend import Call
 from samples import INDEX
-from support import assert_child_passes, run_qsdk
+from support import assert_child_passes, run_qsdk, sample
 
 pytest.importorskip("qsdk_npu", reason="plugins/qsdk-npu is not installed")
 
@@ -26,7 +26,7 @@ TORCH = torch.__version__.partition("+")[0]
 
 @pytest.mark.slow
 def test_the_emulator_conforms_and_fuses_integers():
-    report = json.loads(run_qsdk("conformance", "--backend", "npu", "--emulate", "--sample", 30, "--json").stdout)
+    report = json.loads(run_qsdk("conformance", "--backend", "npu", "--emulate", *sample(24), "--json").stdout)
     assert report["verification"] == "emulated" and report["counts"]["declined"] == 0
     products = [c for c in report["cases"] if c["required"] and c["kernel"] != "core" and "dequantize" not in c["id"]]
     for case in products:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support import assert_child_passes, run_python, run_qsdk
+from support import assert_child_passes, run_python, run_qsdk, sample
 
 pytestmark = [
     pytest.mark.slow,
@@ -30,7 +30,7 @@ def passed_operators(*options):
 
 
 def test_the_sim_backend_conforms():
-    assert {"dequantize", "gemv", "matmul_4bit", "backward"} <= passed_operators("--sample", 24)
+    assert {"dequantize", "gemv", "matmul_4bit", "backward"} <= passed_operators(*sample(24))
     assert {"move", "second-device", "prepare"} <= passed_operators("-k", "lifecycle/*/int4/")
 
 

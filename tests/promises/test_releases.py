@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import qsdk
-from support import ROOT, install_plugin, relative_error, run_python, run_qsdk
+from support import ROOT, install_plugin, relative_error, run_python, run_qsdk, sample
 
 DATA = ROOT / "tests" / "data"
 
@@ -76,7 +76,7 @@ def test_what_a_pickled_model_holds_beside_its_layers_opens(path):
 @pytest.mark.slow
 def test_a_plugin_still_conforms(path, tmp_path):
     install_plugin(tmp_path, "promised", path.read_text())
-    done = run_qsdk("conformance", "--backend", "promised", "--sample", 8, "--json", path=tmp_path)
+    done = run_qsdk("conformance", "--backend", "promised", *sample(8), "--json", path=tmp_path)
     report = json.loads(done.stdout)
     assert report["counts"]["failed"] == 0 and report["passed_by"]["own"] > 350
     own = {case["id"].split("/")[1] for case in report["cases"] if case["kernel"] == "own"}

@@ -24,7 +24,8 @@ def download(repository: str, subfolder: str, choices: list[list[str]], options:
 def download_all_but(repository: str, subfolder: str, unwanted: Sequence[str], options: dict[str, Any]) -> Path:
     """Nor the model's own weights, which lie at the top."""
     _snapshot(repository, subfolder, ["*"], (*unwanted, "*.safetensors", "*.bin"), options)
-    return _snapshot(repository, subfolder, ["*/*.safetensors", "*/*.bin"], unwanted, options) / subfolder
+    inner = ["*/*.safetensors", "*/*.bin", *_ALWAYS]  # the hub's library warns if nothing matches
+    return _snapshot(repository, subfolder, inner, unwanted, options) / subfolder
 
 
 def _snapshot(

@@ -15,7 +15,7 @@ _SLACK = 8  # bytes of a row's last values that may be zero by chance
 
 
 def check_finished(file: Path, tensors: Iterable[Stored]) -> None:
-    """A model's own zeros, such as unused rows or a new adapter's, begin with a row and stay in one matrix."""
+    """A model's own zeros, such as unused rows, begin with a row and stay in one matrix."""
     start = zeros_begin(file)
     if (count := file.stat().st_size - start) < _LEAST_ZEROS:
         return
@@ -23,7 +23,8 @@ def check_finished(file: Path, tensors: Iterable[Stored]) -> None:
     touched = [(tensor, zeros) for tensor, zeros in ends if zeros > 0]
     cut = [tensor for tensor, zeros in touched if zeros < tensor.nbytes and zeros % _row_bytes(tensor) > _SLACK]
     weights = [tensor for tensor, zeros in touched if zeros > _SLACK and not tensor.name.endswith("bias")]
-    if cut or (len(weights) > 1 and any(len(tensor.shape) > 1 for tensor in weights)):
+    spread = len(weights) > 1 and any(len(tensor.shape) > 1 for tensor in weights)
+    if cut or (spread and file.stem != "adapter_model"):  # some adapters are all zeros until they are trained
         first = min(cut or weights, key=lambda tensor: tensor.offset or 0)
         raise CheckpointError(
             f"{file} ends in {count} zero bytes, from tensor {first.name} on, as an unfinished download does; "

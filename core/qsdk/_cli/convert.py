@@ -59,10 +59,8 @@ def convert(
         raise unknown("target", to, (*_export.TARGETS, _export.OWN))
     if quantize and scheme:
         raise InvalidValueError("--quantize names the scheme too; leave out --scheme")
-    destination, job = (
-        destination.expanduser(),
-        _export.Job(to, overwrite=overwrite, allow_differences=allow_differences),
-    )
+    destination = destination.expanduser()
+    job = _export.Job(to, overwrite=overwrite, allow_differences=allow_differences)
     _export.check_destination(destination, job)
     select(backend)
     checkpoint = open_model(source, gguf_file=gguf_file)

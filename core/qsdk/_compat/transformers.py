@@ -79,6 +79,26 @@ def layers_needed_dense(module: Any) -> list[nn.Module]:
     return [layer for part in parts for layer in [m for m in part.modules() if isinstance(m, nn.Linear)][:1]]
 
 
+def unused_in_inference(model: Any, key: str) -> bool:
+    """Published files, such as those of wav2vec2-base-960h and TrOCR, leave these out."""
+    is_pooler = type(model).__name__ == "VisionEncoderDecoderModel" and key.startswith("encoder.pooler.")
+    return is_pooler or key.endswith("masked_spec_embed")
+
+
+def opens_without_weights(skeleton: Any, layers: Iterable[str]) -> bool:
+    """Some classes name a layer's `weight` on every load, which one that compressed-tensors has packed lacks."""
+    trial = copy.deepcopy(skeleton)
+    for module in trial.modules():
+        vars(module).pop("_is_hf_initialized", None)
+    for name in layers:
+        del trial.get_submodule(name).weight
+    try:
+        trial.initialize_weights()
+    except AttributeError:
+        return False
+    return True
+
+
 def strict_float32_patterns(module: object) -> Iterable[str]:
     """Of the parameters that a model keeps in float32 for their precision, and not only for their range."""
     return (name.replace("*", ".*") for name in getattr(module, "_keep_in_fp32_modules_strict", None) or ())

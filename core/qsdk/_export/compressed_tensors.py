@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from qsdk._checkpoints.layer import StoredWeight
 from qsdk._checkpoints.readers.floats import FP8
 from qsdk._checkpoints.stored import Stored
-from qsdk._compat.transformers import is_conv1d
+from qsdk._compat.transformers import is_conv1d, opens_without_weights
 from qsdk._errors import InvalidValueError, warn
 from qsdk._export.contents import Contents, decoded, lazy_group, matrix_of
 from qsdk._export.folders import check_biases, write_folder
@@ -97,6 +97,10 @@ def write(contents: Contents, folder: Path) -> None:
             raise InvalidValueError(f"{name} is no linear layer, and {NAME} holds no other kind; use --to dense")
         with refusing(name, weight.format, NAME, DEFAULT_SCHEME):
             forms[name] = _form(weight.format, _in_blocks(weight), model.config.dtype)
+    if not opens_without_weights(
+        model, (name for name in linears if name in forms and "weight" not in forms[name].parts)
+    ):
+        warn(f"transformers cannot open a {type(model).__name__} in {NAME}; for it, use qsdk's format or --to dense")
     schemes = {name: _scheme(name, form) for name, form in forms.items()}
     _check_experts(schemes, tensors.keys() - contents.spare.keys())
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from qsdk._checkpoints.layer import StoredLayer, StoredStack
 from qsdk._checkpoints.source import Checkpoint, Complain, stop
 from qsdk._checkpoints.stored import Stored
-from qsdk._compat.transformers import is_conv1d, layers_needed_dense
+from qsdk._compat.transformers import is_conv1d, layers_needed_dense, unused_in_inference
 from qsdk._errors import CheckpointError
 from qsdk._models.experts import plan_experts
 from qsdk._models.names import Names
@@ -79,7 +79,10 @@ def plan_loading(
             complain(tensor.error(_NO_PLACE))
         dense[name] = Dense(tensor, key, converted)
         given.add(key)
-    for problem in _missing(model, checkpoint, names, dense, given, whole):
+    unused = {key for key in names.expected.keys() - given if unused_in_inference(model, key)}
+    for key in unused if leeway.can_decode else ():
+        dense[key] = Dense(_uniform(checkpoint, key, tuple(names.expected[key].shape)), key, False)
+    for problem in _missing(model, checkpoint, names, dense, given | unused, whole):
         complain(CheckpointError(problem))
 
     steps = []
@@ -138,6 +141,11 @@ def _adds_bias(module: nn.Module, tensors: dict[str, Stored], name: str, expecte
     else:
         del tensors[name]
     return key in expected
+
+
+def _uniform(checkpoint: Checkpoint, key: str, shape: tuple[int, ...]) -> Stored:
+    values = torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    return Stored(checkpoint.where, key, shape, torch.float32, values.clone)
 
 
 def _decoded(layer: StoredLayer, transposed: bool) -> Stored:

@@ -13,7 +13,7 @@ from qsdk.backend import QuantizedWeight
 from qsdk_backends.cpu import build
 from qsdk_backends.cpu.backend import CpuBackend
 from qsdk_backends.cpu.library import INSTALLED
-from support import DTYPES, ISAS, ROOT, composed_operators, register, run_python, run_qsdk
+from support import DTYPES, ISAS, ROOT, composed_operators, register, run_python, run_qsdk, sample
 
 pytestmark = pytest.mark.native
 
@@ -21,11 +21,9 @@ pytestmark = pytest.mark.native
 @pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.slow
 def test_each_instruction_set_of_this_processor_conforms(isa):
-    sample = 1 if isa == ISAS[0] else 8
-    report = json.loads(
-        run_qsdk("conformance", "--backend", "cpu", "--sample", sample, "--json", QSDK_CPU_ISA=isa).stdout
-    )
-    assert report["conforms"] == (sample == 1) and report["counts"]["passed"] > 800
+    one_in = 1 if isa == ISAS[0] else 8
+    report = json.loads(run_qsdk("conformance", "--backend", "cpu", *sample(one_in), "--json", QSDK_CPU_ISA=isa).stdout)
+    assert report["conforms"] == (one_in == 1) and report["counts"]["passed"] > 800
     assert report["description"].startswith(f"{isa},")
     assert report["counts"]["declined"] == 0 and composed_operators(report) <= {"experts_backward"}
 
@@ -34,7 +32,7 @@ def test_each_instruction_set_of_this_processor_conforms(isa):
 @pytest.mark.slow
 @pytest.mark.compiler
 def test_the_x86_paths_that_this_processor_lacks_conform_in_emulation():
-    out = run_python(ROOT / "ci" / "cpu_builds.py", "emulated", "--quick", "--sample", 20).stdout
+    out = run_python(ROOT / "ci" / "cpu_builds.py", "emulated", "--quick", *sample(20)).stdout
     assert out.count("on cpu, emulated: a") == out.count("no unexpected failure") == len(build.X86.keys() - ISAS)
 
 

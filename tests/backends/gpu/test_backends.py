@@ -12,7 +12,7 @@ import torch
 
 import qsdk
 from qsdk_backends import cuda, rocm
-from support import assert_child_passes, composed_operators, run_python, run_qsdk
+from support import SEED, assert_child_passes, composed_operators, run_python, run_qsdk
 
 pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent / "on_triton"
@@ -55,9 +55,9 @@ print(qsdk.explain(torch.ones(32), qsdk.quantize(torch.ones(8, 32))).backend)
 
 
 @needs_triton
-@pytest.mark.parametrize(("name", "seed"), [("cuda", 0), ("rocm", 1), ("xpu", 0)])
-def test_a_sample_of_the_suite_passes_in_emulation(name, seed):
-    done = run_qsdk("conformance", "--backend", name, "--emulate", "--sample", 80, "--seed", seed, "--json")
+@pytest.mark.parametrize(("name", "offset"), [("cuda", 0), ("rocm", 1), ("xpu", 2)])
+def test_a_sample_of_the_suite_passes_in_emulation(name, offset):
+    done = run_qsdk("conformance", "--backend", name, "--emulate", "--sample", 80, "--seed", SEED + offset, "--json")
     report = json.loads(done.stdout)
     assert report["verification"] == "emulated" and report["counts"]["passed"] > 50
     assert report["counts"]["declined"] == 0

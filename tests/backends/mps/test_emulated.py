@@ -17,7 +17,7 @@ from qsdk_backends.mps.backend import MpsBackend
 from qsdk_backends.mps.emulator import EmulatedBackend
 from qsdk_backends.mps.emulator.binding import Library
 from qsdk_backends.mps.emulator.compiler import Compiler
-from support import composed_operators, run_qsdk
+from support import composed_operators, run_qsdk, sample
 
 pytestmark = [
     pytest.mark.slow,
@@ -67,7 +67,7 @@ def run(case):
 
 
 def test_a_sample_of_the_suite_passes_under_the_sanitizers():
-    options = ["--backend", "mps", "--emulate", "--sample", 100, "--json"]
+    options = ["--backend", "mps", "--emulate", *sample(100), "--json"]
     report = json.loads(run_qsdk("conformance", *options, QSDK_MPS_SANITIZE=1).stdout)
     assert "AddressSanitizer" in report["description"] and report["verification"] == "emulated"
     assert report["counts"]["failed"] == 0 and report["passed_by"]["own"] > 25

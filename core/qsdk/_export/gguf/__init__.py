@@ -21,7 +21,14 @@ from qsdk._errors import InvalidValueError, require, warn
 from qsdk._export.contents import Contents, lazy, matrix_of
 from qsdk._export.experts import DenseStack, experts_in, taken_apart
 from qsdk._export.gguf.blocks import block_type, to_blocks
-from qsdk._export.gguf.keys import architecture_of, check_nothing_lost, model_keys, passed_over, settings_of
+from qsdk._export.gguf.keys import (
+    architecture_of,
+    check_nothing_lost,
+    model_keys,
+    passed_over,
+    settings_of,
+    unsupported,
+)
 from qsdk._export.gguf.tokenizer import sampling_keys, tokenizer_keys
 from qsdk._export.plain import refusing
 from qsdk._memory import release_freed_memory
@@ -85,8 +92,11 @@ def describe(contents: Contents, tokenizer: Any, allow_differences: bool, from_g
     stops = getattr(generation, "eos_token_id", None)
     stops = [stops] if isinstance(stops, int) else stops or []
     written = tokenizer_keys(tokenizer, config.vocab_size, stops)
-    unread = [] if from_gguf else passed_over(keys)  # llama.cpp runs a GGUF source in just the same way
-    differences = [*(f"it does not read {key}" for key in unread), *written.differences]
+    differences = list(written.differences)
+    if not from_gguf:  # llama.cpp runs a GGUF source in just the same way
+        family = keys["general.architecture"]
+        differences += [f"it does not read {key}" for key in passed_over(keys)]
+        differences += [f"its {family} cannot have {setting}" for setting in unsupported(family, settings_of(config))]
     if differences and not allow_differences:
         way_out = "--allow-differences, or allow_differences=True in Python, writes the file all the same"
         raise InvalidValueError(f"llama.cpp would not run this model as it is: {'; '.join(differences)}; {way_out}")

@@ -119,6 +119,21 @@ def passed_over(keys: Config) -> list[str]:
     return found + ["attention.sliding_window"] * slides
 
 
+def unsupported(family: str, config: Config) -> list[str]:
+    """Settings of transformers' that llama.cpp's model of that family cannot have."""
+    biased = family in ("llama", "mistral3", "granite", "gpt-oss")
+    found = [name for name in ("attention_bias", "mlp_bias") if config.get(name) and not biased]
+    tied = config.get("tie_word_embeddings")
+    if family in (("olmo2", "qwen2moe", "gpt-oss") if tied else ("gemma2",)):
+        found.append("tie_word_embeddings")
+    if family == "gemma2" and not config["final_logit_softcapping"]:
+        found.append("final_logit_softcapping")
+    square = config["head_dim"] * config["num_attention_heads"] == config["hidden_size"]
+    if family in ("olmo2", "qwen2", "qwen2moe", "phi3") and not square:
+        found.append("head_dim")
+    return [f"{name}={config.get(name)}" for name in found]
+
+
 def as_read(keys: Config) -> Settings:
     """As the reader would find them in the file."""
 

@@ -133,6 +133,8 @@ def _of_bytes(backend: Any, model: Config) -> Config:
     ]
     if not alike:
         raise InvalidValueError(f"this tokenizer splits text by a rule that qsdk cannot name to llama.cpp; {_WAY_OUT}")
+    if not model["merges"]:
+        raise InvalidValueError(f"this tokenizer has no merges, and llama.cpp needs some; {_WAY_OUT}")
     name = min(alike, key=lambda name: kinds.SPLITTINGS[name].whole_words != bool(model.get("ignore_merges")))
     keys = {"model": "gpt2", "pre": name, "merges": list(map(" ".join, model["merges"]))}
     composes = backend.normalizer and backend.normalizer.normalize_str("e\u0301") == "é"

@@ -53,6 +53,8 @@ def build_model(checkpoint: Checkpoint, dtype: Any, config: Any = None, **option
         model_class = _classifier_class(transformers, config) if classifies else _model_class(transformers, config)
         if not (classifies or given or renamed):
             _check_not_custom(checkpoint, model_class, where)
+            if _lacks_its_head(checkpoint, model_class):
+                model_class = transformers.MODEL_MAPPING[type(config)]
         own = {name: options.pop(name) for name in inspect.signature(model_class).parameters.keys() & options.keys()}
         with building(model_class, config, options):
             model = model_class(config, **own)
@@ -116,6 +118,12 @@ def _check_not_custom(checkpoint: Checkpoint, model_class: type, where: Path) ->
             f"{where}: {named} is the checkpoint's own code, which qsdk never runs; build the model and use "
             f"quantize_model, or if it is the same model set architectures to ['{model_class.__name__}']"
         )
+
+
+def _lacks_its_head(checkpoint: Checkpoint, model_class: Any) -> bool:
+    """Some embedding models, such as all-mpnet-base-v2, were saved bare under the config of their pretraining."""
+    names, base = (*checkpoint.dense, *checkpoint.layers), f"{model_class.base_model_prefix}."
+    return model_class.__name__.endswith("ForMaskedLM") and not any(name.startswith(base) for name in names)
 
 
 def _without_code(values: dict[str, Any]) -> dict[str, Any]:

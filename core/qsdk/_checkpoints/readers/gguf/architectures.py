@@ -106,6 +106,7 @@ def _gemma4_keys(config: Config) -> Config:
         **dict.fromkeys((f"{key}_swa" for key in sizes), config["head_dim"]),
         "attention.head_count_kv": [block["num_key_value_heads"] for block in blocks],
         "feed_forward_length": [config["intermediate_size"] * (1 + (index >= first_wide)) for index in range(count)],
+        "final_logit_softcapping": config["final_logit_softcapping"] or 0,  # with no key, llama.cpp takes 30
         "attention.shared_kv_layers": config["num_kv_shared_layers"],
         "embedding_length_per_layer_input": config["hidden_size_per_layer_input"],
         **{key: config[name] for name, key in _GEMMA4_EXPERTS.items() if config["enable_moe_block"]},
