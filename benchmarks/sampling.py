@@ -3,30 +3,28 @@
 import statistics
 import sys
 import time
-
-import torch
+from typing import Any
 
 import qsdk
-from qsdk._integrations.transformers.sampling import generate_options
 
-TOKENS, TEMPERATURE = 32, 0.8
+TOKENS = 32
 name = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
-model = qsdk.load_pretrained(name, quantize=qsdk.QuantizationConfig("int4", skip=[], embeddings=True))
-model.generation_config.top_p = 0.9
-samplers = {
-    "greedy": {"do_sample": False},
-    "qsdk's commands": generate_options(model.generation_config, TEMPERATURE),
-    "transformers": {"do_sample": True, "temperature": TEMPERATURE},
+llm = qsdk.LLM(name, quantize=qsdk.QuantizationConfig("int4", skip=[], embeddings=True))
+samplers: dict[str, dict[str, Any]] = {
+    "greedy": {"temperature": 0},
+    "top-k 50 and top-p 0.9": {"temperature": 0.8, "top_k": 50, "top_p": 0.9},
+    "top-p 0.9": {"temperature": 0.8, "top_p": 0.9},
+    "no filter": {"temperature": 0.8},
 }
 
 
-def seconds(options: dict[str, object]) -> float:
+def seconds(options: dict[str, Any]) -> float:
     start = time.perf_counter()
-    model.generate(torch.arange(1, 5)[None], max_new_tokens=TOKENS, eos_token_id=None, **options)
+    llm.generate("Once upon a time", qsdk.SamplingParams(max_tokens=TOKENS, ignore_eos=True, **options))
     return time.perf_counter() - start
 
 
-rounds = [{sampler: seconds(options) for sampler, options in samplers.items()} for _ in range(40)]
+rounds = [{sampler: seconds(options) for sampler, options in samplers.items()} for _ in range(20)]
 for sampler in samplers:
     share = statistics.median(times["greedy"] / times[sampler] for times in rounds)
     speed = TOKENS / statistics.median(times[sampler] for times in rounds)

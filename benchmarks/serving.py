@@ -1,4 +1,4 @@
-"""Tokens a second through OpenAI's client, as a share of `model.generate`'s: python benchmarks/serving.py MODEL
+"""Tokens a second through OpenAI's client, as a share of `LLM`'s: python benchmarks/serving.py MODEL
 
 MODEL is already quantized. The two take turns, and each is timed from its first token to its last.
 """
@@ -9,21 +9,18 @@ import sys
 import time
 
 import openai
-import torch
-from transformers import AutoTokenizer
 
 import qsdk
 
 TOKENS, ROUNDS, name = 200, 15, sys.argv[1]
 MESSAGES: list = [{"role": "user", "content": "Tell a long story about a lighthouse."}]
-model, words = qsdk.load_pretrained(name), AutoTokenizer.from_pretrained(name)
-inputs = words.apply_chat_template(MESSAGES, add_generation_prompt=True, return_tensors="pt")
+llm = qsdk.LLM(name)
+words = llm.get_tokenizer()
 
 
-@torch.inference_mode()
 def generating(count: int) -> float:
     start = time.perf_counter()
-    model.generate(**inputs, do_sample=False, max_new_tokens=count, eos_token_id=None)
+    llm.chat(MESSAGES, qsdk.SamplingParams(max_tokens=count, temperature=0, ignore_eos=True))
     return time.perf_counter() - start
 
 
@@ -46,6 +43,4 @@ with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         server.terminate()
 ours, plain = (statistics.median(speeds) for speeds in zip(*rounds, strict=True))
 low, middle, high = statistics.quantiles(first / second for first, second in rounds)
-print(
-    f"served: {ours:.0f} tokens a second; generate: {plain:.0f}; share {middle:.2f} (quartiles {low:.2f}, {high:.2f})"
-)
+print(f"served: {ours:.0f} tokens a second; LLM: {plain:.0f}; share {middle:.2f} (quartiles {low:.2f}, {high:.2f})")

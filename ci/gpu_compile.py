@@ -20,7 +20,6 @@ import tempfile
 import types
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -29,11 +28,12 @@ from triton.backends.compiler import GPUTarget
 
 from qsdk._conformance.recipes import recipe_format
 from qsdk._spec.weight import empty_weight
-from qsdk.backend import steps
+from qsdk.backend import Batch, Cache, Decoder, Limits, Span, steps
+from qsdk_backends._decoder import KernelDecoder
 from qsdk_backends._triton.backend import TritonBackend
+from qsdk_backends._triton.decoder import launch_step
 from qsdk_backends._triton.gpu import Gpu
 from qsdk_backends._triton.launch import Launch
-from qsdk_backends._triton.steps import TritonSteps
 from qsdk_backends.cuda.backend import CudaBackend, nvidia_gpu
 from qsdk_backends.rocm.backend import RocmBackend, amd_gpu
 from qsdk_backends.xpu.backend import XpuBackend
@@ -153,28 +153,41 @@ def calls(backend: TritonBackend, turn: int, everything: bool) -> Iterator[str]:
         backend.matmul(x, weight_of(recipe), None)
         yield f"{recipe}, dense product"
     for plain in (False, True) if everything else (turn % 2 == 0,):
-        fused_steps(torch.float16 if plain or not backend.gpu(x.device).bfloat16 else torch.bfloat16, plain)
+        dtype = torch.float16 if plain or not backend.gpu(x.device).bfloat16 else torch.bfloat16
+        attention_step(backend, dtype, plain, 128)
         yield f"steps, with {'no' if plain else 'every'} option"
+    for size in (64, 128, 256, 512) if everything else ((64, 128, 256, 512)[turn % 4],):
+        for dtype, tokens in ((torch.float16, 1), (torch.float16, 512), (torch.float32, 1)):
+            cache = attention_step(backend, dtype, turn % 2 == 0, size, compiles=False)
+            heads = torch.empty(tokens, 32, size, dtype=dtype, device="meta")
+            batch = Batch([Span([0] * tokens, 512, {0: range(64)})]).to(heads.device)
+            cache.grow(64)
+            cache.write(heads[:, :8], heads[:, :8], batch)
+            cache.attend(heads, batch)
+            yield f"a cache of {cache.dtype}, heads of {size}, {tokens} tokens of {dtype}"
 
 
-def fused_steps(dtype: torch.dtype, plain: bool) -> None:
+def attention_step(backend: TritonBackend, dtype: torch.dtype, plain: bool, size: int, compiles: bool = True) -> Cache:
+    """Its cache. If it `compiles`, it first makes each launch that lies between two products."""
+
     def new(*shape: int, kind: torch.dtype = dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=kind, device="meta")
 
     def option(value: Any) -> Any:
         return None if plain else value
 
-    x, heads, cache, angles = new(1, 1, 4096), new(1, 32, 1, 128), new(1, 32, 512, 128), new(1, 1, 128)
-    norm, head_norm, projection = steps.Norm(new(4096), 1e-5), steps.Norm(new(128), 1e-5), steps.Projection(x[0])
+    x, heads, projection = new(1, 4096), new(1, 32, size), steps.Projection(new(4096, 32 * size))
+    norm, head_norm = steps.Norm(new(4096), 1e-5), steps.Norm(new(size), 1e-5)
     extras = {"sinks": option(new(32)), "query_norm": option(head_norm), "key_norm": option(head_norm)}
-    step = steps.Attention(norm, (projection,) * 3, projection, 32, 32, 1.0, **extras)
-    past, runner = (
-        steps.Past(cache, cache, angles, angles, option(new(1, kind=torch.int64))),
-        TritonSteps([], 132, ExitStack, lambda: None),
-    )
-    runner.add_and_norm(x, option(x), option(norm), norm)
-    runner.attend(step, runner.rotate(step, heads, heads, heads, past), past, option(new(1, 512, kind=torch.bool)))
-    runner.gate(steps.Gate(), x, x)
+    step = steps.Attention(norm, (projection,) * 3, projection, 32, 8, 1.0, steps.Rope(new(size // 2)), **extras)
+    if compiles:
+        runner = KernelDecoder(Decoder(x, ()), dtype, Limits(1, 1, 1, {}), launch_step)
+        runner.add_and_norm(x, option(x), option(norm), norm)
+        runner.rotate(step, heads, heads[:, :8], new(1, 2, size // 2, kind=torch.float32))
+        runner.gate(steps.Gate(), x, x)
+    cache = backend.new_cache(step, torch.float16 if plain else torch.int8, 64)
+    assert isinstance(cache, Cache)
+    return cache
 
 
 def compile_only(name: str) -> tuple[TritonBackend, list[tuple[Launch, Any]]]:

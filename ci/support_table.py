@@ -33,11 +33,12 @@ def row(name: str, report: dict[str, Any]) -> list[str]:
         return " / ".join(sorted({report["support"][w][column] for w in weights for column in ("gemv", "matmul")}))
 
     counts = ", ".join(f"{count} {status}" for status, count in report["counts"].items() if count)
-    return [name, report["verification"], counts, *map(products, WEIGHTS.values()), report["support"]["nf4"]["experts"]]
+    verified = f"{report['verification']}, {report['environment']['qsdk']}"
+    return [name, verified, counts, *map(products, WEIGHTS.values()), report["support"]["nf4"]["experts"]]
 
 
 def table() -> str:
-    header = ["Backend", "Verified", "Cases", *WEIGHTS, "Experts"]
+    header = ["Backend", "Verified, with qsdk", "Cases", *WEIGHTS, "Experts"]
     rows = [
         row(file.stem.replace("-", " ", 1), json.loads(file.read_text())) for file in sorted(REPORTS.glob("*.json"))
     ]

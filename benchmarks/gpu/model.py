@@ -1,7 +1,7 @@
-"""A whole Llama with random weights, dense and in each format. It prints a line of JSON for each, fused and not.
+"""A whole Llama with random weights, dense and in each format. It prints a line of JSON for each.
 
-Each packed model's logits, from an eager step and a captured one, are checked against the dense model of
-the same values, and against each other.
+The dense model runs through transformers, eagerly and in a graph. The packed one runs in qsdk's engine, and its
+log-probabilities, of a prompt and of decoded tokens, are checked against the dense model of the same values.
 """
 
 import copy
@@ -20,14 +20,13 @@ from torch import Tensor, nn
 
 import qsdk
 from qsdk._environment import new_graph
-from qsdk._integrations.fusing import set_fusing
 
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
 SHARED = {"num_key_value_heads": 8, "vocab_size": 128256}
 TINY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 64}
 KINDS = ("int4", "q4_k_m", "gptq", "nf4")
-PROMPT, STEPS = 512, 16
+PROMPT, STEPS, REQUESTS = 512, 16, 16
 WRONG = 0.1  # a relative error in the logits that no rounding explains
 
 
@@ -63,8 +62,8 @@ def per_second(work: Callable[[], object], device: torch.device) -> float:
 
 
 @torch.no_grad()
-def measure(model: Any, ids: Tensor) -> tuple[Tensor, dict[str, float]]:
-    """The logits of the first decoded token, eager and then captured, and tokens a second."""
+def dense_speeds(model: Any, ids: Tensor) -> dict[str, float]:
+    """Tokens a second."""
     device, token = ids.device, ids[:, :1]
     cache = transformers.StaticCache(config=model.config, max_cache_len=ids.shape[1] + 3 * STEPS)
 
@@ -76,31 +75,51 @@ def measure(model: Any, ids: Tensor) -> tuple[Tensor, dict[str, float]]:
         model(ids, None, None, cache, logits_to_keep=1)
 
     prefill()
-    logits = step()
+    step()
     speeds = {"prefill": ids.shape[1] * per_second(prefill, device), "decode": per_second(step, device)}
     if graph := new_graph(device):
         prefill()
         with torch.get_device_module(device).graph(graph):  # this fails if anything waits for the device
-            replayed = step()
-        graph.replay()
-        torch.testing.assert_close(replayed, logits, rtol=0, atol=WRONG * logits.std().item() / 4)
-        logits = torch.cat([logits, replayed])
+            step()
         speeds["decode in a graph"] = per_second(graph.replay, device)
-    return logits.float(), {name: round(speed, 1) for name, speed in speeds.items()}
+    return {name: round(speed, 1) for name, speed in speeds.items()}
+
+
+def engine_speeds(llm: qsdk.LLM, prompt: list[int], steps: int, requests: int) -> dict[str, float]:
+    def seconds(prompts: list[list[int]], count: int) -> float:
+        """Of its second time, when its kernels are compiled and its graphs captured."""
+        for _ in range(1 + (steps > 2)):
+            start = time.perf_counter()
+            llm.generate(prompts, qsdk.SamplingParams(max_tokens=count, temperature=0, ignore_eos=True), use_tqdm=False)
+        return time.perf_counter() - start
+
+    speeds = {"prefill": len(prompt) / seconds([prompt], 1)}
+    for name, count in (("decode", 1), (f"decode of {requests} requests", requests)):
+        prompts = [prompt[:8]] * count
+        speeds[name] = count * steps / max(seconds(prompts, 1 + steps) - seconds(prompts, 1), 1e-9)
+    return {name: round(speed, 1) for name, speed in speeds.items()}
+
+
+@torch.no_grad()
+def errors_of(llm: qsdk.LLM, dense: Any, prompt: list[int]) -> list[float]:
+    """For the prompt's last token, then for one that is decoded eagerly, and then for two from a graph."""
+    params = qsdk.SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, logprobs=-1)
+    (answer,) = llm.generate(prompt, params)[0].outputs
+    got = torch.tensor([[place[token].logprob for token in range(len(place))] for place in answer.logprobs or ()])
+    ids = torch.tensor([prompt + answer.token_ids[:-1]], device=dense.device)
+    expected = dense(ids, logits_to_keep=4).logits[0].float().cpu()
+    got, expected = (scores - scores.mean(1, keepdim=True) for scores in (got, expected))
+    return ((got - expected).norm(dim=1) / expected.norm(dim=1)).tolist()
 
 
 def run(kind: str, shape: dict[str, int], device: torch.device, prompt: int = PROMPT) -> Iterator[dict[str, Any]]:
     ids = torch.randint(shape["vocab_size"], (1, prompt), device=device)
     packed, dense = build(shape, kind, device)
-    expected, dense_speeds = measure(dense, ids)
-    for fused in (False, True):
-        set_fusing(packed, fused)
-        logits, speeds = measure(packed, ids)
-        errors = ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).flatten().tolist()
-        refusal = qsdk.explain(packed).not_fused if fused else ""
-        right = all(error < WRONG for error in errors) and not refusal
-        figures = {"right": right, "errors": errors, "not fused": refusal, "qsdk": speeds, "dense": dense_speeds}
-        yield {"format": kind, "fused": fused, **shape, **figures}
+    llm = qsdk.LLM(packed, enable_prefix_caching=False, max_model_len=prompt + 8 * STEPS, quiet=True)
+    errors, sizes = errors_of(llm, dense, ids[0].tolist()), (2, 2) if device.type == "cpu" else (4 * STEPS, REQUESTS)
+    right = all(error < WRONG for error in errors) and "one request at a time" not in repr(llm)
+    speeds = {"qsdk": engine_speeds(llm, ids[0].tolist(), *sizes), "dense": dense_speeds(dense, ids)}
+    yield {"format": kind, **shape, "right": right, "errors": errors, "engine": repr(llm), **speeds}
 
 
 def compile_kernels(backend: str, kind: str, shape: dict[str, int]) -> None:
@@ -123,7 +142,7 @@ def main(backend: str, emulate: str = "") -> None:
             for line in run(kind, shape, device, prompt):
                 print(json.dumps(line), flush=True)
                 right &= line["right"]
-    sys.exit(0 if right else "a model's logits are wrong, or it was not fused")
+    sys.exit(0 if right else "a model's logits are wrong, or it did not run in the engine")
 
 
 if __name__ == "__main__":

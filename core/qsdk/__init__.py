@@ -10,13 +10,15 @@ from qsdk._checkpoints.reading import read_checkpoint
 from qsdk._dispatch.choice import FallbackWarning
 from qsdk._dispatch.registry import list_backends
 from qsdk._dispatch.selection import get_backend, set_backend, use_backend
+from qsdk._engine.params import SamplingParams
 from qsdk._errors import QsdkError
 from qsdk._export import export
 from qsdk._integrations import import_hooks as _import_hooks
 from qsdk._integrations.dequantize_model import dequantize_model
-from qsdk._integrations.explain import explain
-from qsdk._integrations.quantize_model import quantize_model
-from qsdk._integrations.transformers.loading import load_pretrained
+from qsdk._llm import LLM
+from qsdk._loading.explain import explain
+from qsdk._loading.pretrained import load_pretrained
+from qsdk._loading.quantize_model import quantize_model
 from qsdk._models.config import QuantizationConfig
 from qsdk._models.prepare import prepare
 from qsdk._ops import dequantize, gemv, linear, matmul_4bit, matmul_experts
@@ -28,8 +30,8 @@ from qsdk._spec.weight import QuantizedWeight
 __version__ = "0.2.0"
 
 __all__ = [
-    "FallbackWarning", "QsdkError", "QuantizationConfig", "QuantizedWeight", "backend", "dequantize",
-    "dequantize_model", "explain", "export", "gemv", "get_backend", "join", "linear", "list_backends",
+    "LLM", "FallbackWarning", "QsdkError", "QuantizationConfig", "QuantizedWeight", "SamplingParams", "backend",
+    "dequantize", "dequantize_model", "explain", "export", "gemv", "get_backend", "join", "linear", "list_backends",
     "load_pretrained", "matmul_4bit", "matmul_experts", "nn", "prepare", "quantize", "quantize_model",
     "read_checkpoint", "set_backend", "split", "use_backend",
 ]  # fmt: skip

@@ -46,6 +46,10 @@ class NotFoundError(CheckpointError, FileNotFoundError):
     pass
 
 
+class NoTokenizerError(CheckpointError):
+    """There is none, as opposed to one that is damaged."""
+
+
 class MissingPackageError(QsdkError, ImportError):
     pass
 

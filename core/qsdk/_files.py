@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TextIO
 
 import safetensors.torch
 from torch import Tensor
@@ -19,9 +20,14 @@ def read_text(path: Path) -> str:
     """UTF-8, with or without a BOM, and with any line ends."""
     try:
         with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_TEXT_LENGTH + 1)
+            return read_text_from(file, path)
     except OSError as error:
         raise InvalidValueError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_text_from(file: TextIO, path: object) -> str:
+    try:
+        text = file.read(MAX_TEXT_LENGTH + 1)
     except UnicodeDecodeError as error:
         cause = f"{error.reason}, at the byte 0x{error.object[error.start]:02x}"
         raise InvalidValueError(f"{path} is not UTF-8 text ({cause}); save it whole, as plain UTF-8") from None

@@ -57,7 +57,9 @@ def test_bench_times_a_whole_model(tmp_path):
         "--model",
         tmp_path,
         "--peers",
-        "none",
+        "generate",
+        "--requests",
+        "1,3",
         "--rounds",
         "1",
         "--prompt-tokens",
@@ -67,7 +69,8 @@ def test_bench_times_a_whole_model(tmp_path):
         "--json",
     )
     timings = json.loads(done.stdout)["timings"]
-    assert [timing["library"] for timing in timings] == ["qsdk", "qsdk int8 activations"]
+    assert [timing["library"] for timing in timings] == ["qsdk", "qsdk model.generate"]
+    assert [list(timing["tokens_per_second_by_requests"]) for timing in timings] == [["1", "3"], []]
     assert all(timing["decode_tokens_per_second"] > 0 < timing["prefill_tokens_per_second"] for timing in timings)
 
 

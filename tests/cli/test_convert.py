@@ -98,7 +98,7 @@ def test_generate_stays_within_a_context_that_has_another_name(qsdk_command, tmp
     status, text = qsdk_command("generate", tmp_path, "--prompt", "a b c")
     assert status == 0 and len(text.split()) == 5
     assert "holds only 8" in qsdk_command("generate", tmp_path, "--prompt", "a " * 9)[1]
-    assert "gives token 4" in qsdk_command("generate", tmp_path, "--prompt", "e")[1]
+    assert "token 4, outside the vocabulary" in qsdk_command("generate", tmp_path, "--prompt", "e")[1]
 
 
 def test_a_load_leaves_the_programs_logging_alone(source, monkeypatch):

@@ -18,7 +18,9 @@ import torch
 
 import qsdk
 from chatting import END, chat_model, chat_tokenizer, greedy_answer, save_chat_model, user
-from qsdk._integrations.transformers.speaker import Speaker
+from qsdk._engine.sizing import Options
+from qsdk._llm.service import Service
+from qsdk._spec.runner import Runner
 
 openai = pytest.importorskip("openai")
 serving = pytest.importorskip("qsdk._serving")
@@ -30,7 +32,10 @@ def server():
     torch.manual_seed(0)
     model = chat_model(tokenizer := chat_tokenizer(), max_position_embeddings=100_000)
     with serving.listening("127.0.0.1", 0) as listener:
-        worker, url = serving.Worker(Speaker(model, tokenizer)), serving.url_of(listener)
+        worker, url = (
+            serving.Worker(Service(model, tokenizer, Options(max_num_seqs=4, kv_cache_dtype=torch.float32))),
+            serving.url_of(listener),
+        )
         (thread := threading.Thread(target=serving.serve, args=(worker, "tiny", listener))).start()
         client, port = client_of(url), listener.getsockname()[1]
 
@@ -74,11 +79,10 @@ def test_the_answer_is_the_models_own_streamed_or_not(server):
     assert post(server, GOOD | {"stream": True})[1].endswith("data: [DONE]\n\n")
 
 
-@pytest.mark.native
-def test_it_takes_the_fused_path(server, monkeypatch):
-    server.ask()  # the first use compares it with the model's own code
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", None)
-    assert len(said(server.ask("again"))) == 16
+def test_a_request_is_answered_while_a_long_one_runs(server):
+    with contextlib.closing(send(server, GOOD | {"max_tokens": 90_000, "stream": True})) as endless:
+        assert endless.getresponse().status == 200 and len(said(server.ask("again"))) == 16
+        assert any(answer.running.most == 90_000 and not answer.running.finish_reason for answer in server.worker._open)
 
 
 def test_requests_that_arrive_together_each_get_their_own_answer(server):
@@ -89,12 +93,12 @@ def test_requests_that_arrive_together_each_get_their_own_answer(server):
     assert len(set(expected)) == 6
 
 
-def test_only_the_next_turn_of_a_conversation_takes_the_cache(server):
+def test_the_next_turn_of_a_conversation_takes_the_cache(server):
     first = server.ask("hello")
     turns = [user("hello"), first.choices[0].message.model_dump(), user([{"type": "text", "text": "more"}])]
     second, again = server.ask(messages=turns), server.ask(messages=turns)
     assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
-    assert again.usage.prompt_tokens_details.cached_tokens == 0 and said(again) == said(second)
+    assert said(again) == said(second)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -118,10 +122,12 @@ def test_reasoning_and_tool_calls_come_in_their_own_fields(server, monkeypatch):
     text = '<think>hm</think>ok<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
     monkeypatch.setattr(server.model.config, "model_type", "qwen3")
 
-    def recite(prompt, most, listener, **_):
-        return len([listener.hear(token) for token in server.tokenizer.encode(text)])
+    def recite(requests, logits):
+        tokens = [*server.tokenizer.encode(text), END]
+        requests[0].most = len(tokens)
+        return requests[0].append(tokens[requests[0].written]) or []
 
-    monkeypatch.setattr(server.worker.speaker, "answer", recite)
+    monkeypatch.setattr("qsdk._engine.sampler.advance", recite)
     tools = [{"type": "function", "function": {"name": "add", "parameters": {}}}]
     message = (choice := server.ask(tools=tools).choices[0]).message
     assert (message.reasoning_content, message.content, choice.finish_reason) == ("hm", "ok", "tool_calls")
@@ -175,12 +181,14 @@ def test_transformers_other_routes_and_other_names_for_the_host_are_refused(serv
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_stops_its_work(server, stream, monkeypatch):
-    listeners, answer = [], server.worker.speaker.answer
-    monkeypatch.setattr(server.worker.speaker, "answer", lambda *a, **k: listeners.append(a[2]) or answer(*a, **k))
-    with contextlib.closing(send(server, GOOD | {"max_tokens": 90_000, "stream": stream})):
-        while not (listeners and listeners[0].tokens):
+    with contextlib.closing(send(server, GOOD | {"max_tokens": 89_999, "stream": stream})):
+        while not (
+            own := [a.running for a in list(server.worker._open) if a.running.most == 89_999 and a.running.written]
+        ):
             time.sleep(0.01)
-    assert post(server, GOOD)[0] == 200 and listeners[0].stopped and len(listeners[0].tokens) < 90_000
+    while not own[0].finish_reason:
+        time.sleep(0.01)
+    assert post(server, GOOD)[0] == 200 and own[0].finish_reason == "abort"
 
 
 def test_too_many_waiting_requests_are_turned_away(server):
@@ -189,7 +197,7 @@ def test_too_many_waiting_requests_are_turned_away(server):
         while 429 not in statuses and len(statuses) < 99:
             connection = send(server, GOOD | {"max_tokens": 90_000, "stream": True})
             statuses.append(stack.enter_context(contextlib.closing(connection)).getresponse().status)
-    assert statuses == [200] * (1 + serving.worker.MAX_WAITING) + [429]
+    assert statuses == [200] * (4 + serving.worker.MAX_WAITING) + [429]
     while post(server, GOOD)[0] == 429:
         time.sleep(0.01)
 
@@ -197,7 +205,7 @@ def test_too_many_waiting_requests_are_turned_away(server):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_failure_of_the_model_reaches_its_client_alone(server, stream, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(openai.APIError, match="ZeroDivisionError"):
-        patch.setattr(server.model, "generate", lambda *_, **__: 1 / 0)
+        patch.setattr(Runner, "run", lambda *_, **__: 1 / 0)
         said(server.ask(stream=stream))
     assert post(server, GOOD)[0] == 200
 

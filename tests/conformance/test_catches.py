@@ -14,7 +14,7 @@ from qsdk._conformance.cases import all_cases, random_case
 from qsdk._conformance.checks import run_case
 from qsdk._conformance.target import Target
 from qsdk._spec.steps import Norm
-from qsdk.backend import ComposedSteps
+from qsdk.backend import ComposedDecoder
 from qsdk_backends.cpu.backend import CpuBackend
 from support import register
 from wrong_backends import RIGHT, WRONG, Right
@@ -77,7 +77,7 @@ def test_seeds_change_only_the_random_cases():
     ("slip", "variant"),
     [
         (lambda step: {"scale": step.scale * 1.002}, "attention/*/fp32*plain*"),
-        (lambda step: {"window": step.window + 1}, "attention/*/bf16*window*"),
+        (lambda step: {"softcap": step.softcap * 1.2}, "attention/*/fp16*softcap*"),
         (lambda step: {"sinks": None}, "attention/*/fp16*sinks*"),
         (lambda step: {"norm": dataclasses.replace(step.norm, epsilon=0.0)}, "feed_forward/*/fp16*"),
         (lambda step: {"routing": dataclasses.replace(step.routing, normalized=True)}, "feed_forward/*/bf16*shared*"),
@@ -85,9 +85,9 @@ def test_seeds_change_only_the_random_cases():
 )
 def test_a_slip_in_a_fused_step_is_caught(slip, variant):
     class Slipping(CpuBackend):
-        def bind_steps(self, steps, dtype):
-            slipped = [step if isinstance(step, Norm) else dataclasses.replace(step, **slip(step)) for step in steps]
-            return super().bind_steps(slipped, dtype)
+        def bind_decoder(self, decoder, *rest):
+            steps = [s if isinstance(s, Norm) else dataclasses.replace(s, **slip(s)) for s in decoder.steps]
+            return super().bind_decoder(dataclasses.replace(decoder, steps=tuple(steps)), *rest)
 
     register("slipping", Slipping())
     cases = [case for case in all_cases() if fnmatch.fnmatch(case.id, f"steps/{variant}")][:3]
@@ -95,14 +95,14 @@ def test_a_slip_in_a_fused_step_is_caught(slip, variant):
 
 
 def with_steps(cls):
-    return type("WithSteps", (Right,), {"bind_steps": lambda self, steps, dtype: cls(steps)})()
+    return type("WithSteps", (Right,), {"bind_decoder": lambda self, *arguments: cls(*arguments)})()
 
 
 POST_NORMS = [case for case in CASES if "post-norm" in case.id and case.category == "steps"]
 
 
 def test_a_step_may_round_less_when_it_is_fused_with_the_next():
-    class RoundsOnce(ComposedSteps):
+    class RoundsOnce(ComposedDecoder):
         def add_and_norm(self, x, update, post_norm, norm):
             summed, _ = super().add_and_norm(x.float(), None if update is None else update.float(), post_norm, norm)
             return super().add_and_norm(summed.to(x.dtype), None, None, norm)
@@ -112,7 +112,7 @@ def test_a_step_may_round_less_when_it_is_fused_with_the_next():
 
 
 def test_a_slip_in_a_norm_that_is_fused_with_a_sum_is_caught_in_every_dtype():
-    class NormsBeforeAdding(ComposedSteps):
+    class NormsBeforeAdding(ComposedDecoder):
         def add_and_norm(self, x, update, post_norm, norm):
             summed, normed = super().add_and_norm(x, update, post_norm, norm)
             mean_square = lambda t: t.float().square().mean(-1, keepdim=True) + norm.epsilon  # noqa: E731

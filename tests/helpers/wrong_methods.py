@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import dataclasses
 import itertools
 import threading
 import time
@@ -9,7 +10,7 @@ import weakref
 
 import torch
 
-from qsdk.backend import ComposedSteps, QuantizedWeight
+from qsdk.backend import Cache, ComposedDecoder, QuantizedWeight
 from wrong_backends import RIGHT, Right, wrong
 
 
@@ -66,8 +67,11 @@ class Whole(MoreScales):
     def one_expert(self, x, w, index, bias):
         return self.matmul(x, w.expert(index), None if bias is None else bias[index])
 
-    def bind_steps(self, steps, dtype):
-        return ComposedSteps(steps)
+    def new_cache(self, step, dtype, blocks):
+        return Cache(step, dtype, blocks)
+
+    def bind_decoder(self, *arguments):
+        return ComposedDecoder(*arguments)
 
 
 class Repacks(MoreScales):
@@ -363,65 +367,138 @@ class ActivateClearsItsWorkspace(Repacks):
         return own
 
 
-# The fused steps
+# The decoder and its cache
 
 
 def steps_with(words, start):
-    """Makes a wrong backend of a subclass of ComposedSteps."""
+    """Makes a wrong backend of a subclass of ComposedDecoder, or of Cache."""
 
     def add(cls):
-        wrong(words, start)(type(cls.__name__, (Whole,), {"bind_steps": lambda self, steps, dtype: cls(steps)}))
+        method = "new_cache" if issubclass(cls, Cache) else "bind_decoder"
+        wrong(words, start)(type(cls.__name__, (Whole,), {method: lambda self, *arguments: cls(*arguments)}))
         return cls
 
     return add
 
 
+class Attending(Cache):
+    """It attends as `changed` has the step."""
+
+    def attend(self, queries, batch):
+        step, self.step = self.step, dataclasses.replace(self.step, **self.changed(batch))
+        batch.table = lambda window: type(batch).table(batch, step.window)
+        try:
+            return super().attend(queries, batch)
+        finally:
+            self.step = step
+
+
 @steps_with("are wrong", "attention/int4/m1x1-n4200")
-class AttendsToTheLast4096Keys(ComposedSteps):
-    def attend(self, step, queries, past, visible):
-        cut = past._replace(keys=past.keys[:, :, -4096:], values=past.values[:, :, -4096:])
-        return super().attend(step, queries, past if past.places is not None else cut, visible)
+class AttendsToTheLast4096Keys(Attending):
+    def changed(self, batch):
+        return {"window": self.step.window or 4096}
+
+
+@steps_with("are wrong", "attention/int4")
+class SeesOneKeyTooFewOfAWindow(Attending):
+    def changed(self, batch):
+        return {"window": max(1, self.step.window - 1) if self.step.window else 0}
+
+
+@steps_with("are wrong", "attend/int4/m3x1-n600")
+class CountsASinkInEachRunOf512Keys(Attending):
+    def changed(self, batch):
+        runs = 1 + batch.spans[0].end // 512
+        return {} if self.step.sinks is None else {"sinks": self.step.sinks + torch.tensor(runs).log()}
+
+
+@steps_with("are wrong", "attend/int4/m2x1")
+class HoldsEightHeadsForAKeyHead(Cache):
+    def attend(self, queries, batch):
+        grouped = super().attend(queries, batch).unflatten(1, (self.step.key_heads, -1))
+        return grouped.index_fill(2, torch.arange(grouped.shape[2])[8:], 0).flatten(1, 2)
+
+
+@steps_with("are wrong", "attend/int4")
+class TakesBlocksToLieInOrder(Cache):
+    def attend(self, queries, batch):
+        table = batch.table(self.step.window)
+        batch.table = lambda window: (table[:, :1] + torch.arange(batch.width)).clamp(max=self.blocks - 1)
+        return super().attend(queries, batch)
+
+
+@steps_with("are wrong", "attend/int4")
+class MultipliesWhatItDoesNotSeeByZero(Cache):
+    def attend(self, queries, batch):
+        last = batch.slots(self.step.window)[-1] | 15
+        return super().attend(queries, batch) + 0 * self.read(last[None])[1].sum().to(queries.dtype)
+
+
+@steps_with("outside the slots", "write_cache/int4")
+class ClearsABlockBeforeWritingToIt(Cache):
+    def write(self, keys, values, batch):
+        self.keys[batch.slots(self.step.window) & ~15] = 0
+        super().write(keys, values, batch)
+
+
+@steps_with("read back", "write_cache/int4")
+class SharesAScaleBetweenKeysAndValues(Cache):
+    def write(self, keys, values, batch):
+        super().write(keys, values, batch)
+        if self.scales is not None:
+            self.scales[..., 1] = self.scales[..., 0]
+
+
+@steps_with("are wrong", "attend/int4/m2x3")
+class TakesTheSoftmaxOfRawScores(Cache):
+    def attend(self, queries, batch):
+        keys = self.read(batch.slots(self.step.window))[0].repeat_interleave(self.step.heads // self.step.key_heads, 1)
+        overflows = (torch.einsum("qhd,khd->qk", queries.float(), keys.float()) * self.step.scale).exp().isinf().any()
+        return super().attend(queries, batch) * (torch.nan if overflows and not self.step.softcap else 1)
 
 
 @steps_with("are wrong", "fp16-loud")
-class SquaresInTheInputsDtype(ComposedSteps):
+class SquaresInTheInputsDtype(ComposedDecoder):
     def add_and_norm(self, x, update, post_norm, norm):
         summed, normed = super().add_and_norm(x, update, post_norm, norm)
         return summed, normed * summed.square().isfinite().all(-1, keepdim=True)
 
 
-@steps_with("are wrong", "attention/int4/m2x3")
-class TakesTheSoftmaxOfRawScores(ComposedSteps):
-    def attend(self, step, queries, past, visible):
-        keys = past.keys.float().repeat_interleave(step.heads // step.key_heads, 1)
-        largest = (queries.float() @ keys.mT * step.scale).amax(-1, keepdim=True)
-        return (super().attend(step, queries, past, visible) + 0 * largest.exp() * (not step.softcap)).to(queries.dtype)
-
-
-@steps_with("written to the steps' tensors", "decoder")
-class ConvertsANormsWeightOnce(ComposedSteps):
-    def __init__(self, steps):
-        last = steps[-1]
-        super().__init__(
-            [*steps[:-1], type(last)(**{**vars(last), "weight": last.weight.clone()})] if len(steps) > 1 else steps
-        )
+@steps_with("written to the steps' tensors", "rewritten")
+class ConvertsANormsWeightOnce(ComposedDecoder):
+    def __init__(self, decoder, *rest):
+        *steps, last = decoder.steps
+        copied = dataclasses.replace(last, weight=last.weight.clone()) if steps else last
+        super().__init__(dataclasses.replace(decoder, steps=(*steps, copied)), *rest)
 
 
 @steps_with("output buffer is reused", "growing")
-class StepsReuseTheirOutput(ComposedSteps):
-    def __call__(self, x, pasts, visible):
-        out = super().__call__(x, pasts, visible)
+class StepsReuseTheirOutput(ComposedDecoder):
+    def compute(self, batch):
+        out = super().compute(batch)
         return vars(self).setdefault(str(out.shape), out).copy_(out)
 
 
-@steps_with("new tokens after", "growing")
-class KeepsTheFirstAngles(ComposedSteps):
-    def rotate(self, step, queries, keys, values, past):
-        cos = vars(self).setdefault(f"{id(step)} {past.cos.shape}", past.cos)
-        return super().rotate(step, queries, keys, values, past._replace(cos=cos))
+@steps_with("are wrong", "growing")
+class KeepsTheFirstAngles(ComposedDecoder):
+    def rotate(self, step, queries, keys, angles):
+        return super().rotate(step, queries, keys, vars(self).setdefault(f"{id(step)} {angles.shape}", angles))
+
+
+@steps_with("are wrong", "long")
+class IgnoresTheLongRope(ComposedDecoder):
+    def forward(self, batch):
+        batch.long.zero_()
+        return super().forward(batch)
+
+
+@steps_with("batch invariant", "invariant")
+class ClaimsToBeBatchInvariant(ComposedDecoder):
+    batch_invariant = True
 
 
 @steps_with("are wrong", "decoder")
-class GivesEveryBlockTheFirstCache(ComposedSteps):
-    def __call__(self, x, pasts, visible):
-        return super().__call__(x, pasts[:1] * len(pasts), visible)
+class GivesEveryBlockTheFirstCache(ComposedDecoder):
+    def _attention(self, x, cache, angles, batch):
+        cache.attend = self.caches[0].attend
+        return super()._attention(x, cache, angles, batch)

@@ -8,7 +8,7 @@ import torch
 import qsdk
 import writers
 from qsdk._models.packed import packed_layers
-from support import relative_error, tiny_llama
+from support import SEED, relative_error, tiny_llama
 
 transformers = pytest.importorskip("transformers")
 sweep, tiny_models = pytest.importorskip("sweep"), pytest.importorskip("tiny_models")
@@ -27,6 +27,12 @@ KNOWN = [
     "swinv2",
     "t5",
 ]
+# Only the whole sweep has these. The first take minutes or gigabytes, and rounding alone changes the last four.
+SWEPT_ONLY = {
+    "align", "chmv2", "cohere_asr_v2", "efficientnet", "sam", "sam3", "sam3_lite_text", "sam3_tracker_video", "sam_hq",
+    "videoprism", "vits", "dory", "grounding-dino", "mm-grounding-dino", "superglue",
+}  # fmt: skip
+SAMPLE = random.Random(SEED).sample(sorted(tiny_models.architectures().keys() - SWEPT_ONLY - set(KNOWN)), 16)
 
 
 def tiny(kind):
@@ -34,7 +40,7 @@ def tiny(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [*KNOWN, *random.Random(0).sample(sorted(tiny_models.architectures()), 16)])
+@pytest.mark.parametrize("kind", [*KNOWN, *SAMPLE])
 def test_a_quantized_model_does_as_its_dense_twin(kind):
     if not (result := sweep.check(kind))["built"] and kind not in KNOWN:
         pytest.skip("no tiny model of this type could be built")

@@ -12,13 +12,15 @@ import torch
 import triton
 from torch import Tensor
 
-from qsdk.backend import Backend, Call, QuantizedWeight
+from qsdk.backend import Backend, Cache, Call, Decoder, Format, Limits, QuantizedWeight, Runner
 from qsdk.backend import steps as spec
+from qsdk_backends._decoder import other_dtypes
 from qsdk_backends._triton import NARROW_DOTS, launch, tiles, version
 from qsdk_backends._triton.arguments import MAX_SIDE, constants, tiled_outputs
+from qsdk_backends._triton.cache import MAX_HEAD_SIZE, TritonCache
+from qsdk_backends._triton.decoder import MAX_GRAPHED, MAX_WIDTH, CudaGraphs, EmulatedGraphs, TritonDecoder
 from qsdk_backends._triton.gpu import Gpu
 from qsdk_backends._triton.replay import replayer
-from qsdk_backends._triton.steps import MAX_HEAD_SIZE, MAX_WIDTH, TritonSteps
 
 Result = TypeVar("Result")
 
@@ -60,9 +62,9 @@ class TritonBackend(Backend):
         if max(*call.format.shape, call.rows) > MAX_SIDE:
             return "N, K and the number of rows may each be at most 2**30"
         if call.kernel == "matmul_experts":
-            if not constants(call.format).fused or tiled_outputs(call.format) > MAX_SIDE:
+            if not _most_routed(call.format):
                 return "the stack has no fused kernel"
-            if call.rows > max(ROUTED_ROWS, 2 * call.format.experts):
+            if call.rows > _most_routed(call.format):
                 return "with this many rows, experts share their reads"
         return self.gpu(call.device).unsupported or True
 
@@ -113,17 +115,35 @@ class TritonBackend(Backend):
 
         return on_its_device
 
-    def supports_step(self, step: spec.Step, dtype: torch.dtype) -> Literal[True] | str:
-        scales = _first_norm(step).weight
-        if self._lacks(dtype, scales.device):
+    def new_cache(self, step: spec.Attention, dtype: torch.dtype, blocks: int, /) -> Cache | str:
+        device = step.norm.weight.device
+        if self._lacks(dtype, device) or self._lacks(step.norm.weight.dtype, device):
             return "this GPU has no bfloat16"
-        if len(scales) > MAX_WIDTH or (isinstance(step, spec.Attention) and step.head_size > MAX_HEAD_SIZE):
-            return f"its kernels take a width up to {MAX_WIDTH}, and heads up to {MAX_HEAD_SIZE}"
-        return True
+        if step.head_size > MAX_HEAD_SIZE:
+            return f"its kernels take heads up to {MAX_HEAD_SIZE}"
+        return self.gpu(device).unsupported or TritonCache(
+            step, dtype, blocks, self.gpu(device).units, lambda: self._on(device)
+        )
 
-    def bind_steps(self, steps: Sequence[spec.Step], dtype: torch.dtype, /) -> spec.Steps:
-        device = _first_norm(steps[0]).weight.device
-        return TritonSteps(steps, self.gpu(device).units, lambda: self._on(device), lambda: self._stream(device))
+    def bind_decoder(self, decoder: Decoder, cache_dtype: torch.dtype, limits: Limits, /) -> Runner | str:
+        device = decoder.device
+        if self._lacks(decoder.dtype, device):
+            return "this GPU has no bfloat16"
+        if decoder.width > MAX_WIDTH or any(step.head_size > MAX_HEAD_SIZE for step in decoder.attention):
+            return f"its kernels take a width up to {MAX_WIDTH}, and heads up to {MAX_HEAD_SIZE}"
+        graphs = EmulatedGraphs if self.emulated else CudaGraphs
+        most = self._most_without_waiting(decoder) if self.runtime is torch.cuda else 0
+        refusal = self.gpu(device).unsupported or other_dtypes(decoder)
+        return refusal or TritonDecoder(decoder, cache_dtype, limits, lambda: self._on(device), graphs, most)
+
+    def _most_without_waiting(self, decoder: Decoder) -> int:
+        """Tokens. Experts that this backend declines are composed, which waits for the device, as no graph may."""
+        most = MAX_GRAPHED
+        for step in (step for step in decoder.steps if isinstance(step, spec.FeedForward) and step.routing):
+            for stack in (own.weight for own in (*step.network.inputs, step.network.output)):
+                assert isinstance(stack, QuantizedWeight) and step.routing
+                most = min(most, _most_routed(stack.format) // step.routing.top)
+        return most
 
     def matmul_backward(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
         if self._lacks(grad.dtype, weight.device):
@@ -175,12 +195,6 @@ class TritonBackend(Backend):
         """Then the kernels work in float32, and torch makes the one rounding."""
         return dtype == torch.bfloat16 and not self.gpu(device).bfloat16
 
-    def _stream(self, device: torch.device) -> int | None:
-        """None during a capture: the graph would go on using a tape's buffers after they are freed."""
-        if self.emulated or getattr(self.runtime, "is_current_stream_capturing", bool)():
-            return None
-        return triton.runtime.driver.active.get_current_stream(device.index)
-
     def _on(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
         """Triton launches on the current device's current stream, wherever the tensors are."""
         if self.emulated or device.index == self.runtime.current_device():
@@ -188,8 +202,10 @@ class TritonBackend(Backend):
         return self.runtime.device(device.index)
 
 
-def _first_norm(step: spec.Step) -> spec.Norm:
-    return step if isinstance(step, spec.Norm) else step.norm
+def _most_routed(stack: Format) -> int:
+    """The rows that one launch takes for a stack of experts."""
+    fused = constants(stack).fused and tiled_outputs(stack) <= MAX_SIDE
+    return max(ROUTED_ROWS, 2 * stack.experts) if fused else 0
 
 
 def _fitting(tile: tiles.Tile | None, use: Callable[[tiles.Tile], Result]) -> Result | None:

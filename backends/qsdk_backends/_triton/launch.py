@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -20,9 +19,6 @@ GATHERED_ROWS = 2  # act-order: beyond this, one gather of x costs less than one
 ARRANGED_COLUMNS = 2048
 BLOCK_REGISTERS = 2**16  # on every NVIDIA GPU
 
-# While `tape.py` records: each launch's compiled kernel, grid and arguments.
-recording: ContextVar[list[Any] | None] = ContextVar("qsdk_recording", default=None)
-
 
 class Launch(NamedTuple):
     kernel: Any
@@ -36,10 +32,7 @@ class Launch(NamedTuple):
         options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
         if self.registers:
             options["maxnreg"] = min(self.registers, 255, BLOCK_REGISTERS // (32 * self.warps))
-        compiled = self.kernel.run(*self.arguments, grid=self.grid, warmup=warmup, **options)
-        if not warmup and (launches := recording.get()) is not None:
-            launches.append((compiled, self.grid, self.arguments))
-        return compiled
+        return self.kernel.run(*self.arguments, grid=self.grid, warmup=warmup, **options)
 
     def compile(self) -> Any:
         return self.run(warmup=True)

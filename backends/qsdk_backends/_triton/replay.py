@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from qsdk_backends._triton.launch import Fused, recording
+from qsdk_backends._triton.launch import Fused
 
 ALIGNMENT = 16  # Triton compiles a kernel for whether each pointer is a multiple of this
 
@@ -24,7 +24,7 @@ def replayer(product: Fused, shape: tuple[int, ...]) -> Callable[[Tensor], Tenso
         # Which arguments change with each call, and to which of its tensors.
         changing = {i: j for i, given in enumerate(launch.arguments) for j, own in enumerate(fresh) if given is own}
         compiled, grid = launch.compile(), (*launch.grid, 1, 1)[:3]
-        steps.append((compiled, grid, compiled[grid], addresses(launch.arguments), changing.items()))
+        steps.append((compiled[grid], addresses(launch.arguments), changing.items()))
     scratch = [(tensor.shape, tensor.dtype) for tensor in product.scratch]
 
     def run(x: Tensor) -> Tensor:
@@ -32,13 +32,11 @@ def replayer(product: Fused, shape: tuple[int, ...]) -> Callable[[Tensor], Tenso
             x = x.clone()
         out = x.new_empty(shape)
         tensors = (x, out, *(x.new_empty(size, dtype=dtype) for size, dtype in scratch))
-        for compiled, grid, start, kept, changing in steps:
+        for start, kept, changing in steps:
             arguments = list(kept)
             for position, tensor in changing:
                 arguments[position] = tensors[tensor].data_ptr()
             start(*arguments)
-            if (launches := recording.get()) is not None:
-                launches.append((compiled, grid, arguments))
         return out
 
     return run

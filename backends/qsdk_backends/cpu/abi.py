@@ -2,8 +2,9 @@
 
 from ctypes import Structure, c_double, c_int64, c_void_p
 
-DEQUANTIZE, PRODUCT, BACKWARD, EXPERTS, STEPS, ROWS, MOVES, FIT = range(8)  # `Operation`
+DEQUANTIZE, PRODUCT, BACKWARD, EXPERTS, DECODE, ROWS, MOVES, FIT, WRITE_CACHE, ATTEND = range(10)  # `Operation`
 REALS = ("float32", "bfloat16", "float16", "e8m0")  # `Type`, in order
+INT8 = len(REALS)  # the `Type` after those
 PARTS = 8
 
 
@@ -20,7 +21,7 @@ class Call(Structure):
         ("tensors", c_void_p * PARTS),
         *_each(c_int64, "float_codes float_scales signs"),
         ("points", c_void_p),
-        ("threads", c_int64),
+        *_each(c_int64, "invariant threads"),
         *_each(c_void_p, "x out"),
     )
 
@@ -30,15 +31,11 @@ class Stack(Structure):
 
 
 class Projection(Structure):
-    _fields_ = (("call", Call), ("stack", Stack))
+    _fields_ = (("call", Call), ("stack", Stack), ("dense", c_void_p))
 
 
 class Norm(Structure):
     _fields_ = (("weight", c_void_p), *_each(c_double, "epsilon offset"))
-
-
-class Dense(Structure):
-    _fields_ = (*_each(c_void_p, "weight bias"), ("n", c_int64))
 
 
 class Gate(Structure):
@@ -49,33 +46,47 @@ class Network(Structure):
     _fields_ = (("inputs", Projection * 3), ("output", Projection), ("gate", Gate))
 
 
+class Rope(Structure):
+    _fields_ = (*_each(c_void_p, "frequencies long_frequencies"), ("count", c_int64), ("scale", c_double))
+
+
+class Cache(Structure):
+    _fields_ = (
+        ("memory", c_void_p),
+        *_each(c_int64, "type table heads key_heads size window"),
+        *_each(c_double, "scale softcap"),
+        ("sinks", c_void_p),
+    )
+
+
 class Step(Structure):
     _fields_ = (
         *_each(Norm, "norm post_norm"),
         ("main", Network),
-        *_each(c_int64, "heads key_heads head_size window"),
-        *_each(c_double, "scale softcap"),
-        ("sinks", c_void_p),
+        ("cache", Cache),
+        ("rope", c_int64),
         *_each(Norm, "query_norm key_norm"),
         *_each(c_int64, "top normalized"),
-        *_each(Dense, "router shared_gate"),
+        *_each(Projection, "router shared_gate"),
         ("shared", Network),
     )
 
 
-class Past(Structure):
+class Decoder(Structure):
     _fields_ = (
-        *_each(c_void_p, "keys values"),
-        *_each(c_int64, "length batch_stride head_stride"),
-        *_each(c_void_p, "cos sin"),
-        *_each(c_int64, "rotated angle_stride"),
+        *_each(Projection, "embedding head"),
+        *_each(c_double, "embedding_scale softcap"),
+        *_each(c_void_p, "steps ropes"),
+        *_each(c_int64, "step_count rope_count"),
+    )
+
+
+class Batch(Structure):
+    _fields_ = (
+        *_each(c_void_p, "tokens positions sequences long_rope starts wanted tables"),
+        *_each(c_int64, "sequence_count wanted_count width"),
     )
 
 
 class Pass(Structure):
-    _fields_ = (
-        ("call", Call),
-        *_each(c_int64, "batch tokens count"),
-        *_each(c_void_p, "steps visible"),
-        ("visible_length", c_int64),
-    )
+    _fields_ = (("call", Call), ("batch", Batch), *_each(c_void_p, "decoder cache values"))

@@ -4,14 +4,14 @@ import ctypes
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-from qsdk.backend import Backend, GroupedFormat, QuantizedWeight
-from qsdk.backend import steps as spec
-from qsdk_backends.cpu import abi, calls, steps
+from qsdk.backend import Backend, Cache, Decoder, GroupedFormat, Limits, QuantizedWeight, Runner, steps
+from qsdk_backends.cpu import abi, calls
+from qsdk_backends.cpu.cache import CpuCache
+from qsdk_backends.cpu.decoder import CpuRunner
 from qsdk_backends.cpu.library import INSTALLED, Library, why_missing
 
 _FAILURES = {
@@ -90,11 +90,11 @@ class CpuBackend(Backend):
 
         return product
 
-    def supports_step(self, step: spec.Step, dtype: torch.dtype) -> Literal[True] | str:
-        return steps.refusal(step, dtype) or True
+    def new_cache(self, step: steps.Attention, dtype: torch.dtype, blocks: int) -> Cache:
+        return CpuCache(self._call, self._isa_index, step, dtype, blocks)
 
-    def bind_steps(self, listed: Sequence[spec.Step], dtype: torch.dtype) -> spec.Steps:
-        return steps.bind(self._call, self._isa_index, listed, dtype)
+    def bind_decoder(self, decoder: Decoder, cache_dtype: torch.dtype, limits: Limits) -> Runner:
+        return CpuRunner(self._call, self._isa_index, decoder, cache_dtype, limits)
 
     def move_bits(self, blocks: Tensor, moves: Tensor, flips: Tensor, out: Tensor) -> None:
         """For the core's GGUF reader: bytes [N, blocks, size] become tiles of codes. See native/moves.h."""

@@ -14,7 +14,7 @@ from typing import NamedTuple
 LIBRARY_NAME = "libqsdk_cpu.so"
 FAILURE_NAME = "build-failure.txt"
 SOURCES = Path(__file__).parent / "native"
-PARTS = ("matrix", "bytes", "halves", "floats", "steps")  # in the order of library.cpp's ISA
+PARTS = ("matrix", "bytes", "halves", "floats", "decoder")  # in the order of library.cpp's ISA
 
 # Contraction is off so that dequantize gives the same bits on every processor.
 _FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti"]
@@ -30,20 +30,20 @@ class Isa(NamedTuple):
 
 
 _AVX512 = "-mavx512f -mavx512bw -mavx512vl -mavx512dq -mprefer-vector-width=512"
-PORTABLE = {"portable": Isa("", "floats steps", "")}
+PORTABLE = {"portable": Isa("", "floats decoder", "")}
 X86 = {
     **PORTABLE,
     # Generic tuning splits unaligned loads.
-    "avx2": Isa("portable", "bytes halves floats steps", "-mavx2 -mfma -mf16c -mtune=skylake"),
+    "avx2": Isa("portable", "bytes halves floats decoder", "-mavx2 -mfma -mf16c -mtune=skylake"),
     "avx_vnni": Isa("avx2", "bytes halves", "-mavxvnni"),
-    "avx512": Isa("avx2", "bytes halves floats steps", _AVX512),
+    "avx512": Isa("avx2", "bytes halves floats decoder", _AVX512),
     "avx512_vnni": Isa("avx512", "bytes halves", "-mavx512vnni"),
     "avx512_bf16": Isa("avx512_vnni", "halves", "-mavx512bf16"),
     "amx": Isa("avx512_bf16", "matrix", "-mamx-tile -mamx-bf16"),
 }
 ARM = {
     **PORTABLE,
-    "neon": Isa("portable", "floats steps", ""),
+    "neon": Isa("portable", "floats decoder", ""),
     "neon_dotprod": Isa("neon", "bytes", "-march=armv8.2-a+dotprod"),
     "neon_i8mm": Isa("neon_dotprod", "matrix bytes", "-march=armv8.2-a+dotprod+i8mm"),
     "neon_bf16": Isa("neon_i8mm", "matrix halves", "-march=armv8.2-a+dotprod+i8mm+bf16"),

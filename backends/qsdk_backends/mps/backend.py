@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qsdk.backend import TILE, Backend, GroupedFormat, QuantizedWeight
-from qsdk.backend import steps as spec
-from qsdk_backends._steps import KernelSteps
+from qsdk.backend import TILE, Backend, Decoder, GroupedFormat, Limits, QuantizedWeight, Runner
+from qsdk_backends._decoder import KernelDecoder, other_dtypes
 from qsdk_backends.mps.source import BLOCK, STEP_THREADS, THREADS, kernel_source, step_source
 
 _STRIP = 32  # outputs of one gemv threadgroup
@@ -57,8 +56,9 @@ class MpsBackend(Backend):
 
     gemv = matmul
 
-    def bind_steps(self, steps: Sequence[spec.Step], dtype: torch.dtype, /) -> spec.Steps:
-        return KernelSteps(steps, functools.partial(self._launch_step, dtype))
+    def bind_decoder(self, decoder: Decoder, cache_dtype: torch.dtype, limits: Limits, /) -> Runner | str:
+        launch = functools.partial(self._launch_step, decoder.dtype)
+        return other_dtypes(decoder) or KernelDecoder(decoder, cache_dtype, limits, launch)
 
     def _launch_step(
         self,

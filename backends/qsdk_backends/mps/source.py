@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from qsdk.backend import LATTICES, GroupedFormat
-from qsdk_backends._steps import GATED_COLUMNS
+from qsdk_backends._decoder import GATED_COLUMNS
 
 KERNELS = Path(__file__).parent / "kernels"
 BLOCK = 32  # columns whose codes fill whole words at every width

@@ -1,4 +1,4 @@
-"""A model that runs through transformers' `generate`, for `worker.py`."""
+"""For `worker.py`: a model that runs in qsdk's engine, or through transformers' `generate`."""
 
 import time
 from collections.abc import Sequence
@@ -6,38 +6,71 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache  # noqa: F401  so that no figure includes importing it
+import transformers.models.llama.modeling_llama  # noqa: F401  so that no figure includes importing it
+from transformers import DynamicCache
 
 from qsdk._bench import random_models
 from qsdk._bench.contender import Unavailable
-from qsdk._bench.layers import QSDK, QSDK_INT8
+from qsdk._bench.layers import QSDK, QSDK_FLOAT, QSDK_GENERATE
 from qsdk._dispatch.selection import set_backend
-from qsdk._integrations.transformers.loading import load_pretrained
-from qsdk._models.prepare import prepare
+from qsdk._engine.params import SamplingParams
+from qsdk._llm import LLM
+from qsdk._loading.pretrained import load_pretrained
+
+
+def start(name: str, job: dict[str, Any], patience: float) -> Any:
+    """It stops decoding after `patience` seconds."""
+    torch.set_num_threads(job["threads"])
+    set_backend(job["backend"])
+    started, dtype, folder = time.perf_counter(), getattr(torch, job["dtype"] or "bfloat16"), Path(job["folder"])
+    if not name.startswith(QSDK):
+        model = (random_models.dense if name == "dense" else random_models.bitsandbytes)(folder, dtype)
+    elif job["scheme"] in (None, *random_models.MIXES):
+        model = load_pretrained(job["file"], job["dtype"])
+    else:
+        model = random_models.packed(folder, dtype, job["scheme"])
+    in_engine = name.startswith(QSDK) and name != QSDK_GENERATE
+    engine: Any = InEngine(model, "float" if name == QSDK_FLOAT else "auto") if in_engine else InTransformers(model)
+    engine.started, engine.vocabulary = started, model.get_input_embeddings().num_embeddings
+    engine.patience = patience
+    return engine
+
+
+class InEngine:
+    patience: float
+
+    def __init__(self, model: Any, activations: str) -> None:
+        self._llm = LLM(model, activations=activations, quiet=True)
+
+    def generate(self, prompt: Sequence[int], count: int, kept: int = 0) -> list[float]:
+        if not kept:
+            self._llm.reset_prefix_cache()
+        times = []
+        for _ in self._llm.stream(prompt, SamplingParams(max_tokens=count, temperature=0, ignore_eos=True)):
+            times.append(time.perf_counter())
+            if times[-1] - times[0] > self.patience:
+                break
+        return times
+
+    def answer(self, requests: Sequence[tuple[Sequence[int], int]], sampling: dict[str, Any]) -> bool:
+        self._llm.reset_prefix_cache()
+        sampling = {**sampling, "ignore_eos": True}
+        params = [SamplingParams(max_tokens=length, seed=n, **sampling) for n, (_, length) in enumerate(requests)]
+        results = self._llm.generate([prompt for prompt, _ in requests], params, use_tqdm=False)
+        for error in filter(None, (result.error for result in results)):
+            raise error
+        return True
 
 
 class InTransformers:
+    patience: float
     _cache: Any
 
-    def __init__(self, name: str, job: dict[str, Any], patience: float) -> None:
-        self._patience = patience  # seconds, after which it stops decoding
-        import transformers.models.llama.modeling_llama  # noqa: F401  likewise
+    def __init__(self, model: Any) -> None:
+        self._model = model
 
-        torch.set_num_threads(job["threads"])
-        set_backend(job["backend"])
-        self.started, dtype, folder = (
-            time.perf_counter(),
-            getattr(torch, job["dtype"] or "bfloat16"),
-            Path(job["folder"]),
-        )
-        if not name.startswith(QSDK):
-            self._model = (random_models.dense if name == "dense" else random_models.bitsandbytes)(folder, dtype)
-        elif job["scheme"] in (None, *random_models.MIXES):
-            self._model = load_pretrained(job["file"], job["dtype"])
-        else:
-            self._model = random_models.packed(folder, dtype, job["scheme"])
-        prepare(self._model, activations="int8" if name == QSDK_INT8 else "float")
-        self.vocabulary = self._model.config.vocab_size
+    def answer(self, requests: Sequence[tuple[Sequence[int], int]], sampling: dict[str, Any]) -> bool:
+        return False
 
     def generate(self, prompt: Sequence[int], count: int, kept: int = 0) -> list[float]:
         cache: Any = self._cache if kept else DynamicCache(config=self._model.config)
@@ -48,15 +81,16 @@ class InTransformers:
         ids, self._cache, self._times = torch.tensor([prompt], device=self._model.device), cache, list[float]()
         options = {"do_sample": False, "eos_token_id": None}
         self._model.generate(ids, cache=cache, max_new_tokens=count, streamer=self, stopping_criteria=[self], **options)
+        if not cache.layers[-1].keys[..., -1, :].isfinite().all():
+            raise Unavailable("its activations are not finite")
         return self._times[1:]
 
     def __call__(self, ids: torch.Tensor, scores: object) -> torch.Tensor:
         """Whether to stop."""
-        return ids.new_full((1,), len(self._times) > 2 and self._times[-1] - self._times[1] > self._patience).bool()
+        return ids.new_full((1,), len(self._times) > 2 and self._times[-1] - self._times[1] > self.patience).bool()
 
     def put(self, tokens: object) -> None:
         self._times.append(time.perf_counter())
 
     def end(self) -> None:
-        if not self._cache.layers[-1].keys[..., -1, :].isfinite().all():
-            raise Unavailable("its activations are not finite")
+        pass

@@ -19,6 +19,7 @@ from qsdk._spec.packing import ceil_div
 from qsdk._spec.weight import QuantizedWeight
 
 QSDK, QSDK_INT8, MEMORY_READ, DENSE = "qsdk", "qsdk int8 activations", "memory read", "dense"
+QSDK_FLOAT, QSDK_GENERATE = "qsdk float activations", "qsdk model.generate"  # of a whole model
 PEERS: dict[str, Callable[[Tensor], Contender]] = {
     DENSE: contenders.dense,
     "bitsandbytes": contenders.bitsandbytes,
@@ -64,7 +65,8 @@ class _Entrant:
 
 def label(library: str, backend: str) -> str:
     """For people to read. In JSON the library keeps its name, and the backend has a key of its own."""
-    return {QSDK: f"qsdk {backend}", QSDK_INT8: f"qsdk {backend}, int8 activations"}.get(library, library)
+    name, _, variant = library.partition(" ")
+    return f"qsdk {backend}{', ' * bool(variant)}{variant}" if name == QSDK else library
 
 
 def random_weight(n: int, k: int, settings: Settings, generator: torch.Generator | None = None) -> Tensor:

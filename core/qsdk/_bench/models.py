@@ -7,19 +7,19 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from qsdk._bench import random_models, worker
-from qsdk._bench.layers import QSDK
+from qsdk._bench.layers import QSDK, QSDK_FLOAT, QSDK_GENERATE
 from qsdk._checkpoints.reading import open_model
 from qsdk._errors import BackendError, InvalidValueError, require
 
 _LLAMA = {"model_type": "llama", "tie_word_embeddings": True}
-SHAPES = {
+SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.2-1b": {
         **_LLAMA, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32,
         "num_key_value_heads": 8, "vocab_size": 128256,
@@ -29,7 +29,7 @@ SHAPES = {
         "num_key_value_heads": 3, "vocab_size": 49152,
     },
 }  # fmt: skip
-MODEL_PEERS = ("dense", "bitsandbytes", "llama.cpp")
+MODEL_PEERS = {"float": QSDK_FLOAT, "generate": QSDK_GENERATE} | {n: n for n in ("dense", "bitsandbytes", "llama.cpp")}
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Job:
     backend: str | None
     prompt_tokens: int
     depth: int
+    requests: Sequence[int] = ()  # how many come together
     threads: int = 0
     folder: str = ""  # of config.json
     file: str | None = None  # GGUF
@@ -51,8 +52,10 @@ class ModelTiming:
     deep_decode_tokens_per_second: float | None = None
     busy_decode_tokens_per_second: float | None = None
     prefill_tokens_per_second: float | None = None
+    cached_share: float | None = None  # of the time to a token, for a second question after the same prompt
     first_token_seconds: float | None = None
     peak_megabytes: int | None = None
+    tokens_per_second_by_requests: dict[int, float] = field(default_factory=dict)
     note: str = ""
 
 
@@ -72,19 +75,27 @@ def bench_model(model: str, libraries: Sequence[str], job: Job, rounds: int) -> 
             else:
                 timings[name].note = answer if job.file or name != "llama.cpp" else "only a Llama is written as GGUF"
 
-        def record(field: str | None, *question: object, turns: int = rounds) -> None:
+        def medians(*question: object, turns: int = rounds) -> dict[str, float]:
             answers = [[_answer(process, name, question) for name, process in workers.items()] for _ in range(turns)]
-            for name, own in zip(workers, zip(*answers, strict=True), strict=True) if field else ():
-                setattr(timings[name], str(field), round(statistics.median(own), None if "bytes" in str(field) else 1))
+            each = zip(workers, zip(*answers, strict=True), strict=True)
+            return {name: statistics.median(own) for name, own in each if None not in own}
+
+        def record(figure: str, *question: object, digits: int | None = 1, turns: int = rounds) -> None:
+            for name, median in medians(*question, turns=turns).items():
+                setattr(timings[name], figure, round(median, digits))
 
         record("decode_tokens_per_second", "decode", worker.SHORT_PROMPT)
         record("prefill_tokens_per_second", "prefill", job.prompt_tokens)
-        record("peak_megabytes", "peak", 0, turns=1)
+        record("peak_megabytes", "peak", 0, digits=None, turns=1)
         with _running("import os; parent = os.getppid()\nwhile os.getppid() == parent: sum(range(99999))"):
             record("busy_decode_tokens_per_second", "decode", worker.SHORT_PROMPT)
         if job.depth:
-            record(None, "decode", job.depth, turns=1)
+            medians("decode", job.depth, turns=1)
             record("deep_decode_tokens_per_second", "decode again", job.depth)
+            record("cached_share", "question", min(job.depth, worker.SHARED_PROMPT), digits=3, turns=1)
+        for count in job.requests:
+            for name, median in medians("requests", count).items():
+                timings[name].tokens_per_second_by_requests[count] = round(median, 1)
     return job, list(timings.values())
 
 
@@ -92,9 +103,15 @@ def _prepared(model: str, job: Job, libraries: Sequence[str]) -> Job:
     checkpoint = None if model.lower() in SHAPES else open_model(model)
     if not (config := checkpoint.config if checkpoint else SHAPES[model.lower()]):
         raise InvalidValueError(f"{model} has no config.json to give its shape")
-    Path(job.folder, "config.json").write_text(json.dumps(config))
-    if checkpoint and checkpoint.is_gguf and not job.scheme:
-        return replace(job, file=str(checkpoint.where))
+    context, room = config.get("max_position_embeddings") or 0, 2 * worker.DECODED_TOKENS
+    own_file = checkpoint and checkpoint.is_gguf and not job.scheme
+    needed = max(job.depth + room, job.prompt_tokens + room, worker.LONGEST_REQUEST)
+    Path(job.folder, "config.json").write_text(json.dumps({**config, "max_position_embeddings": max(context, needed)}))
+    if checkpoint and own_file:
+        most = max(1, (context or needed) - room)
+        return replace(
+            job, file=str(checkpoint.where), depth=min(job.depth, most), prompt_tokens=min(job.prompt_tokens, most)
+        )
     scheme, is_llama = job.scheme, config.get("model_type") == "llama"
     if scheme in random_models.MIXES and not is_llama:
         raise InvalidValueError(f"only a Llama is written as {scheme}; name a GGUF file, and leave out --scheme")
@@ -102,7 +119,7 @@ def _prepared(model: str, job: Job, libraries: Sequence[str]) -> Job:
     if job.scheme not in random_models.MIXES and not (is_llama and "llama.cpp" in libraries):
         return job
     file, mix = Path(job.folder, "model.gguf"), job.scheme if job.scheme in random_models.MIXES else "q4_0"
-    random_models.write_gguf(Path(job.folder), file, str(mix), max(job.depth, job.prompt_tokens) + 1024)
+    random_models.write_gguf(Path(job.folder), file, str(mix), max(job.depth, job.prompt_tokens) + 2048)
     return replace(job, file=str(file))
 
 

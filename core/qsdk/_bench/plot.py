@@ -1,9 +1,11 @@
-"""Each library's speed against the row count, one panel for each shape."""
+"""Each library's speed: a layer's against its rows, and a model's against the number of requests."""
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from qsdk._bench.layers import MEMORY_READ, QSDK, Timing, label
+from qsdk._bench.models import ModelTiming
 from qsdk._files import staged
 
 
@@ -32,6 +34,24 @@ def plot(timings: Sequence[Timing], title: str, backend: str, path: Path) -> Non
         if index % columns == 0:
             panel.set_ylabel("speed, with qsdk at 1")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center")
-    figure.suptitle(title)
+    _save(figure, title, path)
+
+
+def plot_requests(timings: Sequence[ModelTiming], title: str, backend: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    panel = (figure := Figure(figsize=(6.5, 4), layout="constrained")).add_subplot()
+    for timing in (timing for timing in timings if timing.tokens_per_second_by_requests):
+        counts, speeds = zip(*sorted(timing.tokens_per_second_by_requests.items()), strict=True)
+        panel.plot(counts, speeds, ".-", label=label(timing.library, backend))
+        panel.set_xticks(counts)
+    panel.set(xlabel="requests at once", ylabel="tokens a second, of all answers", ylim=(0, None))
+    panel.grid(alpha=0.3)
+    panel.legend()
+    _save(figure, title, path)
+
+
+def _save(figure: Any, title: str, path: Path) -> None:
+    figure.suptitle(title, parse_math=False)
     with staged(path.resolve()) as draft:
         figure.savefig(draft, format=path.suffix[1:].lower(), dpi=90)

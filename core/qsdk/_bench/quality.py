@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qsdk._engine.sampler import check_logits
 from qsdk._errors import InvalidValueError, MismatchError
-from qsdk._integrations.transformers.sampling import check_logits
 from qsdk._integrations.transformers.tokenizer import check_known, opening_tokens
 from qsdk._progress import track
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from qsdk._bench import contenders, ggml
 from qsdk._dispatch.selection import default_device
 from qsdk._errors import InvalidValueError, require
-from qsdk._integrations.fusing import set_fusing
+from qsdk._integrations.transformers.fusing import set_fusing
 from qsdk._models.carry_out import carry_out
 from qsdk._models.choosing import plan_quantizing
 from qsdk._models.config import QuantizationConfig

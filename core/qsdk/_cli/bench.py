@@ -7,9 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from qsdk._bench.layers import MEMORY_READ, PEERS, QSDK, QSDK_INT8, Settings, Timing, bench_shape, label, random_weight
+from qsdk._bench.layers import MEMORY_READ, PEERS, QSDK, Settings, Timing, bench_shape, label, random_weight
 from qsdk._bench.models import MODEL_PEERS, SHAPES, Job, bench_model
 from qsdk._bench.plot import plot as draw
+from qsdk._bench.plot import plot_requests
 from qsdk._bench.random_models import MIXES
 from qsdk._cli.options import BackendOption, parse_dtype, select
 from qsdk._cli.output import JsonFlag, print_json, print_table
@@ -35,7 +36,7 @@ def bench(
     dtype: Annotated[str | None, typer.Option(help="bf16, fp16 or fp32. [default: bf16, or a GGUF file's]")] = None,
     backend: BackendOption = None,
     peers: Annotated[
-        str, typer.Option(help=f"all, none, or some of: {', '.join(PEERS)}; llama.cpp for a model.")
+        str, typer.Option(help=f"all, none, or some of: {', '.join(PEERS)}; for a model, {', '.join(MODEL_PEERS)}.")
     ] = "all",
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each library gets; the median is shown.")] = 7,
     pool: Annotated[int, typer.Option(min=0, help="MB of weights that each library cycles through.")] = 300,
@@ -46,6 +47,9 @@ def bench(
     ] = None,
     prompt_tokens: Annotated[int, typer.Option(min=1, help="The length of a whole model's prefill.")] = 512,
     depth: Annotated[int, typer.Option(min=0, help="Also time decoding after this many tokens; 0 for not.")] = 2048,
+    requests: Annotated[
+        str, typer.Option(help="For a model: how many requests come together, with commas between; 0 for none.")
+    ] = "1,4,16",
     graphs: Annotated[bool, typer.Option("--graphs", help="On a GPU, time calls captured in a graph.")] = False,
     tune: Annotated[bool, typer.Option("--tune", help="First find and store the backend's best settings.")] = False,
     json: JsonFlag = False,
@@ -57,18 +61,24 @@ def bench(
         raise InvalidValueError("--graphs and --tune work on layers; leave out --model, and give --shape")
     if not (model and scheme in MIXES):
         check_options(scheme or "nf4", None, True)
+    together = [] if requests == "0" else _numbers("--requests", requests, "1,4,16")
+    if plot:
+        _check_plot(plot)
     facts = {"backend": select(backend), "rounds": rounds, "environment": environment()}
     if model:
-        job = Job(scheme, dtype and dtype_name(parse_dtype(dtype)), backend, prompt_tokens, depth)
-        job, timed = bench_model(model, [QSDK, QSDK_INT8, *_peers(peers, list(MODEL_PEERS))], job, rounds)
-        facts |= {"scheme": job.scheme, "dtype": dtype, "model": model, "prompt_tokens": prompt_tokens, "depth": depth}
+        job = Job(scheme, dtype and dtype_name(parse_dtype(dtype)), backend, prompt_tokens, depth, together)
+        job, timed = bench_model(
+            model, [QSDK, *(MODEL_PEERS[name] for name in _peers(peers, list(MODEL_PEERS)))], job, rounds
+        )
+        if plot:
+            plot_requests(timed, f"{Path(model).name} on {facts['backend']}", get_backend(), plot)
+        facts |= {"scheme": job.scheme, "dtype": dtype, "model": model, "prompt_tokens": job.prompt_tokens}
+        facts["depth"] = job.depth
         return _show_model(facts, [dataclasses.asdict(timing) for timing in timed], json)
 
     scheme, dtype = scheme or "nf4", dtype or "bf16"
     facts |= {"scheme": scheme, "dtype": dtype}
     title = f"{scheme} on {facts['backend']}, {dtype} input" + ", in graphs" * graphs
-    if plot:
-        _check_plot(plot)
     device = default_device()
     if graphs and new_graph(device) is None:
         raise InvalidValueError(f"--graphs needs a device whose calls torch can capture, not {device.type}")
@@ -93,9 +103,13 @@ def _show_model(facts: dict[str, Any], results: list[dict[str, Any]], json: bool
     weights = f"'s shape with random weights in {facts['scheme']}" if facts["scheme"] else ""
     print(plain(f"{facts['model']}{weights}, on {facts['backend']}; speeds are tokens a second"))
     speeds = ("decode", f"after {facts['depth']}", "beside a busy process", f"prefill of {facts['prompt_tokens']}")
-    results = [{**row, "library": label(row["library"], get_backend())} for row in results]
-    rows = (["-" if value is None else value for value in row.values()] for row in results)
-    return print_table(("library", *speeds, "first token, s", "peak memory, MB", ""), rows)
+    counts, rows = list(results[0]["tokens_per_second_by_requests"]), []
+    for row in results:
+        library, *figures, together, note = row.values()
+        cells = (*figures, *map(together.get, counts))
+        rows.append([label(library, get_backend()), *("-" if cell is None else cell for cell in cells), note])
+    others = ("second question, share of the time", "first token, s", "peak memory, MB")
+    return print_table(("library", *speeds, *others, *(f"{n} request{'s' * (n > 1)}" for n in counts), ""), rows)
 
 
 def _tune(sizes: list[list[int]], settings: Settings) -> None:

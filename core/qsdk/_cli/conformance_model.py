@@ -9,8 +9,8 @@ from qsdk._checkpoints.reading import open_model
 from qsdk._cli import options, quantizing
 from qsdk._compat.transformers import context_length, is_causal
 from qsdk._errors import CheckpointError, InvalidValueError
-from qsdk._integrations.transformers.loading import load_checkpoint
 from qsdk._integrations.transformers.tokenizer import load_tokenizer, tokenizer_source
+from qsdk._loading.pretrained import load_checkpoint
 
 TEXT = (
     "The harbour froze early in 1893, and 47 boats spent the winter where they lay.\n"

@@ -15,8 +15,8 @@ from qsdk._compat.transformers import context_length, is_causal
 from qsdk._errors import CheckpointError, InvalidValueError, concerning, plain
 from qsdk._files import load_tensor, read_text, save_tensor, temporary_folder
 from qsdk._integrations.transformers.building import build_model
-from qsdk._integrations.transformers.loading import load_checkpoint
 from qsdk._integrations.transformers.tokenizer import load_tokenizer, tokenizer_source
+from qsdk._loading.pretrained import load_checkpoint
 from qsdk._spec.handling import check_activations
 from qsdk._spec.weight import empty_weight
 
@@ -30,7 +30,7 @@ def eval(
     tokenizer: Annotated[str | None, typer.Option(help="Where the tokenizer is, if not with the models.")] = None,
     backend: options.BackendOption = None,
     dtype: Annotated[str, typer.Option(help="bf16, fp16 or fp32. The first two add errors of their own.")] = "fp32",
-    activations: options.ActivationsOption = "float",
+    activations: Annotated[str, typer.Option(help="int8 is faster on long prompts. exact rounds nothing.")] = "float",
     gguf_file: Annotated[list[str] | None, typer.Option(help="Which GGUF files of one hub repository to take.")] = None,
     json: JsonFlag = False,
 ) -> None:

@@ -11,12 +11,11 @@ from qsdk._errors import unknown
 from qsdk._spec.format import FLOAT_DTYPES, dtype_name
 from qsdk._spec.schemes import SCHEMES
 
-BackendOption = Annotated[str | None, typer.Option(help="The backend to use. [default: the best for the CPU]")]
+BackendOption = Annotated[str | None, typer.Option(help="The backend to use. [default: the best that is present]")]
 SchemeOption = Annotated[str, typer.Option(help=f"One of {', '.join(SCHEMES)}.")]
 ModelArgument = Annotated[str, typer.Argument(help="A folder, a .gguf or .pt file, or a hub id.")]
 GgufOption = Annotated[str | None, typer.Option(help="Which GGUF file of a hub repository to take.")]
 DtypeOption = Annotated[str | None, typer.Option(help="bf16, fp16 or fp32. [default: the checkpoint's]")]
-ActivationsOption = Annotated[str, typer.Option(help="int8 is faster on long prompts. exact rounds nothing.")]
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -32,9 +31,4 @@ def select(backend: str | None) -> str:
     """Sets the backend if one is named, and describes the one in use."""
     if backend:
         set_backend(backend)
-    return describe_backend(get_backend())
-
-
-def describe_backend(name: str) -> str:
-    details = registry().find(name).backend.describe()
-    return f"{name} ({details})" if details else name
+    return registry().find(get_backend()).title

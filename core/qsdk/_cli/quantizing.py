@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from qsdk._checkpoints.source import Checkpoint
-from qsdk._errors import InvalidValueError, require
+from qsdk._errors import InvalidValueError
+from qsdk._llm.starting import size_in_bytes
 from qsdk._models.config import BUDGETED, SELF, QuantizationConfig
 from qsdk._spec.schemes import SCHEMES
 
@@ -67,7 +68,11 @@ def loading_options(
     # A small model's head is most of what a token reads, and 8 bits cost it no measurable quality.
     usual_head = BUDGETED if budgets else None if embeddings else usual[1]
     head_scheme = None if head == "dense" else head or usual_head
-    return {"quantize": config, "head_scheme": head_scheme, "file_bytes": None if size is None else _bytes(size)}
+    return {
+        "quantize": config,
+        "head_scheme": head_scheme,
+        "file_bytes": None if size is None else size_in_bytes("--size", size),
+    }
 
 
 def _pattern_and_scheme(text: str) -> tuple[str, str | None]:
@@ -75,11 +80,3 @@ def _pattern_and_scheme(text: str) -> tuple[str, str | None]:
     if not pattern:
         raise InvalidValueError(f"--layer {text} must be PATTERN=SCHEME, such as down_proj=int6")
     return pattern, None if scheme == "dense" else scheme
-
-
-def _bytes(text: str) -> int:
-    parse = require("accelerate.utils", "--size").convert_file_size_to_int
-    try:
-        return int(text) if text.isdecimal() else parse(text.upper())
-    except (ValueError, OverflowError):
-        raise InvalidValueError(f"--size {text} is not a size; write it as 80MB, 1.5GiB or a number of bytes") from None

@@ -3,29 +3,29 @@
 import dataclasses
 import functools
 import inspect
+import queue
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
-import torch
 import typer
 
 from qsdk._checkpoints.reading import open_model
 from qsdk._cli import options, quantizing
+from qsdk._engine.params import SamplingParams
 from qsdk._errors import InvalidValueError, plain
 from qsdk._integrations.transformers.building import build_model
-from qsdk._integrations.transformers.loading import load_checkpoint
-from qsdk._integrations.transformers.speaker import Listener, Speaker
 from qsdk._integrations.transformers.tokenizer import load_tokenizer, tokenizer_source
-from qsdk._models.packed import packed_layers
-from qsdk._ops import explain
-from qsdk._spec.handling import check_activations
-from qsdk.nn import QuantizedLinear
+from qsdk._llm import next_of
+from qsdk._llm.outputs import Answer, CompletionOutput
+from qsdk._llm.service import AUTO, Service, check_writes_text, load_service
+from qsdk._llm.starting import engine_options, loading_activations
+from qsdk._loading.pretrained import load_checkpoint
 
-Context = Annotated[
-    int | None, typer.Option(min=16, help="The most tokens of prompt and answer. [default: the model's]")
-]
+_ACTIVATIONS = "auto is int8, which is faster, for weights of 6 bits or fewer. Or int8, float, or exact."
+_CONTEXT = "The most tokens of prompt and answer. [default: the model's, or what the cache holds]"
+_MEMORY = "The most that the cache may take, such as 2GB. [default: half of the free memory]"
 
 
 @dataclasses.dataclass
@@ -44,40 +44,41 @@ class Loading:
     seed: quantizing.Seed = None
     backend: options.BackendOption = None
     dtype: options.DtypeOption = None
-    activations: options.ActivationsOption = "float"
+    activations: Annotated[str, typer.Option(help=_ACTIVATIONS)] = AUTO
+    context: Annotated[int | None, typer.Option(min=16, help=_CONTEXT)] = None
+    max_num_seqs: Annotated[int, typer.Option(min=1, help="How many answers are written at once.")] = 64
+    kv_cache_dtype: Annotated[str, typer.Option(help="auto for 16 bits, float32, float16, bfloat16 or int8.")] = AUTO
+    kv_cache_memory: Annotated[str | None, typer.Option(help=_MEMORY)] = None
     tokenizer: Annotated[str | None, typer.Option(help="Where the tokenizer is, if not with the model.")] = None
     gguf_file: options.GgufOption = None
 
     def __post_init__(self) -> None:
         self._dtype = options.parse_dtype(self.dtype) if self.dtype else None
-        check_activations(self.activations)
+        self._activations = loading_activations(self.activations)
+        self._options = engine_options(self.context, self.max_num_seqs, None, self.kv_cache_dtype, self.kv_cache_memory)
         options.select(self.backend)
         self._checkpoint = open_model(self.model, gguf_file=self.gguf_file)
         scheme = self.scheme, self.group_size, self.embeddings, self.head, self.layer
         tuning = self.calibration, self.bits, self.size, self.seed
         self._quantizing = quantizing.loading_options(self._checkpoint, *scheme, *tuning)
-        self._check_writes_text()
-        self.words = load_tokenizer(self.tokenizer or tokenizer_source(self._checkpoint))
-
-    def _check_writes_text(self) -> None:
         empty, _ = build_model(self._checkpoint, self._checkpoint.dtype)
-        kind = f"{self.model} is a {type(empty).__name__}"
-        if not empty.can_generate():
-            raise InvalidValueError(f"{kind}, which does not generate text")
-        if empty.main_input_name != "input_ids":
-            way_out = "load it with qsdk.load_pretrained, and give it its processor's output"
-            raise InvalidValueError(f"{kind}, which takes {empty.main_input_name} and not a text prompt; {way_out}")
+        empty.name_or_path = self.model
+        check_writes_text(empty)
+        self.words = load_tokenizer(self.tokenizer or tokenizer_source(self._checkpoint))
 
     def check_chats(self) -> None:
         if not self.words.chat_template:
             way_out = "qsdk generate continues a text, and --tokenizer names a tokenizer that has one"
             raise InvalidValueError(f"{self.model} has no chat template; {way_out}")
 
-    def speaker(self, context: int | None = None) -> Speaker:
-        network, _ = load_checkpoint(self._checkpoint, self._dtype, activations=self.activations, **self._quantizing)
+    def service(self) -> Service:
+        return load_service(self._load, self.words, self._options, self.activations, placed=False)
+
+    def _load(self) -> Any:
+        network, _ = load_checkpoint(self._checkpoint, self._dtype, activations=self._activations, **self._quantizing)
         if hasattr(network, "quantization_report"):
             note(network.quantization_report)
-        return Speaker(network, self.words, context)
+        return network
 
 
 def with_loading(command: Callable[..., None]) -> Callable[..., None]:
@@ -100,35 +101,39 @@ def note(text: object) -> None:
     print(plain(text), file=sys.stderr, flush=True)
 
 
-def describe_model(model: Any) -> str:
-    weights = [layer.qweight for _, layer in packed_layers(model) if isinstance(layer, QuantizedLinear)]
-    served = {explain(torch.empty(w.shape[1], dtype=w.dtype, device=w.device), w).backend for w in weights}
-    memory = sum(parameter.nbytes for parameter in model.parameters())
-    backends = " and ".join(map(options.describe_backend, sorted(served))) or "none"
-    return f"backend: {backends} | memory: {memory / 1e6:.0f} MB of weights"
-
-
 class Printer:
-    """Prints one answer as its `listener` hears it."""
+    """Prints one answer as it comes."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        from transformers import TextStreamer
+    def __init__(self, service: Service, prompt: Sequence[int], params: SamplingParams, continues: bool) -> None:
+        self._service, self._told = service, queue.SimpleQueue[CompletionOutput]()
+        self._answer = Answer(service, prompt, params, 0, continues, self._told.put, streams=True)
+        self.text, self.finish_reason, self._times = "", "abort", list[float]()
 
-        self._streamer = TextStreamer(tokenizer, skip_special_tokens=True)
-        self._streamer.on_finalized_text = lambda text, **_: print(plain(text), end="", flush=True)
-        self._times, self.listener = [time.perf_counter()], Listener(self._hear)
+    def run(self) -> None:
+        """Whatever stops it, Ctrl-C too, cancels the request."""
+        self._started, requests = time.perf_counter(), [self._answer.request]
+        try:
+            self._service.engine.submit(requests)
+            while not (delta := next_of(self._told)).finish_reason:
+                self._show(delta)
+            if self._answer.error:
+                raise self._answer.error
+            self._show(delta)
+            self.finish_reason = delta.finish_reason
+        finally:
+            self._service.engine.cancel(requests)
+            print(end="\n" * bool(self._times), flush=True)
 
-    def _hear(self, token: int) -> None:
-        self._times.append(time.perf_counter())
-        self._streamer.put(torch.tensor([token], device="cpu"))
+    def _show(self, delta: CompletionOutput) -> None:
+        self._times += [time.perf_counter()] * len(delta.token_ids)
+        self.text += delta.text
+        print(plain(delta.text), end="", flush=True)
 
-    def finish(self, prompt_tokens: int) -> str:
-        """Ends the line, and says how fast it was."""
-        self._streamer.end()
-        print(flush=True)
-        start, *times = self._times
-        if not times:
+    @property
+    def speed(self) -> str:
+        if not (times := self._times):
             return "no tokens"
-        speed = (len(times) - 1) / (times[-1] - times[0]) if times[1:] else 1 / (times[0] - start)
-        reading = f"{prompt_tokens} of prompt in {times[0] - start:.2f} s"
-        return f"{speed:.1f} tokens/s for {len(times)} tokens, after {reading}"
+        request = self._answer.request
+        speed = (len(times) - 1) / (times[-1] - times[0]) if times[1:] else 1 / (times[0] - self._started)
+        reading = f"{request.prompt_length - request.cached_tokens} of prompt in {times[0] - self._started:.2f} s"
+        return f"{speed:.1f} tokens/s for {len(times)} tokens, after {reading}, with {request.cached_tokens} cached"

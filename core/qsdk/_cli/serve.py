@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from qsdk._cli.running import Context, Loading, describe_model, note, with_loading
+from qsdk._cli.running import Loading, note, with_loading
 from qsdk._errors import InvalidValueError, require
 
 
@@ -13,7 +13,6 @@ def serve(
     loading: Loading,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
     host: Annotated[str, typer.Option(help="There is no password: whoever reaches it may use it.")] = "127.0.0.1",
-    context: Context = None,
 ) -> None:
     """Serve a language model through OpenAI's API, quantizing it first if it is dense."""
     for package in ("fastapi", "uvicorn", "openai"):
@@ -24,8 +23,8 @@ def serve(
     if not hasattr(loading.words, "backend_tokenizer"):
         raise InvalidValueError(f"serve needs a tokenizer.json, which {loading.model} lacks; see --tokenizer")
     with _serving.listening(host, port) as listener:  # now, in case the port is taken
-        speaker = loading.speaker(context)
+        service = loading.service()
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's background job starts out deaf to it
-        note(f"{describe_model(speaker.model)}\nServing {loading.model} at {_serving.url_of(listener)}")
+        note(f"{service.description}\nServing {loading.model} at {_serving.url_of(listener)}")
         with contextlib.suppress(KeyboardInterrupt):
-            _serving.serve(_serving.Worker(speaker), loading.model, listener)
+            _serving.serve(_serving.Worker(service), loading.model, listener)

@@ -20,7 +20,6 @@ from torch.utils.hooks import RemovableHandle
 aten, pytree = torch.ops.aten, _pytree
 is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 is_any_autocast_on = torch._C._is_any_autocast_enabled
-add_to_each = torch._foreach_add_  # in one launch
 unsafe_view = aten._unsafe_view.default  # autograd forbids changing in place a true view that was made inside an op
 
 
@@ -51,15 +50,17 @@ def own_children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-TABLES = ("_parameters", "_modules")
-own_tables = operator.attrgetter(*TABLES)
 forward_hooks = operator.itemgetter("_forward_pre_hooks", "_forward_hooks")  # of a module's attributes
-version_of = operator.attrgetter("_version")
+contents_of = operator.itemgetter("_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks")
 is_under_function_mode = torch._C._is_torch_function_mode_enabled
 
 
 def hooks_of(module: nn.Module) -> list[Any]:
     return [hook for table in forward_hooks(vars(module)) for hook in table.values()]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return vars(module).get("_compiled_call_impl") is not None
 
 
 def hooks_ever_added() -> int:

@@ -5,6 +5,7 @@ import copy
 import functools
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -17,16 +18,32 @@ TOKEN_LOOP = "_sample"  # of `generate`, for greedy decoding too
 FIT_BIAS = "_adjust_bias"  # to the weight, after each tensor is tied
 
 
-# The decoders whose code `_integrations/fusing` follows, with the class of each one's output.
-DECODERS = {
-    **dict.fromkeys(("LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model", "Phi3Model"), "BaseModelOutputWithPast"),
-    **dict.fromkeys(("GemmaModel", "Gemma2Model", "Gemma3TextModel"), "BaseModelOutputWithPast"),
-    **dict.fromkeys(("MixtralModel", "Qwen2MoeModel", "Qwen3MoeModel", "GptOssModel"), "MoeModelOutputWithPast"),
-}
-DECODER_FUNCTIONS = (
+# With only text, these give the logits of the language model within them.
+WITH_TOWERS = ("Gemma3ForConditionalGeneration", "LlavaForConditionalGeneration", "Mistral3ForConditionalGeneration")
+_DECODER_FUNCTIONS = (
     "apply_rotary_pos_emb", "rotate_half", "repeat_kv", "eager_attention_forward",
     "create_causal_mask", "create_sliding_window_causal_mask",
 )  # fmt: skip
+
+
+def decoder_functions(body: Any) -> dict[str, Any]:
+    """By name, what a decoder's modules call beside one another."""
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+
+    source, attention = vars(sys.modules[type(body).__module__]), attention_implementation(body.config)
+    functions = {name: source.get(name) for name in _DECODER_FUNCTIONS}
+    functions[f"the {attention} attention"] = source["ALL_ATTENTION_FUNCTIONS"].get(attention)
+    functions[f"the {attention} mask"] = ALL_MASK_ATTENTION_FUNCTIONS.get(attention)
+    return {name: function for name, function in functions.items() if function is not None}
+
+
+def padding_token(generation_config: Any) -> Tensor | None:
+    """Within `generate`, for the rows that have ended."""
+    return generation_config._pad_token_tensor
+
+
+def is_callers_cache(cache: Any) -> bool:
+    return getattr(cache, "_is_user_defined", False)
 
 
 def attention_implementation(config: Any) -> str:

@@ -115,7 +115,7 @@ class Case:
         """Whether an emulator leaves it out, unless asked for all."""
         if self.category == "steps":  # there, a number after a part's name is its size
             parts = map(int, re.findall(r"[a-z](\d+)", self.routing))
-            queries = self.lead[0] * (self.lead[1] if self.operator == "attention" else 1)
+            queries = self.lead[0] * (self.lead[1] if self.operator != "feed_forward" else 1)
             return max(self.n, self.k, self.rows, self.rows * max(parts, default=0)) > 1000 or queries > 64
         sized = self.category in ("size", "state", "large")
         return sized and (max(self.rows, self.n, self.k) > LONG_SIDE or self.elements > 2**18)

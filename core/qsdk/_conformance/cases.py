@@ -118,6 +118,7 @@ def _standard() -> Iterator[Case]:
     yield from _encodings()
     yield from _state()
     yield from _steps()
+    yield from _cache()
     for name in LIFECYCLE:
         weights = ["nf4", "int4"] if name in ("compile", "export") else [*SCHEMES, "gptq", "vptq"]
         yield from grid("lifecycle", operator=name, weight=weights, size=(128, 256), bias=True)
@@ -216,12 +217,12 @@ def _steps() -> Iterator[Case]:
     steps = functools.partial(grid, "steps", weight="int4", k=88, data="random", layout="fenced")
     attention, feed_forward = (functools.partial(steps, operator=name, n=37) for name in ("attention", "feed_forward"))
     leads = [(1, 1), (3, 2), (2, 27)]
-    kinds = ["plain", "joined+wide+part-turned", "padded+window+sinks", "padded+head-norms+softcap+post-norm"]
+    kinds = ["plain", "joined+wide+part-turned", "uneven+window+sinks", "uneven+long+head-norms+softcap+post-norm"]
     yield from attention(routing=kinds, lead=leads, dtype=list(DTYPES), bias=True)
     yield from attention(
         routing=["plain", "window"], lead=[(8, 1), (1, 8), (1, 9)], n=[0, 15, 127, 128, 300], dtype="fp32"
     )
-    yield from attention(routing=["fixed", "fixed+padded+window+sinks"], lead=leads, n=[0, 300], dtype=["fp16", "fp32"])
+    yield from attention(routing=["uneven", "uneven+long+window+sinks"], lead=leads, n=[0, 300], dtype=["fp16", "fp32"])
     kinds = ["plain", "wide+joined+gelu+post-norm", "wide+clamped", "experts", "experts+clamped", "experts+shared"]
     yield from feed_forward(routing=kinds, lead=leads, dtype=["bf16", "fp32"], bias=True)
     yield from feed_forward(routing="plain", lead=(1, 600), dtype="fp16")
@@ -241,18 +242,49 @@ def _steps() -> Iterator[Case]:
         yield from step(routing="inner8", lead=[(1, 1), (1, 9)], k=[1024, 4100, 16416], dtype="fp32")
     yield from attention(routing="heads1+keys1", lead=(1, 530), n=5, k=32, dtype="fp32")
     yield from feed_forward(routing="inner8", lead=(1, 4200), k=32, dtype="fp32")
-    yield from attention(routing=["plain", "padded", "window1030"], lead=[(1, 1), (2, 9)], n=1100, dtype="fp32")
+    yield from attention(routing=["plain", "uneven", "window1030"], lead=[(1, 1), (2, 9)], n=1100, dtype="fp32")
     yield from attention(routing="plain", lead=(1, 1), n=4200, dtype="fp32")
     yield from attention(routing="heads1+keys1", lead=(1, 1), n=[17000, 66000], dtype="fp32")
     shapes = ["heads1+keys1", "heads7+keys1", "heads40+keys8", "heads260+keys130"]
-    shapes += [f"heads2+keys1+size{size}" for size in (64, 96, 128, 256, 512)]
+    shapes += [f"heads2+keys1+size{size}" for size in (8, 40, 64, 96, 128, 256, 512)]
     yield from attention(routing=shapes, lead=[(1, 1), (1, 9)], k=32, dtype="fp32")
     shapes = ["inner4100", "inner16416", "experts+top1", "experts70+top8+inner8", "experts384+top10+inner8"]
     yield from feed_forward(routing=shapes, lead=[(1, 1), (1, 9)], k=32, dtype="fp32", bias=True)
 
-    # Several steps are bound once, and called again and again.
-    scenes = ["growing", "growing+window5+padded", "growing+fixed", "rewritten", "twins", "threads"]
-    yield from steps(operator="decoder", routing=scenes, n=9, k=32, lead=(1, 1), dtype=["bf16", "fp32"], bias=True)
+    # Several steps are bound once, and run again and again.
+    decoder = functools.partial(steps, operator="decoder", k=32, bias=True)
+    scenes = ["growing", "growing+window5+uneven", "growing+head+long"]
+    yield from decoder(routing=scenes, n=13, lead=(3, 7), dtype=["bf16", "fp32"])
+    yield from decoder(routing=["rewritten", "twins", "threads"], n=9, lead=(1, 1), dtype=["bf16", "fp32"])
+    invariant = functools.partial(decoder, n=5, lead=(2, 21), dtype=["bf16", "fp32"], k=288)
+    weights += ["int4", "int3", "int4-asym", "q2_k", "mxfp4", "nvfp4", "fp8", "iq2_xs", "iq3_xxs"]
+    yield from invariant(routing=["invariant+head", "invariant+head+int8"], weight=weights[:5], k=256)
+    yield from invariant(
+        routing=["invariant+inner256+size128+heads2", "invariant+inner256+size128+heads2+int8"],
+        weight=weights[5:],
+        k=512,
+    )
+    yield from invariant(routing=["invariant+experts+shared", "invariant+beside-dense+clamped+int8"])
+    scenes = ["invariant+uneven", "invariant+uneven+window300+sinks+softcap", "invariant+heads7+keys1+size40+window21"]
+    yield from invariant(routing=scenes, n=[245, 760], lead=(3, 21), k=32)
+
+
+def _cache() -> Iterator[Case]:
+    cache = functools.partial(grid, "steps", weight="int4", k=32, n=37, data="random", layout="fenced")
+    stored, leads = ["in-fp32", "in-fp16", "in-bf16", "in-int8"], [(1, 1), (3, 1), (2, 27)]
+    yield from cache(operator="write_cache", routing=stored, lead=leads, dtype=list(DTYPES))
+    yield from cache(operator="attend", routing=[f"uneven+{kind}" for kind in stored], lead=leads, dtype=list(DTYPES))
+    shapes = ["heads1+keys1", "heads9+keys1", "heads32+keys2", "heads5+keys5"]
+    shapes += [f"heads2+keys1+size{size}{kind}" for size in (8, 40, 128, 256, 512) for kind in ("", "+in-int8")]
+    yield from cache(operator="attend", routing=shapes, lead=[(2, 1), (1, 19)], dtype=["fp16", "fp32"])
+    kinds = ["uneven", "uneven+window16", "window1+sinks", "uneven+window270+softcap", "sinks+in-int8"]
+    yield from cache(
+        operator="attend", routing=kinds, lead=[(3, 1), (2, 35)], n=[0, 16, 255, 600], dtype=["bf16", "fp32"]
+    )
+    yield from cache(operator="attend", routing=["plain", "sinks", "softcap"], lead=(2, 3), data="loud", dtype="fp32")
+    yield from cache(
+        operator="attend", routing=["sinks", "window1030+in-fp16"], lead=[(1, 1), (1, 600)], n=4200, dtype="fp32"
+    )
 
 
 def _full() -> Iterator[Case]:

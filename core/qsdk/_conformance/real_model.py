@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,12 +19,15 @@ from qsdk._conformance.state import because
 from qsdk._conformance.target import Target
 from qsdk._dispatch.registry import REFERENCE
 from qsdk._dispatch.selection import use_backend
+from qsdk._engine.families import Unsupported
 from qsdk._errors import InvalidValueError
-from qsdk._integrations.explain import explain
+from qsdk._integrations.transformers.stock import decoder_of
 from qsdk._models.packed import packed_layers
 from qsdk._models.prepare import prepare
+from qsdk._ops.decoder import bind_decoder
 from qsdk._ops.library import operands_of
 from qsdk._ops.operators import EMBEDDING, LINEAR, MATMUL_EXPERTS
+from qsdk._spec.decoder import BLOCK, Batch, Limits, Span
 from qsdk._spec.weight import QuantizedWeight
 
 LOGITS = "logits"
@@ -68,6 +71,28 @@ class _Calls(TorchDispatchMode):
 
 def _address(weight: QuantizedWeight) -> int:
     return next(iter(weight.tensors.values())).data_ptr()
+
+
+def _through_decoder(model: Any, pieces: Sequence[Tensor]) -> Tensor:
+    decoder, length = decoder_of(model), sum(piece.numel() for piece in pieces)
+    count, start, logits = -(-length // BLOCK), 0, []
+    runner = bind_decoder(
+        decoder, decoder.dtype, Limits(1, length, length, dict.fromkeys(decoder.windows, count))
+    ).runner
+    for tokens in (piece[0].tolist() for piece in pieces):
+        blocks, long = dict.fromkeys(decoder.windows, range(count)), 0 < decoder.short_length < length
+        logits.append(runner.run(Batch([Span(tokens, start, blocks, len(tokens), long)])).cpu())
+        start += len(tokens)
+    return torch.cat(logits)
+
+
+def _through_own_code(model: Any, pieces: Sequence[Tensor]) -> Tensor:
+    cache, logits = None, []
+    for given in pieces:
+        result = model(given, **({} if cache is None else {"cache": cache}), use_cache=True)
+        cache = result[1]
+        logits.append(result.logits[0].float().cpu())
+    return torch.cat(logits)
 
 
 class Subject:
@@ -128,14 +153,12 @@ class Subject:
     def _check_logits(self, target: Target) -> str:
         true, tokens = self._true_logits, self.tokens.to(target.device)
         model = prepare(copy.deepcopy(self.model).to(target.device))
-        cache, logits, prompt = None, [], tokens.shape[1] - DECODED_TOKENS
-        for given in tokens.split([prompt, *[1] * DECODED_TOKENS], 1):
-            result = model(given, **({} if cache is None else {"cache": cache}), use_cache=True)
-            cache = result[1]
-            logits.append(result.logits[0].float().cpu())
-        got = torch.cat(logits)
-        for refusal in (why for why in explain(model).not_fused.values() if "gave another result" in why):
-            raise Failure(refusal)  # the model went on without the fused steps, so its logits would not show this
+        prompt = tokens.shape[1] - DECODED_TOKENS
+        pieces = tokens.split([prompt, *[1] * DECODED_TOKENS], 1)
+        try:
+            got = _through_decoder(model, pieces)
+        except Unsupported:
+            got = _through_own_code(model, pieces)
 
         def errors(logits: Tensor) -> Tensor:
             return ((logits - true).norm(dim=1) / (true - true.mean(1, keepdim=True)).norm(dim=1)).nan_to_num(torch.inf)

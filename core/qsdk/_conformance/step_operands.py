@@ -1,4 +1,4 @@
-"""The operands of the fused steps' cases. A case's `n` counts the earlier tokens, and its `routing` names the parts."""
+"""The operands of the decoder's cases. A case's `n` counts the earlier tokens, and its `routing` names the parts."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ from qsdk._conformance.case import DTYPES, USUAL_EXPERTS, Case
 from qsdk._conformance.recipes import make_weight, recipe_format
 from qsdk._conformance.step_oracle import Run
 from qsdk._spec.stacks import stack
-from qsdk._spec.steps import Attention, FeedForward, Gate, Network, Norm, Projection, Routing, Step
+from qsdk._spec.steps import Attention, FeedForward, Gate, Network, Norm, Projection, Rope, Routing, Step
 from qsdk._spec.weight import QuantizedWeight
 
 _GATES = {"gelu": Gate(1.6, 0.07), "clamped": Gate(1.7, limit=0.8, offset=1.0, interleaved=True)}
@@ -83,12 +83,17 @@ class Maker:
         network = self.network(self.sizes.get("inner", 1100 if "wide" in self.has else 72), count if routing else 0)
         return FeedForward(self.norm(width), network, routing, self.norm(width, "post-norm"))
 
+    def rope(self, pairs: int) -> Rope:
+        short, long = torch.rand(2, pairs, generator=self.draws) ** 3
+        return Rope(short, 1.1, long if "long" in self.has else None)
+
     def attention(self) -> Attention:
         usual = (2, 2, 80) if "wide" in self.has else (6, 2, 16)
         heads, key_heads, size = map(self.sizes.get, ("heads", "keys", "size"), usual)
         inputs, width = self.inputs([count * size for count in (heads, key_heads, key_heads)]), self.case.k
         return Attention(
             self.norm(width), inputs, self.projection(width, heads * size), heads, key_heads, 1.5 / size**0.5,
+            self.rope(size // (4 if "part-turned" in self.has else 2)),
             window=self.sizes.get("window", 21 * ("window" in self.has)), softcap=1.5 * ("softcap" in self.has),
             sinks=self.noise(heads) + 2 if "sinks" in self.has else None,
             query_norm=self.norm(size, "head-norms"), key_norm=self.norm(size, "head-norms"),
@@ -109,14 +114,22 @@ class Maker:
             x = x[(best[:, -1] - best[:, -2]).argsort()]
         return x[: case.rows].view(*case.lead, -1)
 
-    def past(self, step: Attention) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Keys and values with room on both sides, cosines and sines, and which keys are visible."""
-        (batch, tokens), length, padded = self.case.lead, self.case.n + self.case.lead[1], "padded" in self.has
-        angles = self.noise(batch if padded else 1, tokens, step.head_size // (2 if "part-turned" in self.has else 1))
-        visible = torch.rand(batch, length + 3, generator=self.draws) > 0.3
-        visible[0, : -(tokens // 2)] = False  # so that some tokens see nothing
-        cache = self.noise(2, batch, step.key_heads, length + 4, step.head_size)
-        return cache, torch.stack((angles.cos(), angles.sin())), visible if padded else None
+    def past(self, step: Attention) -> Tensor:
+        """The keys and the values of the earlier tokens: [2, sequences, n, key_heads, head_size]."""
+        return self.noise(2, self.case.lead[0], self.case.n, step.key_heads, step.head_size)
+
+    def starts(self) -> list[int]:
+        """How many of those each sequence has. They are its last."""
+        count, uneven = self.case.n, "uneven" in self.has
+        return [count - uneven * (sequence * 23 % (count + 1)) for sequence in range(self.case.lead[0])]
+
+    def counts(self) -> list[int]:
+        """How many of x's tokens each sequence takes. They are its first."""
+        sequences, tokens = self.case.lead
+        return [tokens - ("uneven" in self.has) * ((sequence % 2) * (tokens - 1)) for sequence in range(sequences)]
+
+    def is_long(self, sequence: int) -> bool:
+        return "long" in self.has and sequence % 2 == 0
 
 
 def mapped(part: Any, change: Callable[[str, Any], Any], name: str = "") -> Any:

@@ -1,16 +1,26 @@
-"""What the fused steps mean, in float64, and how far from it a backend may be. docs/spec.md explains the bound."""
+"""What a decoder's steps mean, in float64, and how far from it a backend may be. docs/spec.md explains the bound."""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from qsdk._conformance import oracle
-from qsdk._spec.steps import Attention, FeedForward, Network, Norm, Past, Projection, Step
+from qsdk._spec.steps import Attention, FeedForward, Network, Norm, Projection, Step
 from qsdk._spec.weight import QuantizedWeight
 
 DISTURBED_RUNS = 8
+
+
+class Past(NamedTuple):
+    """Of one attention step."""
+
+    keys: Tensor  # [sequences, earlier tokens, key_heads, head_size], as are the values
+    values: Tensor
+    starts: Tensor  # [sequences]: how many of those each one has, which are the last
+    frequencies: Tensor  # [sequences, R / 2]
 
 
 class Run:
@@ -50,40 +60,38 @@ class Run:
         deviation = torch.from_numpy(bound).view(*true.shape[:-1], -1) / oracle.SIGMAS
         return self._noisy(x @ torch.from_numpy(dense.values).T + bias, deviation)
 
-    def _turn(self, x: Tensor, past: Past) -> Tensor:
-        cos, sin, half = past.cos.double()[:, None], past.sin.double()[:, None], past.cos.shape[-1] // 2
+    def _turn(self, x: Tensor, past: Past, scale: float) -> Tensor:
+        positions = past.starts[:, None] + torch.arange(x.shape[2])
+        angles = (positions[..., None].float() * past.frequencies[:, None]).double()[:, None]
+        cos, sin, half = angles.cos() * scale, angles.sin() * scale, angles.shape[-1]
         first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
-        turned = first * cos[..., :half] - second * sin[..., :half], second * cos[..., half:] + first * sin[..., half:]
-        return self._noisy(torch.cat((*turned, rest), -1))
+        return self._noisy(torch.cat((first * cos - second * sin, second * cos + first * sin, rest), -1))
 
-    def _attend(self, x: Tensor, step: Attention, past: Past, visible: Tensor | None) -> tuple[Tensor, ...]:
-        tokens, length = x.shape[1], past.keys.shape[2]
+    def _attend(self, x: Tensor, step: Attention, past: Past) -> tuple[Tensor, ...]:
+        earlier, length = past.keys.shape[1], past.keys.shape[1] + x.shape[1]
         heads = torch.cat([self.project(x, each) for each in step.inputs], -1).unflatten(-1, (-1, step.head_size))
         queries, keys, values = heads.transpose(1, 2).split([step.heads, step.key_heads, step.key_heads], 1)
         queries, keys = (
-            self._turn(self.norm(queries, step.query_norm), past),
-            self._turn(self.norm(keys, step.key_norm), past),
+            self._turn(self.norm(queries, step.query_norm), past, step.rope.scale),
+            self._turn(self.norm(keys, step.key_norm), past, step.rope.scale),
         )
         owners = torch.arange(step.heads) * step.key_heads // step.heads
         all_keys, all_values = (
-            torch.cat((old[:, :, :-tokens].double(), new), 2)[:, owners]
+            torch.cat((old.transpose(1, 2).double(), new), 2)[:, owners]
             for old, new in ((past.keys, keys), (past.values, values))
         )
         scores = queries @ all_keys.mT * step.scale
         scores = step.softcap * (scores / step.softcap).tanh() if step.softcap else scores
-        age = torch.arange(length - tokens, length)[:, None] - torch.arange(length)
-        seen = (
-            (age >= 0)
-            & (age < (step.window or math.inf))
-            & (True if visible is None else visible[:, None, None, -length:])
-        )
+        age = torch.arange(earlier, length)[:, None] - torch.arange(length)
+        exists = torch.arange(length) >= earlier - past.starts[:, None]
+        seen = (age >= 0) & (age < (step.window or math.inf)) & exists[:, None, None]
         scores = self._noisy(scores).masked_fill(~seen, -math.inf)
         best = scores.amax(-1, keepdim=True).nan_to_num(neginf=0)
         weights = self._noisy((scores - best).exp()) * seen
         sunk = 0 if step.sinks is None else (step.sinks.double()[:, None, None] - best).exp()
         total = weights.sum(-1, keepdim=True) + sunk
         mixed = self._noisy((weights / total).nan_to_num(0) @ all_values)
-        return self.project(mixed.transpose(1, 2).flatten(2), step.output), keys, values
+        return self.project(mixed.transpose(1, 2).flatten(2), step.output), keys.transpose(1, 2), values.transpose(1, 2)
 
     def _network(self, x: Tensor, network: Network, expert: int | None = None) -> Tensor:
         both, gate = torch.cat([self.project(x, each, expert) for each in network.inputs], -1), network.gate
@@ -105,7 +113,11 @@ class Run:
             total = total + share * self._network(x, routing.shared)
         return self._noisy(torch.as_tensor(total))
 
-    def results(self, step: Step, x: Tensor, past: Past | None, visible: Tensor | None) -> list[Tensor]:
+    def logits(self, x: Tensor, head: Projection, softcap: float) -> Tensor:
+        logits = self.project(x, head)
+        return self._noisy(softcap * (logits / softcap).tanh()) if softcap else logits
+
+    def results(self, step: Step, x: Tensor, past: Past | None) -> list[Tensor]:
         """The new x and, for attention, the new keys and values."""
         if isinstance(step, Norm):
             return [self.norm(x, step)]
@@ -114,14 +126,14 @@ class Run:
             update, written = self._feed_forward(h, step), []
         else:
             assert past
-            update, *written = self._attend(h, step, past, visible)
+            update, *written = self._attend(h, step, past)
         return [self._noisy(x + self.norm(update, step.post_norm)), *written]
 
 
 def expected_and_bounds(
-    steps: Sequence[Step], x: Tensor, pasts: Sequence[Past] = (), visible: Tensor | None = None
+    steps: Sequence[Step], x: Tensor, pasts: Sequence[Past] = (), head: Projection | None = None, softcap: float = 0
 ) -> list[list[tuple[Tensor, Tensor]]]:
-    """For each step in turn, and each of its results."""
+    """For each step in turn and then the head, and each of their results. x is [sequences, tokens, width]."""
     copies = 1 + DISTURBED_RUNS
 
     def repeated(tensor: Tensor) -> Tensor:
@@ -134,10 +146,10 @@ def expected_and_bounds(
         deviation = torch.maximum(spread, spread.mean(-1, keepdim=True)).sqrt()
         return expected, oracle.SIGMAS * torch.maximum(deviation, oracle.UNIT_ROUNDOFF[x.dtype] * expected.abs())
 
-    run, remaining = Run(x.dtype, copies), (Past(*map(repeated, past[:4])) for past in pasts)
-    results, seen = [[repeated(x.double())]], None if visible is None else repeated(visible)
+    run, remaining = Run(x.dtype, copies), (Past(*map(repeated, past)) for past in pasts)
+    results = [[repeated(x.double())]]
     for step in steps:
-        results.append(
-            run.results(step, results[-1][0], next(remaining) if isinstance(step, Attention) else None, seen)
-        )
+        results.append(run.results(step, results[-1][0], next(remaining) if isinstance(step, Attention) else None))
+    if head:
+        results.append([run.logits(results[-1][0], head, softcap)])
     return [list(map(bounded, own)) for own in results[1:]]

@@ -1,185 +1,273 @@
-"""Checks the fused steps: each alone, and several that are bound once and called again and again."""
+"""Checks a decoder: each step alone, the operators of its cache, and several steps that run again and again."""
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+import random
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from qsdk._conformance.case import Case
+from qsdk._conformance import cache_oracle, oracle
+from qsdk._conformance.blocks import Layout, check_only_written
+from qsdk._conformance.case import DTYPES, Case
 from qsdk._conformance.memory import Arena
 from qsdk._conformance.outcome import Failure, NotRun
 from qsdk._conformance.state import Kept, at_once, because, same_bits
 from qsdk._conformance.step_operands import Maker, mapped, named_tensors
-from qsdk._conformance.step_oracle import expected_and_bounds
+from qsdk._conformance.step_oracle import Past, expected_and_bounds
 from qsdk._conformance.target import Target
 from qsdk._dispatch.interface import implements
 from qsdk._dispatch.registry import REFERENCE
 from qsdk._dispatch.selection import current
-from qsdk._ops.steps import NATIVE, bind_steps, explain_step
-from qsdk._spec.steps import Attention, Past, Step, Steps
+from qsdk._ops.decoder import bind_decoder
+from qsdk._spec.cache import Cache
+from qsdk._spec.decoder import Batch, Decoder, Limits
+from qsdk._spec.runner import Runner
+from qsdk._spec.steps import Step
 
-STEP_OPERATORS = ("attention", "feed_forward", "decoder")
-Bounded = tuple[Tensor, Tensor]  # what is expected, and how far from it each element may be
-
-
-def _placed(part: Any, arena: Arena) -> Any:
-    def place(name: str, own: Any) -> Any:
-        return arena.place("a step's tensor", own) if isinstance(own, Tensor) else arena.place_weight(own)
-
-    return mapped(part, place)
-
-
-class _Call:
-    """The inputs of one call, on the host and on the device."""
-
-    def __init__(self, maker: Maker, steps: Sequence[Step], arena: Arena, after: "_Call | None" = None) -> None:
-        """With `after`, it adds to that call's cache, in place."""
-        case, attention = maker.case, [step for step in steps if isinstance(step, Attention)]
-        self.new, self.x = slice(1 + case.n, 1 + case.n + case.lead[1]), maker.x(steps[0])
-        drawn = [maker.past(step) for step in attention]
-        self.angles, self.visible = tuple(each[1] for each in drawn), drawn[0][2] if drawn else None
-        self.written: list[Tensor] = after.written if after else [each[0].to(arena.device, copy=True) for each in drawn]
-        self.caches = tuple(cache.to("cpu", copy=True) for cache in self.written)
-
-        x, angles, visible = _placed((self.x, self.angles, self.visible), arena)
-        pasts = self._pasts(self.written, angles)
-        if "fixed" in maker.has:  # the cache goes on past the new tokens
-            places = _placed(torch.arange(case.n, case.n + case.lead[1]), arena)
-            pasts = [past._replace(places=places) for past in self._pasts(self.written, angles, whole=True)]
-            later = self.written[0].shape[3] - self.new.stop
-            visible = None if self.visible is None else _placed(F.pad(self.visible, (0, later), value=True), arena)
-        self.arguments = x, pasts, visible
-
-    def _pasts(self, caches: Sequence[Tensor], angles: Sequence[Tensor], whole: bool = False) -> list[Past]:
-        held = slice(1, None if whole else self.new.stop)
-        return [Past(*cache[..., held, :], *turns) for cache, turns in zip(caches, angles, strict=True)]
-
-    def wanted(self, steps: Sequence[Step]) -> list[list[Bounded]]:
-        return expected_and_bounds(steps, self.x, self._pasts(self.caches, self.angles), self.visible)
-
-    def check(self, steps: Sequence[Step], got: Tensor, wanted: Sequence[Sequence[Bounded]] = ()) -> None:
-        wanted = wanted or self.wanted(steps)
-        try:
-            attended = (results for results in wanted if len(results) > 1)
-            for cache, written, results in zip(self.caches, self.written, attended, strict=True):
-                written, new = written.cpu(), self.new
-                if not torch.equal(written.slice_scatter(cache[..., new, :], 3, new.start, new.stop), cache):
-                    raise Failure("it wrote to the cache outside the places of the new tokens")
-                for name, own, bounded in zip(("keys", "values"), written[..., new, :], results[1:], strict=True):
-                    _expect(f"the new {name}", own, *bounded, self.x.dtype)
-            _expect("the result", got, *wanted[-1][0], self.x.dtype)
-        except Failure as failure:
-            failure.tensors.update(self.tensors(steps))
-            raise
-
-    def tensors(self, steps: Sequence[Step]) -> dict[str, Tensor]:
-        return named_tensors(steps=tuple(steps), x=self.x, cache=self.caches, angles=self.angles, visible=self.visible)
-
-
-def _steps_of(maker: Maker) -> tuple[Step, ...]:
-    """They end with a norm, as a decoder's do."""
-    makers: dict[str, list[Callable[[], Step]]] = {"attention": [maker.attention], "feed_forward": [maker.feed_forward]}
-    makers["decoder"] = [maker.attention, maker.feed_forward] * 2
-    return (*(make() for make in makers[maker.case.operator]), maker.norm(maker.case.k))
+CACHE_OPERATORS = ("write_cache", "attend")
+STEP_OPERATORS = ("attention", "feed_forward", "decoder", *CACHE_OPERATORS)
+_SCENES = ("growing", "rewritten", "twins", "threads", "invariant")
+_CACHE_DTYPES = {f"in-{name}": dtype for name, dtype in {**DTYPES, "int8": torch.int8}.items()}
+Plan = Sequence[dict[int, int]]  # for each pass, how many more tokens each of its sequences takes
 
 
 def step_tensors(case: Case) -> dict[str, Tensor]:
-    steps = _steps_of(maker := Maker(case))
-    return _Call(maker, steps, Arena(torch.device("cpu"))).tensors(steps)
+    return _Operands(case).tensors()
 
 
 def check_steps(case: Case, target: Target) -> str:
     """Gives who served it."""
-    entry = current().requested[0]
-    if not implements(entry.backend, NATIVE) and entry.name != REFERENCE:
-        raise NotRun("the backend has no fused steps")
+    entry, of_cache = current().requested[0], case.operator in CACHE_OPERATORS
+    methods = ["new_cache"] + ["bind_decoder"] * (not of_cache)
+    if entry.name != REFERENCE and not any(implements(entry.backend, method) for method in methods):
+        raise NotRun(f"the backend has no {'cache' if of_cache else 'decoder'} of its own")
     scene = _Scene(case, target)
-    getattr(scene, min(case.words & {"growing", "rewritten", "twins", "threads"}, default="alone"))()
-    return "own" if explain_step(scene.own_steps[0], scene.maker.dtype).kernel == NATIVE else "composed"
+    try:
+        getattr(scene, case.operator if of_cache else min(case.words.intersection(_SCENES), default="alone"))()
+    except Failure as failure:
+        failure.tensors.update(scene.operands.tensors())
+        raise
+    return "own" if scene.is_own else "composed"
+
+
+class _Operands:
+    """On the host. x is [sequences, tokens, width], and the embedding has each of its rows."""
+
+    def __init__(self, case: Case) -> None:
+        self.maker = maker = Maker(case)
+        makers: list[Callable[[], Step]] = [maker.feed_forward if case.operator == "feed_forward" else maker.attention]
+        makers = [maker.attention, maker.feed_forward] * 2 if case.operator == "decoder" else makers
+        steps = (*(make() for make in makers), maker.norm(case.k))
+        if "head" in maker.has:
+            table = maker.weight(case.weight, case.rows, case.k)
+            self.decoder = Decoder(table, steps, maker.projection(70, case.k), 4.0, 2.5)
+            self.x = 4 * torch.from_numpy(oracle.decode(table).values).to(maker.dtype).view(*case.lead, -1)
+        else:
+            self.x = maker.x(steps[0])
+            self.decoder = Decoder(self.x.flatten(0, 1), steps)
+        self.pasts = tuple(map(maker.past, self.decoder.attention))
+
+    def tensors(self) -> dict[str, Tensor]:
+        return named_tensors(steps=self.decoder.steps, head=self.decoder.head, x=self.x, cache=self.pasts)
+
+    def expected(self, decoder: Decoder) -> list[list[tuple[Tensor, Tensor]]]:
+        starts, pasts = torch.tensor(self.maker.starts()), []
+        for step, past in zip(decoder.attention, self.pasts, strict=False):
+            frequencies = [step.rope.for_length(self.maker.is_long(sequence)) for sequence in range(len(starts))]
+            pasts.append(Past(past[0], past[1], starts, torch.stack(frequencies)))
+        return expected_and_bounds(decoder.steps, self.x, pasts, decoder.head, decoder.softcap)
 
 
 class _Scene:
+    is_own = False
+
     def __init__(self, case: Case, target: Target) -> None:
-        self.case, self.target, self.maker, self.arena = case, target, Maker(case), Arena(target.device, case.layout)
-        self.steps = _steps_of(self.maker)
-        self.own_steps = _placed(self.steps, self.arena)
+        self.case, self.target, self.arena = case, target, Arena(target.device, case.layout)
+        self.operands = _Operands(case)
+        self.maker, self.placed = self.operands.maker, mapped(_fields(self.operands.decoder), self._place)
+        self.counts = self.maker.counts()
+        self.layout = Layout(self.maker.starts(), case.lead[1], self.operands.decoder.windows, self.maker.draws)
+        self.cache_dtype = next((kind for word, kind in _CACHE_DTYPES.items() if word in case.words), self.maker.dtype)
 
-    def bound(self, which: slice = slice(None)) -> Steps:
-        return bind_steps(self.own_steps[which], self.maker.dtype)
+    def _place(self, name: str, own: Any) -> Any:
+        return self.arena.place("a step's tensor", own) if isinstance(own, Tensor) else self.arena.place_weight(own)
 
-    def call(self, after: _Call | None = None, **changes: Any) -> _Call:
-        return _Call(Maker(dataclasses.replace(self.case, **changes)), self.steps, self.arena, after)
+    def bind(self, which: slice = slice(None), invariant: bool = False) -> Runner:
+        decoder = Decoder(*self.placed)
+        decoder = dataclasses.replace(decoder, steps=decoder.steps[which])
+        blocks, length = dict.fromkeys(self.layout.windows, self.layout.count), self.case.n + self.case.lead[1]
+        bound = bind_decoder(
+            decoder, self.cache_dtype, Limits(self.case.lead[0], self.case.rows, length, blocks, invariant)
+        )
+        self.is_own = bound.composed is None
+        self.fill(bound.runner)
+        return bound.runner
 
-    def run(self, bound: Steps, call: _Call) -> Tensor:
+    def fill(self, runner: Runner) -> None:
+        if runner.caches:
+            self.layout.fill(runner, self.operands.pasts)
+
+    def passes(self, plan: Plan, wants_all: bool = True) -> Iterator[tuple[Batch, list[int]]]:
+        """Each batch, with the rows of x that it wants."""
+        done = [0] * self.case.lead[0]
+        for counts in plan:
+            spans, rows = [], list[int]()
+            for sequence, count in counts.items():
+                first = sequence * self.case.lead[1] + done[sequence]
+                tokens, wanted = range(first, first + count), count if wants_all else min(count, sequence % 3)
+                start = self.layout.starts[sequence] + done[sequence]
+                spans.append(self.layout.span(sequence, tokens, start, wanted, self.maker.is_long(sequence)))
+                rows += tokens[count - wanted :]
+                done[sequence] += count
+            yield Batch(spans), rows
+
+    def run(self, runner: Runner, plan: Plan = (), wants_all: bool = True) -> tuple[Tensor, Tensor]:
+        """The results and their rows, in the order of those. By default it is one pass."""
+        kept, results, rows = Kept(), [], []
+        for batch, own in self.passes(plan or [dict(enumerate(self.counts))], wants_all):
+            got = kept.add(runner.run(batch))
+            if (got.shape, got.dtype) != (wanted := ((len(own), runner.decoder.outputs), torch.float32)):
+                raise Failure(f"the result is {got.dtype} {list(got.shape)}, not {wanted[1]} {list(wanted[0])}")
+            results.append(got.cpu())
+            rows += own
+        kept.verify()
+        places, order = torch.tensor(rows, dtype=torch.int64).sort()
+        return torch.cat(results)[order], places
+
+    def check(self, runner: Runner, expected: Any, plan: Plan = (), wants_all: bool = True) -> Tensor:
+        before = self.layout.contents(runner)
         with self.target.guarded(self.arena):
-            got = bound(*call.arguments)
-        call.check(self.steps, got)
+            got, rows = self.run(runner, plan, wants_all)
+        slots, new_rows = (
+            self.new_slots(),
+            torch.cat([s * self.case.lead[1] + torch.arange(c) for s, c in enumerate(self.counts)]),
+        )
+        attended = (results for results in expected if len(results) > 1)
+        for earlier, after, results in zip(before, self.layout.contents(runner), attended, strict=False):
+            check_only_written(earlier, after, slots)
+            for name, own, bounded in zip(("keys", "values"), after[:, slots], results[1:], strict=True):
+                _expect(f"the new {name}", own, *(part.flatten(0, 1)[new_rows] for part in bounded))
+        _expect("the result", got, *(part.flatten(0, 1)[rows] for part in expected[-1][0]))
         return got
 
+    def new_slots(self) -> Tensor:
+        ends = zip(self.layout.starts, self.counts, strict=True)
+        return torch.cat([self.layout.slots(s, start, start + count) for s, (start, count) in enumerate(ends)])
+
     def alone(self) -> None:
-        call, (step, last) = _Call(self.maker, self.steps, self.arena), self.steps
-        wanted = call.wanted(self.steps)
-        with self.target.guarded(self.arena):
-            got, normed = (self.bound(slice(count))(*call.arguments) for count in (1, 2))
-            only_normed = self.bound(slice(1, None))(call.arguments[0], [], None)
-        call.check([step], got, wanted[:1])
+        decoder = self.operands.decoder
+        expected = self.operands.expected(decoder)
+        self.check(self.bind(slice(1)), expected[:1])
         with because("with a norm alone"):
-            _expect("the result", only_normed, *expected_and_bounds([last], call.x)[0][0], call.x.dtype)
+            self.check(self.bind(slice(1, None)), expected_and_bounds(decoder.steps[1:], self.operands.x))
         with because("with a norm after it"):  # how a step rounds may depend on what it is fused with
-            call.check(self.steps, normed, wanted)
+            self.check(self.bind(), expected)
 
     def growing(self) -> None:
-        """A prompt, and tokens after it. Then the same for another batch, in another cache."""
-        bound, kept = self.bound(), Kept()
-        for batch, counts in ((1, (3, 1, 1, 1, 1)), (2, (1, 1, 1))):
-            call, held = self.call(lead=(batch, sum(counts))), self.case.n
-            for tokens in counts:
-                call = self.call(call, lead=(batch, tokens), n=held)
-                with because(f"with {tokens} new tokens after {held}, in a batch of {batch}"):
-                    kept.add(self.run(bound, call))
-                held += tokens
-        kept.verify()
+        """Each sequence joins a pass after the one before it, with a prompt, and then takes a token at a time."""
+        turns = [[0] * s + [min(3, count)] + [1] * (count - 3) for s, count in enumerate(self.counts)]
+        plan = [{s: c for s, c in enumerate(counts) if c} for counts in itertools.zip_longest(*turns)]
+        runner, expected = self.bind(), self.operands.expected(self.operands.decoder)
+        self.check(runner, expected, list(filter(None, plan)))
+        self.fill(runner)
+        with because("in blocks that were used before, and with only some tokens wanted"):
+            self.check(runner, expected, wants_all=False)
 
     def rewritten(self) -> None:
-        bound, call = self.bound(), self.call()
+        runner = self.bind()
         for _ in range(3):  # a backend may change its ways once a call repeats
-            bound(*call.arguments)
-        self.steps = _steps_of(Maker(dataclasses.replace(self.case, seed=self.case.seed + 1)))
-        values = named_tensors(steps=self.steps)
-        for name, tensor in named_tensors(steps=self.own_steps).items():
+            self.run(runner)
+        self.operands = _Operands(dataclasses.replace(self.case, seed=self.case.seed + 1))
+        values = named_tensors(decoder=_fields(self.operands.decoder))
+        for name, tensor in named_tensors(decoder=self.placed).items():
             tensor.data.copy_(values[name])
         self.arena.accept_contents()
+        self.fill(runner)
         with because("after new values were written to the steps' tensors, in place"):
-            self.run(bound, call)
+            self.check(runner, self.operands.expected(self.operands.decoder))
+
+    def _others(self, count: int) -> list[tuple["_Scene", Runner]]:
+        others = (_Scene(dataclasses.replace(self.case, seed=self.case.seed + n), self.target) for n in range(1, count))
+        return [(scene, scene.bind()) for scene in (self, *others)]
 
     def twins(self) -> None:
-        scenes = [self, _Scene(dataclasses.replace(self.case, seed=self.case.seed + 1), self.target)]
-        with because("with other steps of the same shapes bound too"):
-            for scene, bound in [(scene, scene.bound()) for scene in scenes] * 2:
-                scene.run(bound, scene.call())
+        with because("with another decoder of the same shapes bound too"):
+            for scene, runner in self._others(2) * 2:
+                scene.check(runner, scene.operands.expected(scene.operands.decoder))
 
     def threads(self) -> None:
-        bound, calls = self.bound(), [self.call(seed=self.case.seed + seed) for seed in range(3)]
-        alone = [self.run(bound, call).clone() for call in calls]
-        works = [functools.partial(bound, *call.arguments) for call in calls]
-        with because("with several threads calling at once"):
-            for call, first, results in zip(
-                calls, alone, at_once(works, 1 if self.target.emulated else 6), strict=True
-            ):
-                for got in (got for got in results if not same_bits(first, got)):
-                    call.check(self.steps, got)
-                    raise Failure("the same call gave different bits", {"expected": first, "actual": got})
+        scenes = self._others(3)
+        alone = [scene.check(runner, scene.operands.expected(scene.operands.decoder)) for scene, runner in scenes]
+        works = [functools.partial(scene.run, runner) for scene, runner in scenes]
+        for first, results in zip(alone, at_once(works, 1 if self.target.emulated else 6), strict=True):
+            for got in (got for got, _ in results if not same_bits(first, got)):
+                words = "with several threads running a decoder each, the same pass gave different bits"
+                raise Failure(words, {"expected": first, "actual": got})
+
+    def invariant(self) -> None:
+        if not (runner := self.bind(invariant=True)).batch_invariant:
+            raise NotRun("the backend is not batch invariant")
+        whole = self.check(runner, self.operands.expected(self.operands.decoder))
+        singly = [{sequence: 1} for sequence, count in enumerate(self.counts) for _ in range(count)]
+        for words, plan in (("one at a time", singly), ("in uneven chunks", self._chunks())):
+            self.fill(runner)
+            if not same_bits(whole, got := self.run(runner, plan)[0]):
+                message = f"it says that it is batch invariant, but the tokens gave other bits {words}"
+                raise Failure(message, {"expected": whole, "actual": got})
+
+    def _chunks(self) -> Plan:
+        pick, left, plan = random.Random(self.case.id), dict(enumerate(self.counts)), []
+        while left:
+            chosen = pick.sample(list(left), pick.randint(1, len(left)))
+            plan.append({sequence: min(left[sequence], pick.choice((1, 2, 3, 5, 9, 19))) for sequence in chosen})
+            left = {sequence: rest for sequence, count in left.items() if (rest := count - plan[-1].get(sequence, 0))}
+        return plan
+
+    def write_cache(self) -> tuple[Cache, Batch, Tensor]:
+        """The cache, the batch on its device, and what the cache now holds."""
+        runner, step = self.bind(slice(1)), self.operands.decoder.attention[0]
+        ((batch, _),), cache = self.passes([dict(enumerate(self.counts))]), runner.caches[0]
+        self.is_own, batch = type(cache) is not Cache, batch.to(self.target.device)
+        # As from one projection, so their tokens lie apart. Each token and head has a size of its own.
+        sizes = 2.0 ** torch.randint(-3, 2, (sum(self.counts), 2, step.key_heads, 1), generator=self.maker.draws)
+        new = (self.maker.noise(*sizes.shape[:3], step.head_size) * sizes).to(self.maker.dtype)
+        new[0, :, 0] = 0
+        (before,), slots = self.layout.contents(runner), self.new_slots()
+        with self.target.guarded(self.arena):
+            keys, values = self.arena.place("the new keys and values", new).unbind(1)
+            cache.write(keys, values, batch)
+        (after,) = self.layout.contents(runner)
+        check_only_written(before, after, slots)
+        written = new.transpose(0, 1)
+        _expect(
+            "what was read back", after[:, slots], written.double(), cache_oracle.stored_bound(written, cache.dtype)
+        )
+        return cache, batch, after
+
+    def attend(self) -> None:
+        (cache, batch, contents), step = self.write_cache(), self.operands.decoder.attention[0]
+        gain = 30 if self.case.data == "loud" else 1  # which takes scores past where exp overflows
+        queries, parts = self.maker.noise(sum(self.counts), step.heads, step.head_size, size=gain), []
+        with self.target.guarded(self.arena):
+            got = cache.attend(self.arena.place("the queries", queries), batch)
+        if (got.shape, got.dtype) != (queries.shape, queries.dtype):
+            raise Failure(f"the result is {got.dtype} {list(got.shape)}, not {queries.dtype} {list(queries.shape)}")
+        for sequence, own in enumerate(queries.split(self.counts)):
+            keys, values = contents[:, self.layout.slots(sequence, 0, self.layout.starts[sequence] + len(own))]
+            parts.append(cache_oracle.attended(step, own, keys, values))
+        _expect("the result", got.cpu(), *map(torch.cat, zip(*parts, strict=True)))
 
 
-def _expect(name: str, got: Tensor, expected: Tensor, bound: Tensor, dtype: torch.dtype) -> None:
-    if (got.shape, got.dtype) != (expected.shape, dtype):
-        raise Failure(f"{name} is {got.dtype} {list(got.shape)}, not {dtype} {list(expected.shape)}")
-    got = got.cpu()
+def _fields(decoder: Decoder) -> tuple[Any, ...]:
+    return tuple(getattr(decoder, field.name) for field in dataclasses.fields(decoder))
+
+
+def _expect(name: str, got: Tensor, expected: Tensor, bound: Tensor) -> None:
     excess = ((got - expected).abs() - bound).nan_to_num(math.inf)
     if wrong := int((excess > 0).sum()):
         worst = tuple(map(int, torch.unravel_index(excess.argmax(), excess.shape)))

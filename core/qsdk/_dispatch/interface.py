@@ -10,8 +10,11 @@ import pluggy
 import torch
 from torch import Tensor
 
+from qsdk._spec.cache import Cache
+from qsdk._spec.decoder import Decoder, Limits
 from qsdk._spec.format import Format, GroupedFormat
-from qsdk._spec.steps import Step, Steps
+from qsdk._spec.runner import Runner
+from qsdk._spec.steps import Attention
 from qsdk._spec.weight import SLAB_ELEMENTS, QuantizedWeight
 
 API_VERSION = 1
@@ -131,14 +134,14 @@ class Backend:
         """
         raise NotImplementedError
 
-    def supports_step(self, step: Step, dtype: torch.dtype) -> Literal[True] | str:
-        """For `bind_steps`: True, or why to leave a step to the core. The backend takes all of its weights."""
-        return True
+    def new_cache(self, step: Attention, dtype: torch.dtype, blocks: int, /) -> Cache | str:
+        """A subclass of `Cache` that writes and attends with its own kernels, or the reason for declining."""
+        raise NotImplementedError
 
-    def bind_steps(self, steps: Sequence[Step], dtype: torch.dtype, /) -> Steps:
-        """A function that runs these fused steps in turn, on a contiguous x. `qsdk.backend.steps` describes them.
+    def bind_decoder(self, decoder: Decoder, cache_dtype: torch.dtype, limits: Limits, /) -> Runner | str:
+        """What runs a whole decoder, or the reason for declining. The backend takes all of its packed weights.
 
-        The core keeps their tensors alive and in place, but may write to them: keep addresses, and never values.
+        Their tensors stay alive and in place, but may be written to: keep addresses, and never values.
         """
         raise NotImplementedError
 

@@ -37,6 +37,12 @@ class Entry:
     def device_type(self) -> str | None:
         return self.info.device_type if self.info else None
 
+    @property
+    def title(self) -> str:
+        """Its name, and what it says of its hardware."""
+        details = self.backend.describe()
+        return f"{self.name} ({details})" if details else self.name
+
     def problem(self) -> str | None:
         """Why the backend cannot run, or None. The first call probes and loads it."""
         with _lock:

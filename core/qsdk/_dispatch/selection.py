@@ -81,6 +81,14 @@ def applied(selection: Selection) -> Iterator[None]:
         _scoped.reset(token)
 
 
+def best_accelerator() -> str | None:
+    """The backend of one that is present, unless the user has chosen a backend or a default device."""
+    if current().requested or torch.get_default_device().type != "cpu":
+        return None
+    entries = (entry for entry in registry().entries if entry.device_type not in (None, "cpu"))
+    return next((entry.name for entry in entries if not entry.problem() and not entry.backend.emulated), None)
+
+
 def default_device() -> torch.device:
     """Where loaders put a model when the caller does not say."""
     device_type = next((entry.device_type for entry in current().requested if entry.device_type), None)

@@ -24,8 +24,8 @@ from qsdk._export.contents import Contents, from_checkpoint, quantized, spare_te
 from qsdk._export.in_memory import from_model
 from qsdk._export.plain import refusing
 from qsdk._files import is_draft, staged, staged_folder
-from qsdk._integrations.transformers.loading import FitPlan, load_checkpoint, named_dtype, quantizing_options
 from qsdk._integrations.transformers.logs import plain_logs
+from qsdk._loading.pretrained import FitPlan, load_checkpoint, named_dtype, quantizing_options
 from qsdk._models.config import QuantizationConfig
 from qsdk._spec.schemes import scheme_format
 

@@ -18,9 +18,9 @@ from qsdk._compat.transformers import experts_layout, extra_files, is_conv1d, no
 from qsdk._dispatch.selection import default_device
 from qsdk._errors import concerning, warn
 from qsdk._integrations.transformers.building import build_model, generation_config
-from qsdk._integrations.transformers.loading import FitPlan, plan_for_dense
 from qsdk._integrations.transformers.names import TransformersNames
 from qsdk._integrations.transformers.ties import tie_now
+from qsdk._loading.pretrained import FitPlan, plan_for_dense
 from qsdk._models.config import QuantizationConfig
 from qsdk._models.matching import plan_loading
 from qsdk._models.plan import Plan, Step

@@ -17,7 +17,6 @@ from qsdk._errors import InvalidValueError
 from qsdk._files import load_tensor, save_tensor, temporary_folder
 from qsdk._integrations.accelerate import is_offloaded
 from qsdk._integrations.calibration_data import source_of_batches
-from qsdk._integrations.fusing import fusing
 from qsdk._integrations.patching import having
 from qsdk._integrations.transformers.ties import models_in
 from qsdk._models.carry_out import carried_out
@@ -77,7 +76,6 @@ def _calibrated(
     draft: nn.Module, plan: Plan, read: Read, batches: Batches, config: QuantizationConfig, quiet: bool
 ) -> Plan:
     with contextlib.ExitStack() as stack:
-        stack.enter_context(fusing(draft, False))
         for owner in (owner for owner in models_in(draft) if hasattr(owner.config, "use_cache")):
             stack.enter_context(having(owner.config, use_cache=False))  # a cache would grow with every block
         return calibrate(draft, plan, read, batches, config.bits, config.seed, quiet)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from qsdk._calibration.batches import Batch, Batches, as_given, evaluating
 from qsdk._compat.transformers import is_causal
 from qsdk._errors import InvalidValueError, concerning
-from qsdk._integrations.fusing import fusing
 from qsdk._integrations.transformers import samples
+from qsdk._integrations.transformers.fusing import fusing
 from qsdk._integrations.transformers.ties import models_in
 from qsdk._integrations.transformers.tokenizer import load_tokenizer
 from qsdk._models.config import MAX_BATCHES, SELF, QuantizationConfig
@@ -49,7 +49,7 @@ def _writer(model: nn.Module) -> Any:
 
 
 def _written(writer: Any, seed: int, quiet: bool) -> Tensor:
-    with evaluating(writer), fusing(writer, True):
+    with evaluating(writer), fusing(writer):
         return samples.written_by(writer, seed, None if quiet else "Writing calibration text")
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from qsdk._integrations.fusing import forget_plans
+from qsdk._integrations.transformers.fusing import forget_readings, set_fusing
 from qsdk._integrations.transformers.ties import retie
 from qsdk._models.packed import has_packed
 
@@ -33,7 +33,9 @@ def is_ours(model: object) -> bool:
 def settle(model: nn.Module, record: Mapping[str, Any] | None = None) -> None:
     """After layers were packed or unpacked. `record` is for config.json, and says with which options."""
     retie(model)
-    forget_plans(model, for_good=not has_packed(model))
+    forget_readings(model)
+    if not has_packed(model):
+        set_fusing(model, False)
     for owner, library, outermost in _owners(model, True):
         if not has_packed(owner):
             library.forget(owner)

@@ -13,9 +13,9 @@ from qsdk._checkpoints.folder import outdated
 from qsdk._errors import InvalidValueError, public
 from qsdk._files import staged_folder
 from qsdk._integrations.adapters import saving_adapters_of
-from qsdk._integrations.fusing import forget_plans
 from qsdk._integrations.owners import Library, is_ours, register, settle
 from qsdk._integrations.patching import around, having
+from qsdk._integrations.transformers.fusing import forget_readings
 from qsdk._models.packed import has_packed, uncounted_weights
 
 
@@ -41,7 +41,7 @@ def amend(base: type[nn.Module], library: Library, finish_saving: Callable[[Path
 
 def _cast(original: Any, model: Any, *arguments: Any, **options: Any) -> Any:
     """The libraries forbid casting a quantized model, since that would round another's scales."""
-    forget_plans(model)
+    forget_readings(model)
     with having(model, **({"is_quantized": False} if is_ours(model) else {})):
         return original(model, *arguments, **options)
 

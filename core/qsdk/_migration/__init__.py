@@ -13,6 +13,11 @@ from qsdk.nn._experts import QuantizedExperts
 
 # Commit 3761c33 had these modules. Their classes are now found through this one.
 sys.modules.update(dict.fromkeys(("qsdk._models.hf_quantizer", "qsdk._models.lora"), sys.modules[__name__]))
+sys.modules["qsdk._integrations.fusing"] = sys.modules[__name__]  # of commit 47467bd
+
+
+def Fusion(kind: type, enabled: bool) -> None:
+    """Commit 47467bd kept this in a decoder. It held nothing of the model."""
 
 
 def __getattr__(name: str) -> type:

@@ -43,12 +43,12 @@ def url_of(listener: socket.socket) -> str:
 
 
 def serve(worker: Worker, name: str, listener: socket.socket) -> None:
-    """The model runs on this thread, which has its device and its pool of threads, until the worker is closed."""
+    """Until the worker is closed, or this thread is interrupted."""
     config = uvicorn.Config(_app(worker, name, listener), log_level="error", timeout_graceful_shutdown=1)
     server = uvicorn.Server(config)
     (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()
     try:
-        worker.run()
+        worker.wait()
     finally:
         server.should_exit = True
         thread.join(5)

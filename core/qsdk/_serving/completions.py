@@ -13,10 +13,9 @@ from starlette.responses import JSONResponse
 from transformers.cli.serving.chat_completion import ChatCompletionHandler
 from transformers.cli.serving.utils import EventStream, Modality, ReasoningText, ToolCall
 
+from qsdk._chat.template import chat_prompt
 from qsdk._compat.transformers import chat_formatters
-from qsdk._errors import InvalidValueError, concerning, describe, plain
-from qsdk._integrations.transformers.speaker import chat_prompt
-from qsdk._integrations.transformers.tokenizer import check_known
+from qsdk._errors import InvalidValueError, describe, plain
 from qsdk._serving.request import ChatRequest, read_request
 from qsdk._serving.worker import Answer, Worker
 
@@ -35,13 +34,13 @@ class Completions:
     def __init__(self, worker: Worker, name: str) -> None:
         self._worker, self._name, self._handler = worker, name, ChatCompletionHandler(None, None)
         self._whole, self._event = chat_formatters(self._handler)
-        self._longest_token = max(map(len, worker.speaker.tokenizer.get_vocab()))
+        self._longest_token = max(map(len, worker.service.tokenizer.get_vocab()))
 
     async def handle_request(self, body: dict[str, Any], _: str) -> Any:
-        answer = Answer(*await self._handler.run_in_thread(self._read, body))
+        answer = Answer(self._worker.service, *await self._handler.run_in_thread(self._read, body))
         task, reply_id = asyncio.current_task(), f"chatcmpl-{uuid.uuid4().hex}"
         assert task
-        task.add_done_callback(lambda _: answer.cancel())  # it ends early if the client leaves
+        task.add_done_callback(lambda _: self._worker.cancel(answer))  # it ends early if the client leaves
         self._worker.submit(answer)
         if answer.request.stream:
             return EventStream(self._events(answer, reply_id), media_type="text/event-stream")
@@ -52,17 +51,14 @@ class Completions:
         return JSONResponse(self._whole(reply_id, text, self._name, *ending))
 
     def _read(self, body: dict[str, Any]) -> tuple[ChatRequest, list[int]]:
-        request, speaker = read_request(body), self._worker.speaker
+        request, service = read_request(body), self._worker.service
         if request.model not in (None, self._name):
             raise HTTPException(404, f"this server has only the model {self._name!r}")
-        with concerning("logit_bias"):
-            check_known(speaker.model, max(map(int, request.logit_bias), default=0))
         given = [message.model_dump(exclude_none=True) for message in request.messages]
         messages = self._handler.get_processor_inputs_from_messages(given, Modality.LLM)
-        if sum(len(message["content"]) for message in messages) > speaker.context * self._longest_token:
-            raise InvalidValueError(f"the messages are far longer than the model's {speaker.context} tokens")
-        prompt = chat_prompt(speaker.tokenizer, messages, **request.template_options())
-        speaker.room_after(prompt)
+        if sum(len(message["content"]) for message in messages) > service.context * self._longest_token:
+            raise InvalidValueError(f"the messages are far longer than the model's {service.context} tokens")
+        prompt = chat_prompt(service.tokenizer, messages, **request.template_options())
         return request, prompt
 
     async def _events(self, answer: Answer, reply_id: str) -> AsyncIterator[str]:
@@ -89,6 +85,6 @@ def _call(call: Any) -> dict[str, Any]:
 
 
 def _usage(answer: Answer) -> dict[str, Any]:
-    read, written = len(answer.prompt), len(answer.listener.tokens)
+    read, written = answer.running.prompt_length, answer.running.written
     counts = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-    return counts | {"prompt_tokens_details": {"cached_tokens": answer.cached_tokens}}
+    return counts | {"prompt_tokens_details": {"cached_tokens": answer.running.cached_tokens}}

@@ -1,9 +1,8 @@
-"""The fused steps of a decoder, on an x of [batch, tokens, width]. `_ops/composed_steps.py` has their meaning."""
+"""The steps of a decoder, on an x of [tokens, width]. `_ops/composed_decoder.py` has their meaning."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -28,6 +27,21 @@ class Projection:
     bias: Tensor | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class Rope:
+    """In the first R columns of a head, column i turns with column i + R / 2, and both are then multiplied by `scale`.
+
+    The angle is the float32 product of the token's position and the frequency.
+    """
+
+    frequencies: Tensor  # float32 [R / 2]
+    scale: float = 1.0
+    long_frequencies: Tensor | None = None  # for every token of a sequence that is past the decoder's `short_length`
+
+    def for_length(self, long: bool) -> Tensor:
+        return self.long_frequencies if long and self.long_frequencies is not None else self.frequencies
+
+
 @dataclass(frozen=True)
 class Attention:
     norm: Norm
@@ -36,6 +50,7 @@ class Attention:
     heads: int
     key_heads: int
     scale: float
+    rope: Rope
     window: int = 0  # how many keys a token sees, with its own; 0 for all
     softcap: float = 0.0  # a score becomes `softcap * tanh(score / softcap)`
     sinks: Tensor | None = None  # [heads]: the score of one more key, whose value is zero
@@ -91,27 +106,10 @@ class FeedForward:
     post_norm: Norm | None = None
 
     def projections(self) -> Iterator[Projection]:
-        """All but those that only route."""
-        for network in filter(None, (self.network, self.routing.shared if self.routing else None)):
+        routing = self.routing
+        for network in filter(None, (self.network, routing.shared if routing else None)):
             yield from (*network.inputs, network.output)
-
-
-class Past(NamedTuple):
-    """What one attention step is given on each call, all in x's dtype."""
-
-    # [batch, key_heads, length, head_size], with the same strides, and contiguous in the last two dimensions.
-    # The step writes the last `tokens` of them.
-    keys: Tensor
-    values: Tensor
-    # Contiguous [batch or 1, tokens, R]. In the first R columns of a head, column i turns with column i + R / 2.
-    cos: Tensor
-    sin: Tensor
-    # Only for `ComposedSteps`, with a cache of fixed length: int64 [tokens], the run of places to write. Later places
-    # are not seen. It is on the device, so that a graph can replay the step.
-    places: Tensor | None = None
+        yield from filter(None, (routing.router, routing.shared_gate)) if routing else ()
 
 
 Step = Attention | FeedForward | Norm  # the first two add to x, and the last replaces it
-# Takes x, a Past for each attention step, and which keys are no padding: None, or contiguous bool [batch, any length]
-# whose last column is that of the last key.
-Steps = Callable[[Tensor, Sequence[Past], Tensor | None], Tensor]

@@ -56,7 +56,7 @@ def plant(monkeypatch, tmp_path):
 STEP_CASES = {
     "add_and_norm": Case("steps", "feed_forward", "int4", 0, 88, (1, 2), data="random", routing="post-norm"),
     "rotate_heads": Case(
-        "steps", "attention", "int4", 5, 88, (2, 2), data="random", routing="fixed+padded+head-norms+joined"
+        "steps", "attention", "int4", 5, 88, (2, 2), data="random", routing="uneven+head-norms+joined"
     ),
     "gate": Case("steps", "feed_forward", "int4", 0, 88, (1, 1), data="random", routing="wide+clamped"),
 }

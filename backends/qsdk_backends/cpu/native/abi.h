@@ -7,11 +7,11 @@ namespace qsdk {
 
 static_assert(sizeof(void*) == 8, "the call structure assumes 64-bit pointers");
 
-constexpr int ABI_VERSION = 5;
+constexpr int ABI_VERSION = 6;
 constexpr int TILE = 64;
 
-enum Type : int64_t { FLOAT32, BFLOAT16, FLOAT16, E8M0 };
-enum Operation : int64_t { DEQUANTIZE, PRODUCT, BACKWARD, EXPERTS, STEPS, ROWS, MOVES, FIT };
+enum Type : int64_t { FLOAT32, BFLOAT16, FLOAT16, E8M0, INT8 /* only of a cache */ };
+enum Operation : int64_t { DEQUANTIZE, PRODUCT, BACKWARD, EXPERTS, DECODE, ROWS, MOVES, FIT, WRITE_CACHE, ATTEND };
 enum Status : int {
   OK,
   OUT_OF_MEMORY,
@@ -41,12 +41,13 @@ struct Call {
   int64_t float_codes, float_scales, signs;
   const uint32_t* points;
 
+  int64_t invariant;  // a row's result must not depend on the other rows, or on how many there are
   int64_t threads;
   const void* x;
   void* out;
 };
 
-static_assert(sizeof(Call) == 8 * 36);
+static_assert(sizeof(Call) == 8 * 37);
 
 constexpr int LATTICE_BLOCK = 256;
 static inline int64_t lattice_words(const Call& call) {
@@ -66,7 +67,7 @@ struct Stack {
   const int64_t* chosen;  // for each row of the result
 };
 
-// The fused steps. An absent part is all zeros, and every dense tensor is of the pass's type.
+// The decoder. An absent part is all zeros, and every dense tensor is of the pass's type.
 struct Norm {
   const void* weight;
   double epsilon, offset;
@@ -75,11 +76,7 @@ struct Norm {
 struct Projection {
   Call call;
   Stack stack;
-};
-
-struct Dense {
-  const void *weight, *bias;
-  int64_t n;
+  const void* dense;  // [n][k], if the weight is not packed
 };
 
 struct Gate {
@@ -92,40 +89,61 @@ struct Network {
   Gate gate;
 };
 
-// With no heads and no network, it only puts x through `norm`.
+struct Rope {
+  const float *frequencies, *long_frequencies;
+  int64_t count;
+  double scale;
+};
+
+// What one attention step keeps. cache.h has the layout.
+constexpr int BLOCK = 16;  // tokens
+struct Cache {
+  char* memory;
+  Type type;
+  int64_t table;  // which of the batch's
+  int64_t heads, key_heads, size, window;
+  double scale, softcap;
+  const void* sinks;
+};
+
+// With no cache and no network, it only puts x through `norm`.
 struct Step {
   Norm norm, post_norm;
   Network main;
 
   // Attention
-  int64_t heads, key_heads, head_size, window;
-  double scale, softcap;
-  const void* sinks;
+  Cache cache;
+  int64_t rope;  // which of the decoder's
   Norm query_norm, key_norm;
 
   // Experts
   int64_t top, normalized;
-  Dense router, shared_gate;
+  Projection router, shared_gate;
   Network shared;
 };
-constexpr int MAX_HEAD_SIZE = 512;
 
-// For each attention step. Strides are in elements.
-struct Past {
-  void *keys, *values;  // [batch][head][length][size], where the last tokens are yet to be written
-  int64_t length, batch_stride, head_stride;
-  const void *cos, *sin;  // [batch][token][rotated]
-  int64_t rotated, angle_stride;
+struct Decoder {
+  Projection embedding, head;
+  double embedding_scale, softcap;
+  const Step* steps;
+  const Rope* ropes;
+  int64_t step_count, rope_count;
 };
 
-// Starts with a Call whose operation is STEPS, and is followed by the Pasts.
+// The tokens of several sequences, end to end.
+struct Batch {
+  const int32_t *tokens, *positions, *sequences, *long_rope;  // for each token
+  const int32_t *starts, *wanted, *tables;                    // the last is [table][sequence][width]
+  int64_t sequence_count, wanted_count, width;
+};
+
+// Its Call has a row for each token, and the operation DECODE, WRITE_CACHE or ATTEND.
 struct Pass {
   Call call;
-  int64_t batch, tokens, count;
-  const Step* steps;
-  const bool* visible;  // [batch][visible_length], or null
-  int64_t visible_length;
-  const Past* pasts() const { return (const Past*)(this + 1); }
+  Batch batch;
+  const Decoder* decoder;  // for the first
+  const Cache* cache;      // for the others
+  const void* values;      // to write, beside the keys in x
 };
 
 enum Part { CODES, SCALES, ZEROS, OFFSETS, SUPER_SCALES, SUPER_OFFSETS, TABLE, PERMUTATION, PARTS };
@@ -149,6 +167,6 @@ void expect(Due due);
 // An instruction set is made of parts, each compiled from the file of its name, with QSDK_PART naming its entry point.
 // Only `bytes` is given more than one call: products of one row, with weights that are alike.
 using Kernels = Status(const Call* calls, int count);
-using Steps = Status(const Pass&);
+using Passes = Status(const Pass&);
 
 }  // namespace qsdk

@@ -1,270 +1,267 @@
-// Attention over a cache. Each key and value is read once for all the query heads that share it.
+// Attention over a cache of blocks. Each key and value is read once for all the query heads that share it.
+//
+// Keys are taken in runs whose edges depend only on their positions. A run gives each query a summary, and summaries
+// are merged in order. A key that a query does not see adds exactly nothing. So a query's result is the same to the
+// bit whatever other queries there are, and whichever thread took each run.
 #pragma once
-#include <utility>
-
-#include "rows.h"
+#include "cache.h"
 
 namespace qsdk {
 namespace {
 
-// The even or the odd lanes of a, and then of b.
-template <int ODD, size_t... I>
-INLINE Floats every_other(Floats a, Floats b, std::index_sequence<I...>) {
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, (2 * I + ODD)...);
-#else
-  return __builtin_shuffle(a, b, Ints{int(2 * I + ODD)...});
-#endif
+constexpr int RUN = 256;  // keys
+// The least that a running maximum can be. Subtracting minus infinity from itself would give NaN.
+constexpr float LOWEST = -3e38f;
+
+constexpr int vectors_for(int rows) { return REGISTERS == 32 || rows <= 2 ? 4 : 2; }
+
+// scores[r][key % RUN] = queries[r] · keys[key], for at least the keys from `low` to `high`.
+template <Type TYPE, int ROWS>
+__attribute__((noinline)) void score_keys(const Records& records, int size, const float* queries, int low, int high,
+                                          bool cold, float* scores) {
+  constexpr int VECTORS = vectors_for(ROWS), KEYS = VECTORS * LANES, BYTES = cached_size(TYPE);
+  const int64_t stride = records.columns;
+  for (int first = low / KEYS * KEYS; first < high; first += KEYS) {
+    const char* keys[VECTORS];
+    UNROLLED_FOR (int v = 0; v < VECTORS; v++) {
+      const int key = first + v * LANES;
+      keys[v] = records.of(min(max(key, low), high - 1)) + key % BLOCK * BYTES;
+    }
+    Floats sums[ROWS][VECTORS] = {};
+    auto add_column = [&](int64_t i) INLINED {
+      Floats columns[VECTORS];
+      UNROLLED_FOR (int v = 0; v < VECTORS; v++) columns[v] = load_cached(TYPE, keys[v], i * BLOCK);
+      UNROLLED_FOR (int r = 0; r < ROWS; r++) {
+        const Floats query = splat(queries[r * stride + i]);
+        UNROLLED_FOR (int v = 0; v < VECTORS; v++) sums[r][v] = multiply_add(columns[v], query, sums[r][v]);
+      }
+    };
+    if (cold)
+      ROLLED_FOR (int64_t i = 0; i < size; i++) {  // the values of these keys are wanted next
+        UNROLLED_FOR (int v = 0; v < VECTORS; v += BLOCK / LANES) prefetch(keys[v], records.values + i * BLOCK * BYTES);
+        add_column(i);
+      }
+    else ROLLED_FOR (int64_t i = 0; i < size; i++) add_column(i);
+    UNROLLED_FOR (int v = 0; v < VECTORS; v++) {
+      const int64_t scales = records.scales + (first + v * LANES) % BLOCK * (sizeof(float) - BYTES);
+      UNROLLED_FOR (int r = 0; r < ROWS; r++)
+        store(scores + r * RUN + first % RUN + v * LANES,
+              TYPE == INT8 ? sums[r][v] * load<Floats>(keys[v] + scales) : sums[r][v]);
+    }
+  }
 }
 
-// Lane i is the total of `vectors[i]`, if COUNT is LANES.
-template <int COUNT>
-INLINE Floats totals(const Floats* vectors) {
-  if constexpr (COUNT == 1) {
-    return *vectors;
-  } else {
-    const Floats a = totals<COUNT / 2>(vectors), b = totals<COUNT / 2>(vectors + COUNT / 2);
-    return every_other<0>(a, b, std::make_index_sequence<LANES>()) +
-           every_other<1>(a, b, std::make_index_sequence<LANES>());
+// to[r][column, and VECTORS vectors on] = Σ weights[r][key % RUN] * values[key]. Meanwhile it fetches the next run's
+// keys, as far as `ahead`.
+template <Type TYPE, int ROWS, int VECTORS>
+__attribute__((noinline)) void mix_values(const Records& records, int64_t column, const float* weights, int low,
+                                          int high, int ahead, float* to, int64_t stride) {
+  constexpr int BYTES = cached_size(TYPE);
+  const int64_t row_bytes = records.columns * BYTES;
+  Floats sums[ROWS][VECTORS] = {};
+  for (int key = low; key < high;) {
+    const char* record = records.of(key);
+    const int64_t within = key % BLOCK * row_bytes + column * BYTES;
+    const char* values = record + records.values + within;
+    const int64_t next = (key + RUN < ahead ? records.of(key + RUN) + within : values) - values;
+    const float *weight = weights + key % RUN, *scale = (const float*)(record + records.scales) + BLOCK + key % BLOCK;
+    ROLLED_FOR (const int end = min(high, key / BLOCK * BLOCK + BLOCK); key < end; key++) {
+      UNROLLED_FOR (int line = 0; line < VECTORS * LANES * BYTES; line += 64) prefetch_far(values, next + line);
+      Floats columns[VECTORS];
+      UNROLLED_FOR (int v = 0; v < VECTORS; v++) columns[v] = load_cached(TYPE, values, v * LANES);
+      UNROLLED_FOR (int v = 0; TYPE == INT8 && v < VECTORS; v++) columns[v] *= *scale;
+      UNROLLED_FOR (int r = 0; r < ROWS; r++) {
+        const Floats own = splat(weight[r * RUN]);
+        UNROLLED_FOR (int v = 0; v < VECTORS; v++) sums[r][v] = multiply_add(columns[v], own, sums[r][v]);
+      }
+      values += row_bytes, weight++, scale++;
+    }
   }
+  UNROLLED_FOR (int r = 0; r < ROWS; r++)
+    UNROLLED_FOR (int v = 0; v < VECTORS; v++) store(to + r * stride + column + v * LANES, sums[r][v]);
 }
 
 class Attention {
  public:
-  // `queries` are scaled floats, and `out` is in the pass's type. Both are [batch][token][head][size].
-  Attention(const Pass& pass, const Step& step, const Past& past, const float* queries, void* out)
-      : pass(pass),
-        step(step),
-        past(past),
+  // `queries` are scaled floats, and `out` is in the pass's type. Both are [token][head][size].
+  Attention(const Pass& pass, const Cache& cache, const float* queries, void* out)
+      : call(pass.call),
+        batch(pass.batch),
+        cache(cache),
         queries(queries),
         out(out),
-        size(step.head_size),
-        sharing(step.heads / step.key_heads),
-        count(pass.tokens * sharing),
-        before(past.length - pass.tokens) {}
+        size(cache.size),
+        columns(room(size)),
+        stride(columns + 16),
+        sharing(cache.heads / cache.key_heads) {}
 
   Status run() const {
-    const int64_t work = 4 * pass.call.rows * step.heads * size * (past.length - first_key(0));
-    return count <= FEW ? few(threads_for(pass.call, work)) : many(threads_for(pass.call, work));
+    const int64_t most = (call.rows * sharing / QUERIES + batch.sequence_count) * cache.key_heads;
+    const Scratch memory(most * sizeof(Group) / sizeof(float));
+    if (!memory) return OUT_OF_MEMORY;
+    Group* groups = (Group*)memory.data();
+    int64_t count = 0, work = 0, runs = 0, widest = 0;
+    for (int head = 0; head < cache.key_heads; head++)  // first, so that each thread's share has every sequence
+      for (int sequence = 0; sequence < batch.sequence_count; sequence++) {
+        const int64_t all = (batch.starts[sequence + 1] - batch.starts[sequence]) * sharing;
+        for (int64_t first = 0; first < all; first += QUERIES) {
+          const Group& group = groups[count++] = {sequence, head, int(first), int(min(QUERIES, all - first))};
+          work += 4 * group.count * size * (end_key(group, group.count - 1) - first_key(group, 0));
+          runs = max(runs, end_run(group) - first_run(group)), widest = max(widest, group.count);
+        }
+      }
+    const int64_t threads = threads_for(call, work);
+    const bool too_few = count < 4 * threads && threads > 1 && runs > 1;
+    if (too_few && count * runs * widest * stride < MOST_KEPT) return by_runs(threads, groups, count, runs, widest);
+    return for_each_item(threads, count, scratch_floats(widest), [&](int64_t item, float* scratch) {
+      const Group& group = groups[item];
+      float *merged = scratch + BLOCK_ROWS * RUN + widest * columns, *summaries = merged + widest * stride;
+      gather_queries(group, scratch), begin(group, merged);
+      for (int64_t run = first_run(group); run < end_run(group); run++)
+        summarize(group, run, scratch, summaries), merge(group, summaries, merged);
+      finish(group, merged);
+    });
   }
 
  private:
-  static constexpr int FEW = 24;  // queries for each key
-  const Pass& pass;
-  const Step& step;
-  const Past& past;
+  static constexpr int QUERIES = 16 * BLOCK_ROWS;
+  static constexpr int64_t MOST_KEPT = 1 << 24;  // floats of summaries that wait to be merged
+
+  // Some of the queries of one sequence that share a key head.
+  struct Group {
+    int sequence, head, first, count;
+  };
+
+  const Call& call;
+  const Batch& batch;
+  const Cache& cache;
   const float* queries;
   void* out;
-  const int64_t size, sharing, count, before;
+  // A summary has a query's weighted values, its largest score at `columns`, and then the sum of its weights.
+  const int64_t size, columns, stride;
+  const uint32_t sharing;
 
-  // A group is one sequence's key head, with the `count` queries that use it.
-  int64_t place(int64_t group, int64_t query) const {
-    const int64_t token = group / step.key_heads * pass.tokens + query / sharing;
-    return (token * step.heads + head(group, query)) * size;
+  int64_t scratch_floats(int64_t count) const { return BLOCK_ROWS * RUN + count * (columns + 2 * stride); }
+  int64_t row(const Group& group, int query) const {
+    return batch.starts[group.sequence] + (group.first + query) / sharing;
   }
-  int64_t head(int64_t group, int64_t query) const { return group % step.key_heads * sharing + query % sharing; }
-  int64_t start(int64_t group) const {
-    return group / step.key_heads * past.batch_stride + group % step.key_heads * past.head_stride;
+  int64_t head(const Group& group, int query) const { return group.head * sharing + (group.first + query) % sharing; }
+  int64_t place(const Group& group, int query) const {
+    return (row(group, query) * cache.heads + head(group, query)) * size;
   }
-  int64_t end_key(int64_t query) const { return before + query / sharing + 1; }
-  int64_t first_key(int64_t query) const { return step.window ? max(0, end_key(query) - step.window) : 0; }
-  const bool* visible(int64_t group) const {
-    return pass.visible ? pass.visible + (group / step.key_heads + 1) * pass.visible_length - past.length : nullptr;
+  int64_t end_key(const Group& group, int query) const { return batch.positions[row(group, query)] + 1; }
+  int64_t first_key(const Group& group, int query) const {
+    return cache.window ? max(0, end_key(group, query) - cache.window) : 0;
   }
-  INLINE Floats capped(Floats scores) const {
-    const float cap = step.softcap;
-    return cap ? times_sigmoid(splat(2 * cap), scores * (2 / cap)) - cap : scores;
-  }
-  float sink(int64_t group, int64_t query) const {
-    float value[LANES] = {-INFINITE};
-    if (step.sinks) read_values(pass.call.type, step.sinks, head(group, query), 1, value);
-    return value[0];
-  }
-  // The least that a running maximum can be. Subtracting minus infinity from itself would give NaN.
-  static constexpr float LOWEST = -3e38f;
+  int64_t first_run(const Group& group) const { return first_key(group, 0) / RUN; }
+  int64_t end_run(const Group& group) const { return ceil_div(end_key(group, group.count - 1), RUN); }
 
-  // With few queries, lanes go along a head, and threads share out runs of keys. Each run leaves, for each query, its
-  // weighted values, its largest score and the sum of its weights.
-  static constexpr int RUN = 128;
-
-  Status few(int64_t threads) const {
-    const int64_t first = first_key(0), runs = ceil_div(past.length - first, RUN), groups = pass.batch * step.key_heads;
-    const int64_t stride = size + 16;
-    const Scratch parts(groups * runs * count * stride);
-    if (!parts) return OUT_OF_MEMORY;
-    const Status status = for_each_item(threads, groups * runs, FEW * RUN, [&](int64_t item, float* scores) {
-      const int64_t from = first + item % runs * RUN;
-      with_constant(pass.call.type, [&](Type type) INLINED {
-        if (type == E8M0) return;
-        float* part = parts.data() + item * count * stride;
-        const int keys = min(RUN, past.length - from);
-        score_run(type, item / runs, from, keys, scores);
-        for (int query = 0; query < count; query++)
-          weigh_run(item / runs, query, from, keys, scores + query * RUN, part + query * stride + size);
-        mix_run(type, item / runs, from, keys, scores, part, stride);
-      });
+  // With too few groups to go round, threads share out the runs.
+  Status by_runs(int64_t threads, const Group* groups, int64_t count, int64_t runs, int64_t widest) const {
+    const Scratch kept((count * runs + 1) * widest * stride);
+    if (!kept) return OUT_OF_MEMORY;
+    auto summaries = [&](int64_t item) { return kept.data() + item * widest * stride; };
+    const Status status = for_each_item(threads, count * runs, scratch_floats(widest), [&](int64_t item, float* scratch) {
+      const Group& group = groups[item / runs];
+      if (const int64_t run = first_run(group) + item % runs; run < end_run(group))
+        gather_queries(group, scratch), summarize(group, run, scratch, summaries(item));
     });
-    for (int64_t index = 0; !status && index < groups * count; index++) {
-      const int64_t group = index / count, query = index % count;
-      float* part = parts.data() + (group * runs * count + query) * stride;
-      float most = fmaxf(sink(group, query), LOWEST);
-      for (int64_t run = 0; run < runs; run++) most = fmaxf(most, part[run * count * stride + size]);
-      float sum = step.sinks ? expf(sink(group, query) - most) : 0;
-      for (int64_t run = 0; run < runs; run++) {
-        const float *own = part + run * count * stride, share = own[size] == most ? 1 : expf(own[size] - most);
-        sum += share * own[size + 1];
-        for (int i = 0; i < size; i += LANES)
-          store(part + i, multiply_add(load<Floats>(own + i), splat(share), run ? load<Floats>(part + i) : Floats{}));
-      }
-      for (int i = 0; i < size; i += LANES)
-        store_as(pass.call.type, out, place(group, query) + i, load<Floats>(part + i) * (sum == 0 ? 0 : 1 / sum));
+    float* merged = summaries(count * runs);
+    for (const Group* group = groups; !status && group < groups + count; group++) {
+      begin(*group, merged);
+      for (int64_t run = 0; run < end_run(*group) - first_run(*group); run++)
+        merge(*group, summaries((group - groups) * runs + run), merged);
+      finish(*group, merged);
     }
     return status;
   }
 
-  INLINE void score_run(Type type, int64_t group, int64_t from, int keys, float* scores) const {
-    const int64_t bytes = size * size_of(type);
-    for (int key = 0; key < keys; key += LANES) {
-      const int64_t at = start(group) + (from + key) * size;
-      const void* block = (const char*)past.keys + at * size_of(type);
-      alignas(64) float copy[LANES * MAX_HEAD_SIZE];
-      if (keys - key < LANES) block = memcpy(memset(copy, 0, LANES * bytes), block, (keys - key) * bytes);
-      for (int query = 0; query < count; query++) {
-        const float* q = queries + place(group, query);
-        Floats sums[LANES] = {};
-        for (int i = 0; i < size; i += LANES) {
-          const Floats part = load<Floats>(q + i);
-          UNROLLED_FOR (int k = 0; k < LANES; k++)
-            sums[k] = multiply_add(load_as(type, block, k * size + i), part, sums[k]);
-        }
-        store(scores + query * RUN + key, capped(totals<LANES>(sums)));
-        for (int64_t line = query * 64; line < LANES * bytes; line += count * 64) {
-          prefetch(past.keys, at * size_of(type) + 2 * LANES * bytes + line);
-          prefetch(past.values, at * size_of(type) + line);
-        }
-      }
+  // The scratch starts with room for scores.
+  void gather_queries(const Group& group, float* scratch) const {
+    for (int query = 0; query < group.count; query++)
+      memcpy(scratch + BLOCK_ROWS * RUN + query * columns, queries + place(group, query), size * sizeof(float));
+  }
+
+  void summarize(const Group& group, int64_t run, float* scratch, float* summaries) const {
+    switch (cache.type) {
+      case FLOAT32: return summarize_as<FLOAT32>(group, run, scratch, summaries);
+      case BFLOAT16: return summarize_as<BFLOAT16>(group, run, scratch, summaries);
+      case FLOAT16: return summarize_as<FLOAT16>(group, run, scratch, summaries);
+      default: return summarize_as<INT8>(group, run, scratch, summaries);
     }
   }
 
-  INLINE void weigh_run(int64_t group, int query, int64_t from, int keys, float* scores, float* summary) const {
-    const int low = min(keys, max(0, first_key(query) - from)), high = min(keys, max(0, end_key(query) - from));
-    for (int key = 0; key < low; key++) scores[key] = -INFINITE;
-    for (int key = high; key < round_up(keys, LANES); key++) scores[key] = -INFINITE;
-    if (const bool* shown = visible(group))
-      for (int key = low; key < high; key++) scores[key] = shown[from + key] ? scores[key] : -INFINITE;
+  template <Type TYPE>
+  void summarize_as(const Group& group, int64_t run, float* scores, float* summaries) const {
+    const Records records(cache, batch, group.sequence, group.head);
+    auto within = [&](int64_t key) { return int(min(max(key, run * RUN), run * RUN + RUN)); };
+    for_each_block<BLOCK_ROWS>(group.count, [&](int query, auto rows) INLINED {
+      constexpr int ROWS = decltype(rows)::value, VECTORS = vectors_for(ROWS);
+      const int low = within(first_key(group, query)), high = within(end_key(group, query + ROWS - 1));
+      const int ahead = query ? 0 : end_key(group, group.count - 1);
+      float* own = summaries + query * stride;
+      score_keys<TYPE, ROWS>(records, size, scores + BLOCK_ROWS * RUN + query * columns, low < high ? low : 0,
+                             low < high ? high : 0, !query, scores);
+      for (int r = 0; r < ROWS; r++)
+        weigh(low, high, first_key(group, query + r), end_key(group, query + r), scores + r * RUN,
+              own + r * stride + columns);
+      int64_t i = 0;
+      for (; i + VECTORS * LANES <= columns; i += VECTORS * LANES)
+        mix_values<TYPE, ROWS, VECTORS>(records, i, scores, low, high, ahead, own, stride);
+      for (; i < size; i += LANES) mix_values<TYPE, ROWS, 1>(records, i, scores, low, high, ahead, own, stride);
+    });
+  }
+
+  // Turns the scores of the keys from `low` to `high` into weights. The query sees those from `first` to `end`.
+  __attribute__((noinline)) void weigh(int low, int high, int first, int end, float* scores, float* summary) const {
+    const int start = low / LANES * LANES, stop = low < high ? high : start;
+    const float cap = cache.softcap;
+    Ints lanes;
+    UNROLLED_FOR (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
     Floats most = splat(LOWEST), sum = {};
-    for (int key = 0; key < keys; key += LANES) most = larger(most, load<Floats>(scores + key));
-    summary[0] = largest(most);
-    for (int key = 0; key < keys; key += LANES) {
-      const Floats weights = exponential(load<Floats>(scores + key) - summary[0]);
+    scores -= low / RUN * RUN;
+    for (int key = start; key < stop; key += LANES) {
+      Floats score = load<Floats>(scores + key);
+      if (cap || key < first || key + LANES > end) {
+        const Ints seen = (key + lanes >= first) & (key + lanes < end);
+        store(scores + key, score = pick(seen, cap ? soft_capped(score, cap) : score, splat(-INFINITE)));
+      }
+      most = larger(most, score);
+    }
+    const float top = largest(most);
+    for (int key = start; key < stop; key += LANES) {
+      const Floats weights = exponential(load<Floats>(scores + key) - top);
       store(scores + key, weights), sum += weights;
     }
-    summary[1] = total(sum);
+    summary[0] = top, summary[1] = total(sum);
   }
 
-  INLINE void mix_run(Type type, int64_t group, int64_t from, int keys, const float* weights, float* part,
-                      int64_t stride) const {
-    auto block = [&](int query, int i, auto rows, auto vectors) INLINED {
-      constexpr int ROWS = decltype(rows)::value, VECTORS = decltype(vectors)::value;
-      Floats sums[ROWS][VECTORS] = {};
-      for (int key = 0; key < keys; key++)
-        UNROLLED_FOR (int v = 0; v < VECTORS; v++) {
-          const Floats value = load_as(type, past.values, start(group) + (from + key) * size + i + v * LANES);
-          UNROLLED_FOR (int r = 0; r < ROWS; r++)
-            sums[r][v] = multiply_add(value, splat(weights[(query + r) * RUN + key]), sums[r][v]);
-        }
-      UNROLLED_FOR (int r = 0; r < ROWS; r++)
-        UNROLLED_FOR (int v = 0; v < VECTORS; v++) store(part + (query + r) * stride + i + v * LANES, sums[r][v]);
-    };
-    for_each_block<4>(count, [&](int query, auto rows) INLINED {
-      int i = 0;
-      for (; i + BLOCK_VECTORS * LANES <= size; i += BLOCK_VECTORS * LANES)
-        block(query, i, rows, Constant<BLOCK_VECTORS>{});
-      for (; i < size; i += LANES) block(query, i, rows, Constant<1>{});
-    });
-  }
-
-  // With many, each lane is a query, so nothing is summed across lanes, and both products are `add_products`.
-  static constexpr int WIDTH = BLOCK_VECTORS * LANES, KEYS = 8 * BLOCK_ROWS;
-
-  // to[r][WIDTH] = to[r][WIDTH] * kept + Σ factors[r * row_stride + s * step_stride] * vectors[s][WIDTH]
-  __attribute__((noinline)) static void add_products(int rows, int steps, const float* factors, int64_t row_stride,
-                                                     int64_t step_stride, const float* vectors, const float* kept,
-                                                     float* to) {
-    for_each_block<BLOCK_ROWS>(rows, [&](int row, auto size) INLINED {
-      constexpr int ROWS = decltype(size)::value;
-      Floats sums[ROWS][BLOCK_VECTORS];
-      UNROLLED_FOR (int r = 0; r < ROWS; r++)
-        UNROLLED_FOR (int v = 0; v < BLOCK_VECTORS; v++)
-          sums[r][v] =
-              kept ? load<Floats>(to + (row + r) * WIDTH + v * LANES) * load<Floats>(kept + v * LANES) : Floats{};
-      ROLLED_FOR (int s = 0; s < steps; s++)
-        UNROLLED_FOR (int r = 0; r < ROWS; r++) {
-          const Floats factor = splat(factors[(row + r) * row_stride + s * step_stride]);
-          UNROLLED_FOR (int v = 0; v < BLOCK_VECTORS; v++)
-            sums[r][v] = multiply_add(load<Floats>(vectors + s * WIDTH + v * LANES), factor, sums[r][v]);
-        }
-      UNROLLED_FOR (int r = 0; r < ROWS; r++)
-        UNROLLED_FOR (int v = 0; v < BLOCK_VECTORS; v++) store(to + (row + r) * WIDTH + v * LANES, sums[r][v]);
-    });
-  }
-
-  Status many(int64_t threads) const {
-    const int64_t blocks = ceil_div(count, WIDTH), floats = (3 * size + KEYS) * WIDTH + KEYS * size;
-    return for_each_item(threads, pass.batch * step.key_heads * blocks, floats, [&](int64_t item, float* scratch) {
-      one_block(item / blocks, item % blocks * WIDTH, scratch);
-    });
-  }
-
-  void one_block(int64_t group, int64_t first, float* scratch) const {
-    float *q = scratch, *mixed = q + size * WIDTH, *rows = mixed + size * WIDTH, *scores = rows + size * WIDTH;
-    const int used = min(WIDTH, count - first);
-    alignas(64) float most[WIDTH], sum[WIDTH], kept[WIDTH];
-    alignas(64) int32_t low[WIDTH], high[WIDTH];
-    for (int lane = 0; lane < WIDTH; lane++) {
-      const int64_t query = first + min(lane, used - 1);
-      memcpy(rows + lane * size, queries + place(group, query), size * sizeof(float));
-      low[lane] = first_key(query), high[lane] = end_key(query);
-      most[lane] = fmaxf(sink(group, query), LOWEST), sum[lane] = most[lane] > LOWEST;
+  void begin(const Group& group, float* merged) const {
+    for (int query = 0; query < group.count; query++, merged += stride) {
+      float sink[LANES] = {LOWEST};
+      if (cache.sinks) read_values(call.type, cache.sinks, head(group, query), 1, sink);
+      memset(merged, 0, columns * sizeof(float));
+      merged[columns] = *sink < LOWEST ? LOWEST : *sink, merged[columns + 1] = !(*sink <= LOWEST);
     }
-    transpose(rows, size, q, WIDTH, WIDTH, size);
-    memset(mixed, 0, size * WIDTH * sizeof(float));
-    auto as_floats = [&](const void* cache, int64_t from, int keys) {
-      if (pass.call.type == FLOAT32) return (const float*)cache + start(group) + from * size;
-      read_values(pass.call.type, cache, start(group) + from * size, keys * size, scores + KEYS * WIDTH);
-      return (const float*)scores + KEYS * WIDTH;
-    };
-    const bool* shown = visible(group);
-    for (int32_t from = low[0]; from < high[WIDTH - 1]; from += KEYS) {
-      const int keys = min(KEYS, high[WIDTH - 1] - from);
-      add_products(keys, size, as_floats(past.keys, from, keys), size, 1, q, nullptr, scores);
-      const bool plain = !shown && !step.softcap && from >= low[WIDTH - 1] && from + keys <= high[0];
-      for (int i = 0; i < WIDTH; i += LANES) {
-        Floats top = load<Floats>(most + i), added = {};
-        for (int key = 0; key < keys; key++) {
-          Floats score = load<Floats>(scores + key * WIDTH + i);
-          if (!plain) {
-            const Ints seen = (from + key >= load<Ints>(low + i)) & (from + key < load<Ints>(high + i));
-            score = pick(shown && !shown[from + key] ? Ints{} : seen, capped(score), splat(-INFINITE));
-            store(scores + key * WIDTH + i, score);
-          }
-          top = larger(top, score);
-        }
-        for (int key = 0; key < keys; key++) {
-          const Floats weight = exponential(load<Floats>(scores + key * WIDTH + i) - top);
-          store(scores + key * WIDTH + i, weight), added += weight;
-        }
-        const Floats share = exponential(load<Floats>(most + i) - top);
-        store(kept + i, share), store(most + i, top), store(sum + i, load<Floats>(sum + i) * share + added);
-      }
-      add_products(size, keys, as_floats(past.values, from, keys), 1, size, scores, kept, mixed);
+  }
+
+  void merge(const Group& group, const float* summary, float* merged) const {
+    for (int query = 0; query < group.count; query++, summary += stride, merged += stride) {
+      const float most = merged[columns] < summary[columns] ? summary[columns] : merged[columns];
+      const Floats shares = exponential(Floats{merged[columns] - most, summary[columns] - most});
+      for (int64_t i = 0; i < size; i += LANES)
+        store(merged + i,
+              multiply_add(load<Floats>(summary + i), splat(shares[1]), load<Floats>(merged + i) * shares[0]));
+      merged[columns] = most, merged[columns + 1] = merged[columns + 1] * shares[0] + summary[columns + 1] * shares[1];
     }
-    transpose(mixed, WIDTH, rows, size, size, WIDTH);
-    for (int lane = 0; lane < used; lane++)
-      for (int i = 0; i < size; i += LANES) {
-        const Floats value = load<Floats>(rows + lane * size + i) * (sum[lane] == 0 ? 0 : 1 / sum[lane]);
-        store_as(pass.call.type, out, place(group, first + lane) + i, value);
-      }
+  }
+
+  void finish(const Group& group, float* merged) const {
+    for (int query = 0; query < group.count; query++, merged += stride) {
+      const float share = 1 / merged[columns + 1];
+      for (int64_t i = 0; i < size; i += LANES) store(merged + i, load<Floats>(merged + i) * share);
+      write_values(call.type, out, place(group, query), size, merged);
+    }
   }
 };
 

@@ -7,6 +7,8 @@ namespace qsdk {
 Status QSDK_PART(const Call* calls, int count) {
   const Call& call = *calls;
   if (!scales_spans(call) || call.float_codes || (call.rows > 1 && !call.int8_inputs)) return UNSUITED;
+  if (call.invariant && !call.int8_inputs) return UNSUITED;
+  if (is_odd_lattice(call)) return UNSUITED;
   const Grouped weight(call, true);
   return with_byte_codec(weight, call.int8_inputs, [&](const auto& codec, const Folding& folding) {
     if (call.rows > 1) return scale_after(weight, codec, folding);

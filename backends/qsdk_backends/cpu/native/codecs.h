@@ -233,6 +233,16 @@ struct FixedCodec {
 };
 #endif
 
+// Floats that another codec has decoded, [column][64]. With that codec's STEP, they are summed in its order.
+template <int COLUMNS>
+struct PanelCodec {
+  using Math = FloatMath;
+  static constexpr int STEP = COLUMNS, STEP_BITS = 32 * STEP;
+
+  INLINE const uint32_t* fetch(const uint32_t* codes, uint64_t step) const { return codes + step * STEP * TILE; }
+  INLINE Words lanes(const uint32_t* columns, int j) const { return load<Words>(columns + j * TILE); }
+};
+
 // Lanes that are already decoded, [step][64]. So are 8-bit codes, for ByteMath.
 template <class LanesMath>
 struct PlainCodec {

@@ -19,10 +19,15 @@ Status QSDK_PART(const Call* calls, int) {
   const Grouped weight(call);
   if (call.operation == DEQUANTIZE) return dequantize(call, weight);
   if (call.operation == ROWS) return decode_rows(weight);
-  if (!has_few_rows(call)) return scale_first<FloatMath>(call, weight);
-  if (call.float_codes && call.rows == 1) return float8_row(weight);
-  return with_float_codec(weight, call.type == BFLOAT16,
-                          [&](const auto& codec) { return scale_after(weight, codec, {}); });
+  if (!(call.invariant ? scales_spans(call) : has_few_rows(call))) return scale_first<FloatMath>(call, weight);
+  if (call.float_codes && call.rows == 1 && !call.invariant) return float8_row(weight);
+  return with_float_codec(weight, call.type == BFLOAT16, [&](const auto& codec) {
+#if defined(QSDK_AVX2)
+    if constexpr (std::is_same_v<std::decay_t<decltype(codec)>, TableCodec>)
+      if (!call.invariant) return scale_after(weight, Chained<TableCodec>{codec}, {});
+#endif
+    return scale_after(weight, codec, {});
+  });
 }
 
 }  // namespace qsdk

@@ -11,9 +11,9 @@
 namespace qsdk {
 
 // build.py defines QSDK_ISAS, best first: ISA(its name, and which one each of its parts is compiled for).
-#define ISA(NAME, MATRIX, BYTES, HALVES, FLOATS, STEPS)                     \
+#define ISA(NAME, MATRIX, BYTES, HALVES, FLOATS, DECODER)                     \
   Kernels MATRIX##_matrix, BYTES##_bytes, HALVES##_halves, FLOATS##_floats; \
-  Steps STEPS##_steps;
+  Passes DECODER##_decoder;
 QSDK_ISAS
 #undef ISA
 
@@ -26,7 +26,7 @@ namespace {
 struct Isa {
   const char* name;
   Kernels *matrix, *bytes, *halves, *floats;
-  Steps* steps;
+  Passes* decoder;
 };
 
 struct Isas {
@@ -35,9 +35,9 @@ struct Isas {
   Isas() {
     const Processor has;
     int count = 0;
-#define ISA(NAME, MATRIX, BYTES, HALVES, FLOATS, STEPS) \
+#define ISA(NAME, MATRIX, BYTES, HALVES, FLOATS, DECODER) \
   if (has.NAME)                                         \
-    list[count++] = {#NAME, MATRIX##_matrix, BYTES##_bytes, HALVES##_halves, FLOATS##_floats, STEPS##_steps};
+    list[count++] = {#NAME, MATRIX##_matrix, BYTES##_bytes, HALVES##_halves, FLOATS##_floats, DECODER##_decoder};
     QSDK_ISAS
   }
 };
@@ -60,7 +60,7 @@ Status run_alike(const Call* calls, int count) {
   if (calls->operation == PRODUCT || calls->operation == BACKWARD) {
     if (status = isa.matrix(calls, 1); status != UNSUITED) return status;
     if (status = isa.bytes(calls, count); status != UNSUITED) return status;
-    status = isa.halves(calls, 1);
+    if (!calls->invariant) status = isa.halves(calls, 1);
   }
   if (status == UNSUITED) status = isa.floats(calls, 1);
   return status || count == 1 ? status : run_alike(calls + 1, count - 1);
@@ -72,14 +72,14 @@ bool has_memory(const Call& call) {
   return call.x && call.out;
 }
 
-Status run_steps(const Pass& pass) {
+Status run_pass(const Pass& pass) {
   struct Task {
     const Pass& pass;
     Status status;
   } task = {pass, OK};
   auto lead = [](void* context, int64_t) {
     Task& task = *(Task*)context;
-    task.status = isas.list[task.pass.call.isa].steps(task.pass);
+    task.status = isas.list[task.pass.call.isa].decoder(task.pass);
   };
   pass.call.threads > 1 ? Team::gather(pass.call.threads, lead, &task) : lead(&task, 0);
   return task.status;
@@ -132,7 +132,8 @@ EXPORT void qsdk_use_threads(TorchParallelFor* torch_loop, GompParallel* gomp_lo
 EXPORT int qsdk_run(const char* bytes) {
   Call call;
   memcpy(&call, bytes, sizeof call);
-  if (call.operation == STEPS) return has_memory(call) ? run_steps(*(const Pass*)bytes) : NULL_TENSOR;
+  if (call.operation == DECODE || call.operation == WRITE_CACHE || call.operation == ATTEND)
+    return has_memory(call) ? run_pass(*(const Pass*)bytes) : NULL_TENSOR;
   if (call.operation != EXPERTS) return run_products(&call, 1);
   Stack stack;
   memcpy(&stack, bytes + sizeof call, sizeof stack);

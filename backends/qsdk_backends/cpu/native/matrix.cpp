@@ -65,7 +65,7 @@ void add_pairs(const float* x, float* panel, int used, int rows, float* totals) 
 
 Status QSDK_PART(const Call* calls, int) {
   const Call& call = *calls;
-  const bool as_bytes = call.int8_inputs && scales_spans(call) && !call.float_codes;
+  const bool as_bytes = call.int8_inputs && scales_spans(call) && !call.float_codes && !is_odd_lattice(call);
   if (call.rows < (as_bytes ? BEATS_BYTES : BEATS_PAIRS)) return UNSUITED;
 #if !defined(QSDK_AMX)
   if (as_bytes) {
@@ -75,7 +75,7 @@ Status QSDK_PART(const Call* calls, int) {
   }
 #endif
 #if defined(QSDK_PAIR_MATH)
-  if (call.type == BFLOAT16)
+  if (call.type == BFLOAT16 && !call.invariant)
     return call.codebooks ? scale_first<PairMath>(call, Codebook{call}, add_pairs)
                           : scale_first<PairMath>(call, Grouped(call), add_pairs);
 #endif

@@ -3,6 +3,8 @@
 // One digit is the rounding to int8 that a caller may allow. Four hold x in fixed point, to 2 ** -30 of the largest of
 // each 32 inputs. That is far below what a float32 sum of those terms loses, and needs half the instructions.
 // Two digits are of 16 bits each, and do the same.
+//
+// With one digit, the roundings are those of scale_after.h, in its order. So a row is the same alone or among others.
 #pragma once
 #include <type_traits>
 
@@ -78,7 +80,10 @@ __attribute__((noinline)) void add_tile(const Codec codec, const Grouped& weight
   const uint32_t* codes = weight.codes(tile);
   Terms terms(weight, tile);
   const bool shifts = weight.has_zeros || weight.has_offsets;
-  alignas(64) float scale[TILE], shift[TILE];
+  constexpr int SPANS = CHUNK / SPAN;
+  alignas(64) float scale[TILE], shift[DIGITS == 1 ? SPANS : 1][TILE];  // one digit adds a chunk's shifts at its end
+  const float* shift_of[SPANS];
+  unsigned groups = 0;
   [[maybe_unused]] LatticeRun<LENGTH ? LENGTH : 8> run;
 
   auto add_span = [&](int s, auto lowest_digit) INLINED {
@@ -110,21 +115,42 @@ __attribute__((noinline)) void add_tile(const Codec codec, const Grouped& weight
         Floats sum = Math::finish(sums[DIGITS - 1][v]), total = load<Floats>(totals + at);
         UNROLLED_FOR (int d = DIGITS - 2; d >= LOWEST; d--)
           sum = multiply_add(sum, splat(BASE), Math::finish(sums[d][v]));
-        if (shifts) total = multiply_add(load<Floats>(shift + at), splat(block->sums[s]), total);
-        store(totals + at, multiply_add(sum * step_size, load<Floats>(scale + at), total));
+        if constexpr (DIGITS == 1) {
+          store(totals + at, multiply_add(sum, load<Floats>(scale + at) * step_size, total));
+        } else {
+          if (shifts) total = multiply_add(load<Floats>(*shift + at), splat(block->sums[s]), total);
+          store(totals + at, multiply_add(sum * step_size, load<Floats>(scale + at), total));
+        }
       }
+    }
+  };
+  auto add_shifts = [&](int blocks) INLINED {
+    constexpr int VECTORS = min(8, TILE / LANES);
+    const Block<DIGITS>* first = block + 1 - blocks;
+    for (int i = 0; i < TILE; i += VECTORS * LANES) {
+      Floats sums[VECTORS];
+      UNROLLED_FOR (int v = 0; v < VECTORS; v++) sums[v] = load<Floats>(totals + i + v * LANES);
+      for (int s = 0; s < blocks * (32 / SPAN); s++) {
+        const Floats sum = splat(first[s / (32 / SPAN)].sums[s % (32 / SPAN)]);
+        UNROLLED_FOR (int v = 0; v < VECTORS; v++)
+          sums[v] = multiply_add(load<Floats>(shift_of[s] + i + v * LANES), sum, sums[v]);
+      }
+      UNROLLED_FOR (int v = 0; v < VECTORS; v++) store(totals + i + v * LANES, sums[v]);
     }
   };
   for (int64_t column = 0, depth = weight.call.k; column < depth; column += 32, block++, codes += LENGTH ? 0 : WORDS) {
     if (LENGTH) run.read(weight.call, codes, column);
     UNROLLED_FOR (int s = 0; s < 32 / SPAN; s++) {
-      terms.advance(column + s * SPAN, scale, shift);
+      groups += terms.advance(column + s * SPAN, scale, shift[DIGITS == 1 ? groups % SPANS : 0]);
+      if (DIGITS == 1 && shifts) shift_of[uint64_t(column) % CHUNK / SPAN + s] = shift[(groups - 1) % SPANS];
       // Where one pass covers the tile, the compiler would keep the scales in registers that the sums need.
       if constexpr (DIGITS == 4 && !LENGTH && BLOCK_VECTORS * LANES == TILE)
         publish(scale), publish(shift), publish(&terms);
       if (DIGITS == 2 && block->high_only) add_span(s, Constant<DIGITS == 2>{});
       else add_span(s, Constant<0>{});
     }
+    if (DIGITS == 1 && shifts && ((column + 32) % CHUNK == 0 || column + 32 >= depth))
+      add_shifts(column % CHUNK / 32 + 1);
   }
 }
 
@@ -141,7 +167,6 @@ INLINE auto* tile_kernel(const Call& call, int span) {
 template <int DIGITS, class Codec>
 Status one_row(const Call* calls, int count, const Codec& codec, Folding folding) {
   const Call& first = *calls;
-  if (first.vector_length == 4 && first.group_size == 16) return UNSUITED;  // no file has such a weight
   const int64_t blocks = ceil_div(first.k, 32);
   const Scratch memory(64 * blocks + blocks * sizeof(Block<DIGITS>) / sizeof(float));
   if (!memory) return OUT_OF_MEMORY;

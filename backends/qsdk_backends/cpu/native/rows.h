@@ -1,4 +1,4 @@
-// What the fused steps do to a row between its products.
+// What the decoder does to a row between its products.
 #pragma once
 #include <math.h>
 
@@ -12,16 +12,24 @@ constexpr float INFINITE = __builtin_inff();
 INLINE Floats pick(Ints mask, Floats yes, Floats no) { return mask ? yes : no; }
 INLINE Floats larger(Floats a, Floats b) { return pick(a < b, b, a); }  // a NaN in `a` stays
 
+// Combines the lanes by halves, which takes few steps one after another.
+template <class Combine>
+INLINE float reduce(Floats values, const Combine& combine) {
+  typedef float Four __attribute__((vector_size(16)));
+  Four parts[LANES / 4];
+  memcpy(parts, &values, sizeof values);
+  UNROLLED_FOR (int half = LANES / 8; half; half /= 2)
+    UNROLLED_FOR (int i = 0; i < half; i++) parts[i] = combine(parts[i], parts[half + i]);
+  const Four pairs = combine(*parts, Four{(*parts)[2], (*parts)[3], 0, 0});
+  return combine(pairs[0], pairs[1]);
+}
+
 INLINE float total(Floats values) {
-  float sum = 0;
-  UNROLLED_FOR (int lane = 0; lane < LANES; lane++) sum += values[lane];
-  return sum;
+  return reduce(values, [](auto a, auto b) INLINED { return a + b; });
 }
 
 INLINE float largest(Floats values) {
-  float most = values[0];
-  UNROLLED_FOR (int lane = 1; lane < LANES; lane++) most = values[lane] > most ? values[lane] : most;
-  return most;
+  return reduce(values, [](auto a, auto b) INLINED { return a < b ? b : a; });
 }
 
 // Within two units in the last place up to e ** 88, and 0 below e ** -87.
@@ -53,13 +61,15 @@ inline void normalize(const Norm& norm, Type type, float* values, int64_t count,
     store(values + i, load<Floats>(values + i) * factor * (load<Floats>(spare + i) + float(norm.offset)));
 }
 
-inline void rotate(float* values, const float* cos, const float* sin, int64_t half) {
+inline void rotate(float* __restrict values, const float* cos, const float* sin, int64_t half) {
   for (int64_t i = 0; i < half; i++) {
     const float first = values[i], second = values[half + i];
     values[i] = first * cos[i] - second * sin[i];
-    values[half + i] = second * cos[half + i] + first * sin[half + i];
+    values[half + i] = second * cos[i] + first * sin[i];
   }
 }
+
+INLINE Floats soft_capped(Floats values, float cap) { return times_sigmoid(splat(2 * cap), values * (2 / cap)) - cap; }
 
 // Leaves the result in `gates`.
 inline void apply_gate(const Gate& gate, float* gates, const float* ups, int64_t count) {

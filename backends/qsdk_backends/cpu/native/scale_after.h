@@ -1,6 +1,9 @@
 // The product that multiplies by raw levels and scales each span's sum afterwards. With few rows, codes go from
-// memory through registers into the sums. With many, and integer arithmetic, they are decoded into a panel first.
+// memory through registers into the sums. With many, they are decoded into a panel first.
+// Either way a row's terms are added in the same order, whatever the other rows are.
 #pragma once
+#include <type_traits>
+
 #include "batches.h"
 
 namespace qsdk {
@@ -10,14 +13,25 @@ namespace {
 template <class Codec>
 struct Shape {
   using Math = typename Codec::Math;
-  static constexpr bool PLAIN = Codec::STEP == Math::COLUMNS && Codec::STEP_BITS == 32;
+  static constexpr bool PLAIN = Codec::STEP_BITS * Math::COLUMNS == 32 * Codec::STEP;
   static constexpr bool INTEGER = Math::INPUT >= Input::FIXED;
   static constexpr int ROWS = PLAIN ? BLOCK_ROWS : 4;
-  static constexpr int VECTORS = PLAIN || INTEGER || REGISTERS == 32 ? BLOCK_VECTORS : 1;
-  // A float sum takes four cycles a step, so a small block keeps several going for each output.
-  static constexpr int chains(int rows) {
-    return INTEGER ? 1 : min(Codec::STEP / Math::COLUMNS, ceil_div(LANES == 16 ? 8 : 4, rows * VECTORS));
+  // A float sum takes four cycles a step, so few rows take more outputs at once.
+  static constexpr int vectors(int rows) {
+    return PLAIN || INTEGER || REGISTERS == 32 ? BLOCK_VECTORS : rows == 1 && sizeof(Codec) <= 64 ? 4 : rows < 4 ? 2 : 1;
   }
+  static constexpr int chains(int) { return 1; }
+};
+
+// A codec that needs so many registers that few rows do better with several sums for each output. Their order then
+// depends on the number of rows.
+template <class Codec>
+struct Chained : Codec {};
+
+template <class Codec>
+struct Shape<Chained<Codec>> : Shape<Codec> {
+  static constexpr int vectors(int) { return 1; }
+  static constexpr int chains(int rows) { return ceil_div(4, rows); }
 };
 
 // Each span's scale, and its shift: the offset less the scaled zero.
@@ -38,7 +52,7 @@ __attribute__((noinline)) void add_chunk(const Codec codec, const uint32_t* code
                                          const Chunk<typename Codec::Math>& chunk, int64_t row, float* totals) {
   using Math = typename Codec::Math;
   using Sum = typename Math::Sum;
-  constexpr int VECTORS = Shape<Codec>::VECTORS, CHAINS = Shape<Codec>::chains(ROWS),
+  constexpr int VECTORS = Shape<Codec>::vectors(ROWS), CHAINS = Shape<Codec>::chains(ROWS),
                 PER_STEP = Codec::STEP / Math::COLUMNS;
   constexpr int STRIDE = Activations<Math>::STRIDE, CHUNK_BYTES = CHUNK / Codec::STEP * Codec::STEP_BITS * TILE / 8;
   constexpr int PASSES = TILE / (VECTORS * LANES), STEPS = 32 / Codec::STEP;
@@ -164,6 +178,7 @@ constexpr int FEW_ROWS = 8;
 inline bool scales_spans(const Call& call) {
   return call.operation == PRODUCT && !call.codebooks && Grouped(call).span >= 16;
 }
+inline bool is_odd_lattice(const Call& call) { return call.vector_length == 4 && call.group_size == 16; }  // in no file
 inline bool has_few_rows(const Call& call) { return call.rows <= FEW_ROWS && scales_spans(call); }
 
 template <class Codec>
@@ -202,17 +217,19 @@ Status for_each_chunk(const Grouped& weight, Folding folding, bool with_panel, c
 template <class Codec>
 Status scale_after(const Grouped& weight, const Codec& codec, const Folding& folding) {
   using Math = typename Codec::Math;
-  constexpr bool MAY_STORE = Shape<Codec>::INTEGER && !Shape<Codec>::PLAIN;
+  constexpr bool MAY_STORE = Math::INPUT != Input::PAIRS && !Shape<Codec>::PLAIN;
+  constexpr int MOST_STREAMED = Shape<Codec>::INTEGER ? STREAMED_ROWS : FEW_ROWS;
+  using Stored = std::conditional_t<Shape<Codec>::INTEGER, PlainCodec<Math>, PanelCodec<Codec::STEP>>;
   auto add = [&](const auto& chunk, const uint32_t* codes, uint32_t* panel, int64_t first_row, int rows,
                  float* totals) {
     if constexpr (MAY_STORE)
-      if (rows > STREAMED_ROWS) {
+      if (rows > MOST_STREAMED) {
         store_lanes(codec, codes, chunk.columns, panel);
-        return add_rows<false>(PlainCodec<Math>{}, panel, chunk, first_row, rows, totals);
+        return add_rows<false>(Stored{}, panel, chunk, first_row, rows, totals);
       }
     add_rows<true>(codec, codes, chunk, first_row, rows, totals);
   };
-  return for_each_chunk<Math>(weight, folding, MAY_STORE && weight.call.rows > STREAMED_ROWS, add);
+  return for_each_chunk<Math>(weight, folding, MAY_STORE && weight.call.rows > MOST_STREAMED, add);
 }
 
 }  // namespace

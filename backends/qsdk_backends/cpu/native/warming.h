@@ -18,7 +18,7 @@ class Warming {
     const Projection* own = projections;
     for (tile = tile * rank / threads; tile >= tiles(own->call); own++) tile -= tiles(own->call);
     const Call& call = own->call;
-    if (call.codebooks || own->stack.experts) return;
+    if (call.codebooks || own->stack.experts || own->dense) return;
     const int64_t code_bytes = code_words(call) * 4 * TILE;
     const int64_t scale_size = call.super_size || call.scale_type == E8M0 ? 1 : call.scale_type == FLOAT32 ? 4 : 2;
     const int64_t scale_bytes =

@@ -1,8 +1,7 @@
-// Norms and rotates one head of one row, in one SIMD group. The heads after the queries' are the keys', which go to
-// the cache with their values.
+// Norms and rotates one head of one row, in one SIMD group. The heads after the queries' are the keys'.
 
 struct Sizes {
-  long tokens, heads, size, length, batch_stride, head_stride, turned, angle_rows, query_stride, key_stride, given;
+  long heads, key_heads, size, pairs, query_stride, key_stride, given;
 };
 
 struct Reals {
@@ -12,29 +11,24 @@ struct Reals {
 kernel void rotate_heads(
     device const Real* queries [[buffer(0)]],
     device const Real* keys [[buffer(1)]],
-    device const Real* values [[buffer(2)]],
-    device const Real* query_weights [[buffer(3)]],
-    device const Real* key_weights [[buffer(4)]],
-    device const Real* cosines [[buffer(5)]],
-    device const Real* sines [[buffer(6)]],
-    device const long* places [[buffer(7)]],
-    device Real* out [[buffer(8)]],
-    device Real* cached_keys [[buffer(9)]],
-    device Real* cached_values [[buffer(10)]],
-    constant Sizes& sizes [[buffer(11)]],
-    constant Reals& reals [[buffer(12)]],
+    device const Real* query_weights [[buffer(2)]],
+    device const Real* key_weights [[buffer(3)]],
+    device const float* angles [[buffer(4)]],
+    device Real* turned_queries [[buffer(5)]],
+    device Real* turned_keys [[buffer(6)]],
+    constant Sizes& sizes [[buffer(7)]],
+    constant Reals& reals [[buffer(8)]],
     uint3 position [[threadgroup_position_in_grid]],
     uint lane [[thread_index_in_simdgroup]]) {
-  const bool is_key = long(position.z) >= sizes.heads, has_norm = has(sizes.given, is_key ? 4u : 3u);
-  const long row = long(position.y), token = row % sizes.tokens, size = sizes.size, middle = sizes.turned / 2;
+  const bool is_key = long(position.z) >= sizes.heads, has_norm = has(sizes.given, is_key ? 3u : 2u);
+  const long row = long(position.y), size = sizes.size, pairs = sizes.pairs;
   const long head = long(position.z) - (is_key ? sizes.heads : 0);
   const long source = row * (is_key ? sizes.key_stride : sizes.query_stride) + head * size;
-  const long place = has(sizes.given, 7u) ? places[token] : sizes.length - sizes.tokens + token;
-  const long cached = row / sizes.tokens * sizes.batch_stride + head * sizes.head_stride + place * size;
-  const long angles = row % sizes.angle_rows * sizes.turned;
+  const long target = (row * (is_key ? sizes.key_heads : sizes.heads) + head) * size;
   device const Real* from = (is_key ? keys : queries) + source;
   device const Real* weights = is_key ? key_weights : query_weights;
-  device Real* to = is_key ? cached_keys + cached : out + (row * sizes.heads + head) * size;
+  device const float* cosines = angles + row * 2 * pairs;
+  device Real* to = (is_key ? turned_keys : turned_queries) + target;
   const Norm norm = {is_key ? reals.key.epsilon : reals.query.epsilon, is_key ? reals.key.offset : reals.query.offset};
 
   float own = 0.0f;
@@ -43,12 +37,11 @@ kernel void rotate_heads(
 
   for (long i = long(lane); i < size; i += 32) {
     float value = has_norm ? normed(float(from[i]), squares, size, norm, weights, i) : float(from[i]);
-    if (i < sizes.turned) {
-      const long j = i < middle ? i + middle : i - middle;
+    if (i < 2 * pairs) {
+      const long pair = i % pairs, j = i < pairs ? i + pairs : pair;
       const float other = has_norm ? normed(float(from[j]), squares, size, norm, weights, j) : float(from[j]);
-      value = value * float(cosines[angles + i]) + (i < middle ? -other : other) * float(sines[angles + i]);
+      value = value * cosines[pair] + (i < pairs ? -other : other) * cosines[pairs + pair];
     }
     to[i] = Real(value);
-    if (is_key) cached_values[cached + i] = values[source + i];
   }
 }

@@ -1,4 +1,4 @@
-// Shared by the kernels of the fused steps. A row is one token of one sequence, and a threadgroup's y says which.
+// Shared by the kernels of the decoder's steps. A row is one token, and a threadgroup's y says which.
 // The last of a kernel's sizes has bit i set if its buffer i was given; any other is bound to something, and never read.
 
 struct Norm {

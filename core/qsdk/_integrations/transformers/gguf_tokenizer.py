@@ -55,7 +55,9 @@ SPLITTINGS = {
 
 
 def read_tokenizer(file: Path) -> Any:
-    return build_tokenizer(Settings(read_container(file)[0], file))
+    """None if the file has none."""
+    settings = Settings(read_container(file)[0], file)
+    return None if settings.get("tokenizer.ggml.model") in (None, "none", "no_vocab") else build_tokenizer(settings)
 
 
 def build_tokenizer(settings: Settings) -> Any:

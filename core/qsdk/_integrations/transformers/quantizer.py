@@ -16,9 +16,9 @@ from qsdk._compat import transformers as compat
 from qsdk._errors import InvalidValueError
 from qsdk._integrations.accelerate import open_offloaded_on_cpu
 from qsdk._integrations.dequantize_model import dequantize_model
-from qsdk._integrations.fusing import set_fusing
 from qsdk._integrations.joining import check_joined
 from qsdk._integrations.owners import Library, is_ours
+from qsdk._integrations.transformers.fusing import set_fusing
 from qsdk._integrations.transformers.names import TransformersNames
 from qsdk._integrations.transformers.on_load import OnLoad
 from qsdk._integrations.transformers.ties import tie_now, ties_kept, untie_unequal

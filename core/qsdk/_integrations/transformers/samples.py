@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from qsdk._compat.transformers import context_length
+from qsdk._engine.sampler import check_logits
 from qsdk._errors import InvalidValueError
 from qsdk._integrations.patching import having
-from qsdk._integrations.transformers.sampling import check_logits
 from qsdk._integrations.transformers.tokenizer import opening_tokens
 from qsdk._progress import track
 

@@ -3,7 +3,7 @@ from typing import Any
 
 from qsdk._checkpoints.folder import VOCABULARY_FILES, named
 from qsdk._checkpoints.source import Checkpoint
-from qsdk._errors import CheckpointError, InvalidValueError, describe, require
+from qsdk._errors import CheckpointError, InvalidValueError, NoTokenizerError, describe, require
 from qsdk._integrations.transformers.gguf_tokenizer import read_tokenizer
 from qsdk._integrations.transformers.logs import plain_logs
 
@@ -29,16 +29,20 @@ def load_tokenizer(source: str | Path, remedy: str = "name one with --tokenizer"
     is_gguf = path.is_file() and path.suffix.lower() == ".gguf"
     place = place.parent if place.is_file() else place
     if path.exists() and not (is_gguf or has_tokenizer(place)):  # transformers would make up an empty one
-        raise CheckpointError(f"{place} has no tokenizer files; {remedy}")
+        raise NoTokenizerError(f"{place} has no tokenizer files; {remedy}")
     try:
-        if is_gguf:
-            return read_tokenizer(path)
         name = str(place if path.exists() else source)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = (
+            read_tokenizer(path)
+            if is_gguf
+            else transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        )
     except Exception as error:
         cause = describe(error).partition("\n")[0]
         raise CheckpointError(f"cannot load a tokenizer from {source} ({cause}); {remedy}") from None
-    if len(tokenizer) - len(tokenizer.added_tokens_decoder) < 2:
+    if tokenizer is None:
+        raise NoTokenizerError(f"{path} has no tokenizer; {remedy}")
+    if not is_gguf and len(tokenizer) - len(tokenizer.added_tokens_decoder) < 2:
         raise CheckpointError(f"the tokenizer in {source} has no vocabulary; {remedy}")
     return tokenizer
 

@@ -1,6 +1,5 @@
 """Runs in a process of its own, since Triton cannot leave its interpreter."""
 
-import copy
 import dataclasses
 import inspect
 import json
@@ -25,7 +24,7 @@ from qsdk._conformance.target import Target  # noqa: E402
 from qsdk._spec.weight import empty_weight  # noqa: E402
 from qsdk_backends._triton import kernels, launch, tiles, tuning  # noqa: E402
 from qsdk_backends._triton.interpreter import KernelFault  # noqa: E402
-from support import assert_product, relative_error, tiny_llama  # noqa: E402
+from support import assert_product  # noqa: E402
 
 BACKENDS = {"cuda": cuda, "rocm": rocm, "xpu": xpu}
 TABLES = [
@@ -215,32 +214,35 @@ def test_unmasking_one_load_fails_the_suite(mask, without, case, tmp_path, monke
     assert result.status == "failed" and "a load reached element" in result.message
 
 
-@torch.no_grad()
-def test_a_fused_token_takes_few_launches_and_replays_as_a_graph_would(monkeypatch):
+def test_a_pass_of_single_tokens_takes_few_launches_and_replays_as_a_graph(monkeypatch):
     """A graph keeps each launch's host arguments and reads nothing back. So those must not change with the position."""
-    transformers = pytest.importorskip("transformers")
-    dense, ids, launches = tiny_llama(num_hidden_layers=1).eval(), torch.tensor([[5, 9, 2]]), []
-    fused, own = (qsdk.quantize_model(copy.deepcopy(dense), "int4", quiet=True, fuse=fuse) for fuse in (True, False))
-    expected, cache = own(ids).logits, transformers.StaticCache(config=dense.config, max_cache_len=8)
-    run, reading = launch.Launch.run, []
+    families, launches, captures = pytest.importorskip("families"), [], []
+    model, prompts = families.packed(num_hidden_layers=1), [[5, 9, 2], list(range(17))]
+    expected = families.exact_llm(model).generate(prompts, families.greedy(5))
+    run = launch.Launch.run
 
     def recorded(self, warmup=False):
         numbers = [argument for argument in self.arguments if isinstance(argument, int | float)]
-        launches[-1].append((self.kernel.__name__, self.grid, numbers))
+        launches[-1:] = [[*own, (self.kernel.__name__, self.grid, numbers)] for own in launches[-1:]]
         return run(self, warmup)
 
-    with Target("cuda", emulate=True).selected():
-        fused(ids[:, :1], cache=cache)
-        monkeypatch.setattr(launch.Launch, "run", recorded)
-        for name in ("item", "tolist", "__bool__", "__int__", "__index__", "__float__", "cpu"):
-            monkeypatch.setattr(torch.Tensor, name, lambda *_, name=name: reading.append(name))
-        got = []
-        for index in (1, 2):
+    def capture(graphs, work):
+        def replay():
             launches.append([])
-            got.append(fused(ids[:, index, None], cache=cache).logits)
-        monkeypatch.undo()
-    assert not reading and launches[0] == launches[1]
-    assert [name for name, _, _ in launches[0] if name != "product"] == [
-        "add_and_norm", "rotate_heads", "attend", "merge", "add_and_norm", "gate", "add_and_norm",
+            with monkeypatch.context() as patch:
+                patch.setattr(launch.Launch, "run", recorded)
+                for name in ("item", "tolist", "__bool__", "__int__", "__index__", "__float__", "cpu"):
+                    patch.setattr(torch.Tensor, name, None)
+                work()
+
+        captures.append(work)
+        return replay
+
+    monkeypatch.setattr("qsdk_backends._triton.decoder.EmulatedGraphs.capture", capture)
+    with Target("cuda", emulate=True).selected():
+        got = families.exact_llm(model).generate(prompts, families.greedy(5))
+    assert [result.outputs for result in got] == [result.outputs for result in expected]
+    assert len(captures) == 1 and launches == [launches[0]] * 3
+    assert [name for name, _, _ in launches[0] if name not in ("product", "finish")] == [
+        "add_and_norm", "rotate_heads", "write_cache", "attend", "merge", "add_and_norm", "gate", "add_and_norm",
     ]  # fmt: skip
-    assert relative_error(torch.cat(got, 1), expected[:, 1:]) < 1e-4

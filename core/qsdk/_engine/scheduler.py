@@ -1,0 +1,96 @@
+"""Which tokens of which requests go into the next pass. It is plain Python, and knows nothing of a model."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from qsdk._engine.cache import BlockCache, Holding
+from qsdk._engine.request import Request
+from qsdk._spec.decoder import Span
+
+_SCORED_TOKENS = 64  # of prompts in a pass, for their log-probabilities. Each has a row as long as the vocabulary.
+
+
+@dataclass(frozen=True)
+class Pace:
+    sequences: int  # that run at once
+    prompt_tokens: int  # in a pass
+    prompt_tokens_beside: int  # in a pass that others' answers wait for
+
+
+class Scheduler:
+    """First come, first served. Each pass has a token of every answer, and then a chunk of the prompts."""
+
+    def __init__(self, cache: BlockCache, pace: Pace, short_length: int = 0, share_prefixes: bool = True) -> None:
+        self.cache, self._pace, self._short_length, self._shares = cache, pace, short_length, share_prefixes
+        self.waiting = deque[Request]()
+        self.running: dict[Request, Holding] = {}  # the oldest first
+        self.preemptions = 0
+
+    def schedule(self) -> dict[Request, Span]:
+        for request, holding in list(self.running.items()):
+            if request.finish_reason or holding.long != self._is_long(request):  # it starts again, with the long rope
+                self._stop(request)
+        answering = any(len(request.tokens) - holding.computed == 1 for request, holding in self.running.items())
+        self._left = self._pace.prompt_tokens_beside if answering else self._pace.prompt_tokens
+        self._scored_left, preemptions = _SCORED_TOKENS, self.preemptions
+        spans: dict[Request, Span] = {}
+        for request in list(self.running):
+            if request in self.running and (span := self._span(request)):
+                spans[request] = span
+        while self.preemptions == preemptions and (admitted := self._admit()):
+            if span := self._span(admitted):
+                spans[admitted] = span
+        return spans
+
+    def advance(self, spans: dict[Request, Span]) -> None:
+        """After their pass, and after the requests were given their tokens."""
+        for request, span in spans.items():
+            if request in self.running:
+                self.cache.advance(self.running[request], span.end)
+                if request.finish_reason:
+                    self._stop(request)
+
+    def start_again(self, request: Request) -> None:
+        """With none of the blocks that it had."""
+        request.borrows = False
+        self._stop(request, spoiled=True)
+
+    def _is_long(self, request: Request) -> bool:
+        return 0 < self._short_length < len(request.tokens)
+
+    def _span(self, request: Request) -> Span | None:
+        holding, tokens, scoring = self.running[request], request.tokens, request.lacks_prompt_logprobs
+        start, count = holding.computed, len(tokens) - holding.computed
+        if count > 1 or not request.written:
+            count = min(count, self._left, self._scored_left if scoring else count)
+            self._left, self._scored_left = self._left - count, self._scored_left - count * scoring
+        while count and not self.cache.extend(holding, tokens, start + count):
+            self.preemptions += 1
+            self._stop(youngest := next(reversed(self.running)))
+            if youngest is request:
+                return None
+        wanted = count if scoring else int(start + count == len(tokens))
+        return Span(tokens[start : start + count], start, holding.blocks, wanted, holding.long) if count else None
+
+    def _admit(self) -> Request | None:
+        while self.waiting and self.waiting[0].finish_reason:
+            self.waiting.popleft()
+        if not (self.waiting and self._left and self._scored_left and len(self.running) < self._pace.sequences):
+            return None
+        request = self.waiting[0]
+        # The last token is always computed, for its logits. So is every one whose logits are still wanted.
+        reusable = len(request.prompt_logprobs if request.lacks_prompt_logprobs else request.tokens) - 1
+        holding = self.cache.open(request.tokens, self._is_long(request), reusable * self._shares * request.borrows)
+        if self.running and not self.cache.has_room(holding, len(request.tokens), self._pace.prompt_tokens):
+            self.cache.close(holding)
+            return None
+        if not request.written:
+            request.cached_tokens = holding.computed
+        self.running[self.waiting.popleft()] = holding
+        return request
+
+    def _stop(self, request: Request, spoiled: bool = False) -> None:
+        """Unless it has ended, it goes back to the head of the queue, and keeps its answer so far."""
+        self.cache.close(self.running.pop(request), spoiled or request.error is not None)
+        if not request.finish_reason:
+            self.waiting.appendleft(request)

@@ -1,0 +1,1 @@
+"""The ways in for a whole model: `load_pretrained`, `quantize_model` and `explain`."""
