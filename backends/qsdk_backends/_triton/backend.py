@@ -122,7 +122,7 @@ class TritonBackend(Backend):
         if step.head_size > MAX_HEAD_SIZE:
             return f"its kernels take heads up to {MAX_HEAD_SIZE}"
         return self.gpu(device).unsupported or TritonCache(
-            step, dtype, blocks, self.gpu(device).units, lambda: self._on(device)
+            step, dtype, blocks, self.gpu(device), lambda: self._on(device)
         )
 
     def bind_decoder(self, decoder: Decoder, cache_dtype: torch.dtype, limits: Limits, /) -> Runner | str:

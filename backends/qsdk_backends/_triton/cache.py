@@ -12,6 +12,7 @@ from qsdk.backend import BLOCK, Batch, Cache, steps
 from qsdk_backends._decoder import memory_of
 from qsdk_backends._triton import cache_kernels
 from qsdk_backends._triton.arguments import MAX_SIDE
+from qsdk_backends._triton.gpu import Gpu
 from qsdk_backends._triton.launch import Launch
 
 MAX_HEAD_SIZE = 512  # one program holds a whole head
@@ -20,9 +21,9 @@ OnDevice = Callable[[], AbstractContextManager[Any]]
 
 
 class TritonCache(Cache):
-    def __init__(self, step: steps.Attention, dtype: torch.dtype, blocks: int, units: int, on_device: OnDevice) -> None:
+    def __init__(self, step: steps.Attention, dtype: torch.dtype, blocks: int, gpu: Gpu, on_device: OnDevice) -> None:
         super().__init__(step, dtype, blocks)
-        self._units, self._on_device = units, on_device
+        self._gpu, self._on_device = gpu, on_device
         self._columns = max(16, triton.next_power_of_2(step.head_size))
         self._rows = max(1, 1024 // self._columns)  # for a program that only moves them
 
@@ -41,7 +42,7 @@ class TritonCache(Cache):
         rows, keys, warps = self._tile(queries.dtype, most)
         tiles = triton.cdiv(most, rows)
         programs, reach = len(batch.spans) * tiles * step.key_heads, min(window, batch.width * BLOCK)
-        splits = min(MAX_SPLITS, triton.cdiv(reach, LEAST_SHARE), triton.cdiv(4 * self._units, programs))
+        splits = min(MAX_SPLITS, triton.cdiv(reach, LEAST_SHARE), triton.cdiv(4 * self._gpu.units, programs))
         sums, scores = (queries.new_empty(count, splits, last, dtype=torch.float32) for last in (size, 2))
         given = queries.contiguous(), self.keys, self.values, self.scales, batch.table(step.window)
         sizes = step.key_heads, sharing, size, batch.width, window, tiles, float(step.scale), float(step.softcap)
@@ -55,7 +56,12 @@ class TritonCache(Cache):
 
     def _tile(self, dtype: torch.dtype, queries: int) -> tuple[int, int, int]:
         """Queries, keys and warps. Matrix units would round float32."""
-        if dtype == torch.float32:
+        chip = self._gpu.architecture
+        if dtype == torch.float32 or (chip.startswith("gfx1") and self._columns > 128):  # RDNA's tiles would spill
             return 1, max(4, 2048 // self._columns), 4
+        if chip == "sm_75":  # Triton multiplies on its float lanes, with the tiles in registers
+            return 16, 16, max(4, self._columns // 32)
+        if self._columns > 256:  # on AMD's data centre chips, a wave has twice the registers if it runs alone
+            return 16, 16, 4 if chip.startswith("gfx9") else 16
         rows = 64 if queries > 32 and self._columns <= 128 else 16
         return rows, 32 if self._columns <= 128 else 16, 8 if rows * self._columns > 4096 else 4

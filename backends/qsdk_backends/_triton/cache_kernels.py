@@ -70,6 +70,8 @@ def attend(
     places = (rows.to(tl.int64) * key_heads + key_head) * sharing + query % sharing
     wanted = exists[:, None] & (columns < size)
     own = tl.load(queries + places[:, None] * size + columns, mask=wanted, other=0)
+    if ROWS == 1:
+        own = own.to(tl.float32)
 
     position = tl.load(positions + rows, mask=exists, other=-1)
     end = tl.max(position) + 1
