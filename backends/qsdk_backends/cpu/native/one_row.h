@@ -9,6 +9,7 @@
 #include <type_traits>
 
 #include "byte_codecs.h"
+#include "processor.h"
 
 namespace qsdk {
 namespace {
@@ -75,7 +76,8 @@ __attribute__((noinline)) void add_tile(const Codec codec, const Grouped& weight
                                         const Block<DIGITS>* block, float* totals) {
   using Math = typename Codec::Math;
   constexpr int STEPS = SPAN / Codec::STEP, PER_STEP = Codec::STEP / Math::COLUMNS;
-  constexpr int WORDS = Codec::STEP_BITS / Codec::STEP * TILE, AHEAD = 4096;  // in a block; bytes
+  constexpr int WORDS = Codec::STEP_BITS / Codec::STEP * TILE;  // in a block
+  const int distance = DIGITS == 1 && is_amd() ? 1536 : 4096;  // of the prefetch, in bytes, as measured on each
   constexpr float BASE = DIGITS == 2 ? 65536 : 256;
   const uint32_t* codes = weight.codes(tile);
   Terms terms(weight, tile);
@@ -93,7 +95,7 @@ __attribute__((noinline)) void add_tile(const Codec codec, const Grouped& weight
     const float step_size = LOWEST ? BASE * block->step : block->step;
     ROLLED_FOR (int i = 0; i < TILE; i += VECTORS * LANES) {
       constexpr int SHARE = 4 * WORDS * SPAN / 32 * VECTORS * LANES / TILE;
-      const int64_t ahead = AHEAD + s * 4 * WORDS * SPAN / 32 + i / (VECTORS * LANES) * SHARE;
+      const int64_t ahead = distance + s * 4 * WORDS * SPAN / 32 + i / (VECTORS * LANES) * SHARE;
       Ints sums[DIGITS][VECTORS];
       UNROLLED_FOR (int d = LOWEST; d < DIGITS; d++)
         UNROLLED_FOR (int v = 0; v < VECTORS; v++) sums[d][v] = (Ints)(Words{} + block->first_words[s][d]);
