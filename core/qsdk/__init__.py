@@ -10,7 +10,7 @@ from qsdk._checkpoints.reading import read_checkpoint
 from qsdk._dispatch.choice import FallbackWarning
 from qsdk._dispatch.registry import list_backends
 from qsdk._dispatch.selection import get_backend, set_backend, use_backend
-from qsdk._engine.params import SamplingParams
+from qsdk._engine.params import SamplingParams, StructuredOutputsParams
 from qsdk._errors import QsdkError
 from qsdk._export import export
 from qsdk._integrations import import_hooks as _import_hooks
@@ -30,10 +30,10 @@ from qsdk._spec.weight import QuantizedWeight
 __version__ = "0.2.0"
 
 __all__ = [
-    "LLM", "FallbackWarning", "QsdkError", "QuantizationConfig", "QuantizedWeight", "SamplingParams", "backend",
-    "dequantize", "dequantize_model", "explain", "export", "gemv", "get_backend", "join", "linear", "list_backends",
-    "load_pretrained", "matmul_4bit", "matmul_experts", "nn", "prepare", "quantize", "quantize_model",
-    "read_checkpoint", "set_backend", "split", "use_backend",
+    "LLM", "FallbackWarning", "QsdkError", "QuantizationConfig", "QuantizedWeight", "SamplingParams",
+    "StructuredOutputsParams", "backend", "dequantize", "dequantize_model", "explain", "export", "gemv", "get_backend",
+    "join", "linear", "list_backends", "load_pretrained", "matmul_4bit", "matmul_experts", "nn", "prepare", "quantize",
+    "quantize_model", "read_checkpoint", "set_backend", "split", "use_backend",
 ]  # fmt: skip
 
 _import_hooks.install()

@@ -38,6 +38,18 @@ class MismatchError(InvalidValueError, RuntimeError):
     """Shapes or devices disagree. torch raises RuntimeError for these, so code written for it still works."""
 
 
+class ContextLengthError(InvalidValueError):
+    """A prompt has more tokens than the model holds."""
+
+
+class FieldError(InvalidValueError):
+    """One field of a request is at fault, such as `messages[2].content`."""
+
+    def __init__(self, words: str, field: str | None = None) -> None:
+        super().__init__(words)
+        self.field = field
+
+
 class CheckpointError(InvalidValueError):
     """A file is damaged, contradicts itself, or is in a format that qsdk does not read."""
 

@@ -64,8 +64,6 @@ NAMES = {
         "transformers:GenerationMixin._sample#_is_user_defined",
         "transformers:GenerationMixin._sample#_pad_token_tensor",
         "transformers.integrations.hub_kernels:register_kernel_replacements_and_fusions",
-        "transformers.cli.serving.chat_completion:ChatCompletionHandler._build_completion",
-        "transformers.cli.serving.chat_completion:ChatCompletionHandler._build_chunk_sse",
         "transformers.quantizers.base:HfQuantizer._process_model_before_weight_loading",
         "transformers.quantizers.base:HfQuantizer._process_model_after_weight_loading",
     ],

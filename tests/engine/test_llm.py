@@ -103,7 +103,7 @@ def test_a_character_of_several_tokens_comes_whole_and_a_continued_text_keeps_it
 
     tokenizer = chat_tokenizer(kind)
     prompt, whole = (tokenizer.encode(own, add_special_tokens=False) for own in ("the 🙂", "the 🙂 end 🙂é the"))
-    words = Detokenizer(tokenizer, True, prompt)
+    words = Detokenizer(tokenizer, (), prompt)
     pieces = [*map(words.add, whole[len(prompt) :]), words.finish()]
     assert "".join(pieces) == " end 🙂é the"
 
@@ -332,3 +332,17 @@ def test_a_rule_in_the_models_generation_config_is_obeyed(talker):
     with pytest.warns(qsdk.FallbackWarning, match="its generation config has sequence_bias"):
         (answer,) = exact_llm(model).generate([5, 6], greedy())[0].outputs
     assert (len(answer.token_ids), answer.finish_reason) == (5, "stop")
+
+
+def test_prefixes_are_shared_only_under_one_salt(llm):
+    prompts = [{"prompt": "talk " * length, "cache_salt": salt} for length, salt in ((40, "a"), (50, "b"), (60, "b"))]
+    assert [llm.generate(each, greedy(1))[0].num_cached_tokens > 0 for each in prompts] == [False, False, True]
+
+
+def test_yarn_lengthens_the_context_beyond_the_stated_one():
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
+    model, prompt = packed("llama", max_position_embeddings=32, rope_parameters=yarn), [n % 50 for n in range(100)]
+    expected = model(torch.tensor([prompt])).logits[0, -1].argmax()
+    assert exact_llm(model, max_model_len=128).generate(prompt, greedy(1))[0].outputs[0].token_ids == [expected]
+    with pytest.raises(qsdk.QsdkError, match="more than the 128"):
+        exact_llm(model, max_model_len=129)

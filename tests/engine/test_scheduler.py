@@ -48,7 +48,7 @@ class Machine:
 
     def finish(self):
         for _ in range(5000):
-            if not (self.step() or self.scheduler.waiting):
+            if not (self.step() or self.scheduler.waiting or self.scheduler.running):
                 return
         pytest.fail("it makes no progress")
 
@@ -125,3 +125,13 @@ def test_the_youngest_request_is_preempted_and_keeps_its_answer():
     assert list(machine.scheduler.running) == [older] and younger.written == 11
     machine.finish()
     assert younger.written == 60
+
+
+def test_a_short_prompt_overtakes_a_long_one_which_still_has_every_other_pass():
+    machine = Machine(chunk=16)
+    long = machine.add([1] * 150)
+    machine.step()
+    for turn in range(9):
+        short = machine.add([2, turn % 3, 2], most=1)
+        assert {*machine.step(), *machine.step()} >= {short, long} and short.finish_reason
+    assert long.written

@@ -37,7 +37,9 @@ def chat_model(tokenizer, scheme="int8", **changes):
     """It says only lower-case letters and spaces, and never ends."""
     sizes = {"vocab_size": 352, "max_position_embeddings": 2048, "initializer_range": 0.2, "eos_token_id": END}
     model = tiny_llama(**sizes | changes)
-    spoken = torch.tensor([tokenizer.decode([n]) in list("abcdefghijklmnopqrstuvwxyz ") for n in range(352)])
+    spoken = torch.tensor(
+        [tokenizer.decode([n]) in list("abcdefghijklmnopqrstuvwxyz ") for n in range(len(model.lm_head.weight))]
+    )
     model.lm_head.weight.data[~spoken] = 0
     return qsdk.quantize_model(model, scheme) if scheme else model
 
@@ -57,3 +59,17 @@ def greedy_answer(model, tokenizer, messages, count):
 
 def user(text):
     return {"role": "user", "content": text}
+
+
+def recite(monkeypatch, tokenizer, text, end=END):
+    """Makes every model say this, whatever its logits. Gives a list, to which the prompts are added."""
+    tokens, prompts = [*tokenizer.encode(text, add_special_tokens=False), end], []
+
+    def advance(requests, logits):
+        for request in requests:
+            prompts.extend([] if request.written else [tokenizer.decode(request.tokens)])
+            request.append(tokens[request.written])
+        return []
+
+    monkeypatch.setattr("qsdk._engine.sampler.advance", advance)
+    return prompts

@@ -1,1 +1,1 @@
-"""Between text and tokens: the chat template, decoding as tokens come, and stop strings."""
+"""Between text and tokens: the chat template, and the reading of a reply as its tokens come."""

@@ -1,24 +1,28 @@
 """Text from tokens, as they come."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
+
+from qsdk._chat.markers import begun
 
 _BEHIND = 4  # tokens before the new ones, which decide on a space
 _MOST_HELD = 8  # tokens that may wait for the rest of a character
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Any, skip_special_tokens: bool, before: Sequence[int] = ()) -> None:
-        """The text goes on from that of `before`."""
+    def __init__(self, tokenizer: Any, hidden: Container[int] = (), before: Sequence[int] = ()) -> None:
+        """The text goes on from that of `before`, and leaves out the `hidden` tokens."""
         slow = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         decode = tokenizer.backend_tokenizer.decode if hasattr(tokenizer, "backend_tokenizer") else slow
-        self._decode = functools.partial(decode, skip_special_tokens=skip_special_tokens)
-        self._behind, self._held = list(before[-_BEHIND:]), list[int]()
+        self._decode, self._hidden = functools.partial(decode, skip_special_tokens=False), hidden
+        self._behind, self._held = [token for token in before[-_BEHIND:] if token not in hidden], list[int]()
         while self._decode(self._behind).count("\ufffd"):  # it was cut inside a character
             del self._behind[0]
 
     def add(self, token: int) -> str:
+        if token in self._hidden:
+            return ""
         self._held.append(token)
         text = self._new_text()
         return "" if text.endswith("\ufffd") and len(self._held) < _MOST_HELD else self._take(text)
@@ -47,10 +51,7 @@ class StopStrings:
         if ends := [(text.index(stop) + len(stop), -len(stop), stop) for stop in self._stops if stop in text]:
             end, _, self.found = min(ends)
             return text[: end if self._include else end - len(self.found)]
-        begun = (
-            size for stop in self._stops for size in range(min(len(stop), len(text) + 1)) if text.endswith(stop[:size])
-        )
-        end = len(text) - max(begun, default=0)
+        end = len(text) - begun(text, self._stops)
         self._held = text[end:]
         return text[:end]
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from qsdk._checkpoints.hub import HUB_ID, HUB_OPTIONS, download, snapshot_in
+from qsdk._checkpoints.hub import GGUF_ID, HUB_ID, HUB_OPTIONS, SHARD, download, download_gguf, snapshot_in
 from qsdk._checkpoints.stored import Stored, check_whole, open_pickle, open_safetensors, read_json
 from qsdk._checkpoints.unfinished import check_finished
-from qsdk._errors import CheckpointError, InvalidTypeError, NotFoundError
+from qsdk._errors import CheckpointError, InvalidTypeError, InvalidValueError, NotFoundError
 
 FILE_OPTIONS = (*HUB_OPTIONS, "subfolder", "gguf_file", "variant", "use_safetensors")
 WHICH_OPTIONS = ("revision", "subfolder", "gguf_file", "variant", "use_safetensors")  # these choose the weights
@@ -21,7 +21,6 @@ WEIGHTS_KEY = "transformers_weights"  # of config.json: the file that the weight
 # transformers looks for a file of this name, and so puts these words in its error.
 IMPORT_NOTICE = "this model is quantized - install qsdk and import it before loading model.safetensors"
 WEIGHT_SUFFIXES = (".gguf", ".pt", ".safetensors", ".bin")  # in order of preference
-_SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.)")
 _INDEX = re.compile(r".+\.index(\.\w+)?\.json")
 # What a trainer or a download leaves beside the weights.
 _BYSTANDER = re.compile(
@@ -43,10 +42,19 @@ def fetch(
         raise InvalidTypeError(f"a checkpoint is named by a path or a hub id, not by {type(name).__name__}")
     path = Path(name).expanduser()
     if not (path.exists() or path.is_symlink()):
+        # If its first folder is here, it is a path with a slip in it, which the hub need not hear of.
+        if (
+            isinstance(name, str)
+            and (gguf := GGUF_ID.fullmatch(name))
+            and not (gguf["file"] and Path(path.parts[0]).is_dir())
+        ):
+            if gguf_file or subfolder:
+                raise InvalidValueError(f"{name} names its file already; leave out gguf_file and subfolder")
+            return download_gguf(gguf, hub_options)
         if not isinstance(name, str) or not HUB_ID.fullmatch(name) or path.suffix.lower() in WEIGHT_SUFFIXES:
             raise NotFoundError(f"{name} does not exist{_unfinished(path.parent, path.name)}")
         usual = [[file, "-*.".join(file.rsplit(".", 1))] for file, _ in _usual_names(variant, use_safetensors)]
-        choices = [[_SHARD.sub("-*", gguf_file)]] if gguf_file else [*usual, ["*.safetensors"], ["*.pt"], ["adapter_*"]]
+        choices = [[SHARD.sub("-*", gguf_file)]] if gguf_file else [*usual, ["*.safetensors"], ["*.pt"], ["adapter_*"]]
         path = download(name, subfolder, choices, hub_options)
     elif path.name.startswith("models--"):
         path = snapshot_in(path)
@@ -63,7 +71,7 @@ def weights_at(place: Path, variant: str | None = None, use_safetensors: bool | 
         wanted = " or ".join(file for file, _ in _usual_names(variant, use_safetensors))
         wanted = wanted if variant or use_safetensors is not None else ".safetensors, .gguf, .pt or .bin file"
         raise NotFoundError(f"{place} holds no weights: no {wanted}{_unfinished(place)}")
-    if len({_SHARD.sub("", file.name) for file in found}) > 1:
+    if len({SHARD.sub("", file.name) for file in found}) > 1:
         raise CheckpointError(f"{place} holds {', '.join(file.name for file in found)}; name the one to load")
     return found[0]
 
@@ -134,7 +142,7 @@ def add_import_notice(folder: Path) -> None:
 def open_tensors(start: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
     """Every tensor of a file or of an index's shards, and their metadata."""
     if not _INDEX.fullmatch(start.name):
-        if _SHARD.search(start.name):
+        if SHARD.search(start.name):
             raise CheckpointError(
                 f"{start} is one shard; load its folder, which must hold model.safetensors.index.json"
             )

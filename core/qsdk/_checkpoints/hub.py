@@ -1,15 +1,42 @@
 """Downloads as few of a repository's files as hold the model."""
 
+import fnmatch
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from qsdk._errors import NotFoundError, require
+from qsdk._errors import CheckpointError, NotFoundError, require
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "tqdm_class")
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_ALWAYS = ("*config.json", "*.index*.json", "adapter_model.*", "*.jinja", "spk_dict.pt", "qsdk_base.*")
+# owner/repo:Q4_K_M as llama.cpp and Ollama take it, or owner/repo/file.gguf
+GGUF_ID = re.compile(
+    r"(?:hf\.co/)?(?P<repository>\w[\w.-]*/\w[\w.-]*)(?::(?P<type>\w[\w.-]*)|/(?P<file>(?:\w[\w.-]*/)*\w[\w.-]*\.gguf))"
+)
+SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.)")
+_POOLING = ("modules.json", "config_sentence_transformers.json", "*_Dense/*")
+_ALWAYS = ("*config.json", "*.index*.json", "adapter_model.*", "*.jinja", "spk_dict.pt", "qsdk_base.*", *_POOLING)
+
+
+def download_gguf(name: re.Match[str], options: dict[str, Any]) -> Path:
+    """The file that a GGUF_ID names, or the first of its parts."""
+    repository, kind = name["repository"], name["type"]
+    patterns = [SHARD.sub("-*", name["file"])] if name["file"] else _patterns_of(kind)
+    folder = _snapshot(repository, "", [*patterns, ".gitattributes"], ["*mmproj*"], options)  # or it warns of no match
+    held = sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*.gguf") if "mmproj" not in file.name)
+    found = [file for file in held if any(fnmatch.fnmatchcase(file, pattern) for pattern in patterns)]
+    if not found:
+        raise NotFoundError(f"{repository} has no {name['file'] or f'GGUF file whose name ends in {kind}'}")
+    if len({SHARD.sub("", file) for file in found}) > 1:
+        raise CheckpointError(f"{repository} has {', '.join(found)}; name one, as in {repository}/{found[0]}")
+    return folder / found[0]
+
+
+def _patterns_of(kind: str) -> list[str]:
+    """In any letter case, and as a whole word, so that F16 does not take BF16."""
+    letters = "".join(f"[{letter.lower()}{letter.upper()}]" for letter in kind.removesuffix(".gguf"))
+    return [f"{start}{letters}{part}.gguf" for start in ("", "*[-._/]") for part in ("", "-?????-of-?????")]
 
 
 def download(repository: str, subfolder: str, choices: list[list[str]], options: dict[str, Any]) -> Path:
@@ -18,7 +45,8 @@ def download(repository: str, subfolder: str, choices: list[list[str]], options:
         folder = _snapshot(repository, subfolder, (*patterns, *_ALWAYS), (), options)
         if any(any((folder / subfolder).glob(pattern)) for pattern in patterns):
             return folder
-    raise NotFoundError(f"{repository} has no weights under the usual names; for a GGUF file pass gguf_file=")
+    way_out = f"for a GGUF file add its type, as in {repository}:Q4_K_M, or pass gguf_file="
+    raise NotFoundError(f"{repository} has no weights under the usual names; {way_out}")
 
 
 def download_all_but(repository: str, subfolder: str, unwanted: Sequence[str], options: dict[str, Any]) -> Path:

@@ -152,13 +152,15 @@ def blaming(where: object) -> contextlib.AbstractContextManager[None]:
     return concerning(where, CheckpointError)
 
 
-def parse_json(text: str | bytes, where: object) -> dict[str, Any]:
+def parse_json(text: str | bytes, where: object, kind: type = dict) -> Any:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{where} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise CheckpointError(f"{where} must hold a JSON object, not {type(value).__name__}")
+    if not isinstance(value, kind):
+        raise CheckpointError(
+            f"{where} must hold a JSON {'object' if kind is dict else 'list'}, not {type(value).__name__}"
+        )
     level: list[Any] = [value]
     for _ in range(MAX_NESTING):
         children = (item.values() if isinstance(item, dict) else item for item in level)
@@ -184,9 +186,9 @@ def check_whole(file: Path) -> None:
         raise CheckpointError(f"{file} is a web page; download the file itself, from /resolve/ and not /blob/")
 
 
-def read_json(file: Path) -> dict[str, Any]:
+def read_json(file: Path, kind: type = dict) -> Any:
     check_whole(file)
-    return parse_json(read_text(file), file)
+    return parse_json(read_text(file), file, kind)
 
 
 def open_safetensors(file: Path) -> tuple[dict[str, Stored], dict[str, Any]]:

@@ -31,19 +31,21 @@ def generate(
         raise InvalidValueError("--system needs the chat template; leave out --raw")
     if system:
         loading.check_chats()
-    prompts = Prompts(loading.words, system, raw)
     if source:
         if prompt is not None:
             raise InvalidValueError("give --prompt or --input, and not both")
         check_files(source, output, overwrite)
         note((service := loading.service()).description)
-        return answer_file(service, prompts, source, output, {"temperature": temperature, "max_tokens": max_new_tokens})
+        settings = {"temperature": temperature, "max_tokens": max_new_tokens}
+        return answer_file(service, Prompts(service, system, raw), source, output, settings)
     if output:
         raise InvalidValueError("--output is for the answers to --input; for one prompt, redirect standard output")
-    if not (tokens := prompts.of_text(_given(prompt))):
+    text = _given(prompt)
+    if not text and (raw or not loading.words.chat_template) and not loading.words("").input_ids:
         raise InvalidValueError("the prompt is empty")
     service = loading.service()
-    printer = Printer(service, tokens, service.params(temperature, max_tokens=max_new_tokens), prompts.continue_text)
+    tokens, expected = Prompts(service, system, raw).of_text(text)
+    printer = Printer(service, tokens, service.params(temperature, max_tokens=max_new_tokens), expected)
     printer.run()
     return note(f"{service.description} | {printer.speed}")
 

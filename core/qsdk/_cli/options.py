@@ -13,7 +13,9 @@ from qsdk._spec.schemes import SCHEMES
 
 BackendOption = Annotated[str | None, typer.Option(help="The backend to use. [default: the best that is present]")]
 SchemeOption = Annotated[str, typer.Option(help=f"One of {', '.join(SCHEMES)}.")]
-ModelArgument = Annotated[str, typer.Argument(help="A folder, a .gguf or .pt file, or a hub id.")]
+ModelArgument = Annotated[
+    str, typer.Argument(help="A folder, a .gguf or .pt file, or a hub id such as owner/repo or owner/repo:Q4_K_M.")
+]
 GgufOption = Annotated[str | None, typer.Option(help="Which GGUF file of a hub repository to take.")]
 DtypeOption = Annotated[str | None, typer.Option(help="bf16, fp16 or fp32. [default: the checkpoint's]")]
 

@@ -13,12 +13,13 @@ from typing import Any, TextIO
 
 import typer
 
-from qsdk._chat.template import Message, chat_prompt
+from qsdk._chat.dialect import Message
+from qsdk._chat.reply import Expected
 from qsdk._cli.running import note
 from qsdk._errors import InvalidValueError, QsdkError, describe
 from qsdk._files import MAX_TEXT_LENGTH, check_text, check_writable, writing_to
 from qsdk._llm import next_of
-from qsdk._llm.outputs import Answer, CompletionOutput
+from qsdk._llm.outputs import Answer, CompletionOutput, Reply
 from qsdk._llm.service import Service
 from qsdk._progress import QUIET_SECONDS
 
@@ -28,26 +29,20 @@ _AHEAD = 1024  # lines that are read beyond the oldest that is unanswered
 
 @dataclass(frozen=True)
 class Prompts:
-    tokenizer: Any
+    service: Service
     system: str | None
     raw: bool
 
-    @property
-    def continue_text(self) -> bool:
-        return self.raw or not self.tokenizer.chat_template
-
-    def of_text(self, text: str) -> list[int]:
-        if self.continue_text:
-            return self.tokenizer(text, verbose=False).input_ids
+    def of_text(self, text: str) -> tuple[list[int], Expected | None]:
+        if self.raw or not self.service.tokenizer.chat_template:
+            return self.service.encode(text), None
         return self.of_messages([{"role": "user", "content": text}])
 
-    def of_messages(self, messages: Sequence[Message]) -> list[int]:
-        if not self.tokenizer.chat_template:
-            raise InvalidValueError('the model has no chat template, so it takes only a "prompt"')
+    def of_messages(self, messages: Sequence[Message]) -> tuple[list[int], Expected | None]:
         opens = self.system and messages[0].get("role") != "system"
-        return chat_prompt(
-            self.tokenizer, [*([{"role": "system", "content": self.system}] if opens else ()), *messages]
-        )
+        opening = [{"role": "system", "content": self.system}] if opens else []
+        prompt = self.service.template.prompt([*opening, *messages], most=self.service.context)
+        return prompt.tokens, prompt.expected
 
 
 def check_files(source: Path, output: Path | None, overwrite: bool) -> None:
@@ -75,7 +70,9 @@ class _Line:
     def result(self) -> dict[str, Any]:
         """With the line's own fields, so that an id or an expected answer stays beside it."""
         if self.answer and self.done and self.answer.output.finish_reason in ("stop", "length"):
-            return {**self.fields, "text": self.answer.output.text, "finish_reason": self.answer.output.finish_reason}
+            output = self.answer.output
+            thought = {"reasoning": output.thought} if isinstance(output, Reply) and output.thought else {}
+            return {**self.fields, **thought, "text": output.text, "finish_reason": output.finish_reason}
         error = self.error or (self.answer and self.answer.error)
         return {**self.fields, "error": f"line {self.number}: {describe(error) if error else 'it was interrupted'}"}
 
@@ -158,12 +155,11 @@ def _answer(service: Service, prompts: Prompts, fields: dict[str, Any], settings
     if (prompt is None) == (messages is None):
         raise InvalidValueError('it needs either "prompt" or "messages"')
     if isinstance(prompt, str):
-        check_text("the prompt", prompt)
-        tokens = prompts.of_text(prompt)
+        tokens, expected = prompts.of_text(prompt)
     elif isinstance(messages, list) and messages and all(isinstance(message, dict) for message in messages):
-        tokens = prompts.of_messages(messages)
+        tokens, expected = prompts.of_messages(messages)
     else:
         raise InvalidValueError('"prompt" must be a string, or "messages" a list of objects with "role" and "content"')
     own = {name: fields[name] for name in _OWN_SETTINGS if fields.get(name) is not None}
     params = service.params(**settings | own)
-    return Answer(service, tokens, params, 0, prompts.continue_text and messages is None, told.put)
+    return Answer(service, tokens, params, told.put, continues=not expected, expected=expected)

@@ -27,6 +27,7 @@ Calibration = Annotated[str | None, _option("calibrate on text that it writes, o
 Bits = Annotated[float | None, _option("the most bits a weight, shared out by sensitivity. It calibrates.")]
 Size = Annotated[str | None, _option("as --bits, but the most that its weights may take, such as 4GB.")]
 Seed = Annotated[int | None, _option("the seed of calibration. [default: 0]")]
+USUAL = "nf4", "int8"  # the layers' scheme, and the head's
 
 
 def loading_options(
@@ -40,7 +41,7 @@ def loading_options(
     bits: float | None = None,
     size: str | None = None,
     seed: int | None = None,
-    usual: tuple[str, str | None] = ("nf4", "int8"),
+    usual: tuple[str, str | None] = USUAL,
     again: bool = False,
 ) -> dict[str, Any]:
     """For `load_checkpoint`. `usual` is the scheme and the head's, and `again` allows a model that is quantized."""

@@ -11,6 +11,8 @@ from typing import Annotated, Any
 
 import typer
 
+from qsdk._chat.reply import Expected
+from qsdk._checkpoints.pooling import read_pooling
 from qsdk._checkpoints.reading import open_model
 from qsdk._cli import options, quantizing
 from qsdk._engine.params import SamplingParams
@@ -18,13 +20,16 @@ from qsdk._errors import InvalidValueError, plain
 from qsdk._integrations.transformers.building import build_model
 from qsdk._integrations.transformers.tokenizer import load_tokenizer, tokenizer_source
 from qsdk._llm import next_of
-from qsdk._llm.outputs import Answer, CompletionOutput
+from qsdk._llm.embedding import Embedder
+from qsdk._llm.outputs import Answer, CompletionOutput, Reply
 from qsdk._llm.service import AUTO, Service, check_writes_text, load_service
 from qsdk._llm.starting import engine_options, loading_activations
 from qsdk._loading.pretrained import load_checkpoint
+from qsdk._models.prepare import prepare
 
 _ACTIVATIONS = "auto is int8, which is faster, for weights of 6 bits or fewer. Or int8, float, or exact."
 _CONTEXT = "The most tokens of prompt and answer. [default: the model's, or what the cache holds]"
+_EMBEDDING_SCHEMES = "int8", None  # such models are small, and 4 bits would move their vectors
 _MEMORY = "The most that the cache may take, such as 2GB. [default: half of the free memory]"
 
 
@@ -47,23 +52,31 @@ class Loading:
     activations: Annotated[str, typer.Option(help=_ACTIVATIONS)] = AUTO
     context: Annotated[int | None, typer.Option(min=16, help=_CONTEXT)] = None
     max_num_seqs: Annotated[int, typer.Option(min=1, help="How many answers are written at once.")] = 64
+    max_num_batched_tokens: Annotated[int | None, typer.Option(min=1, help="Tokens of prompts in a pass.")] = None
     kv_cache_dtype: Annotated[str, typer.Option(help="auto for 16 bits, float32, float16, bfloat16 or int8.")] = AUTO
     kv_cache_memory: Annotated[str | None, typer.Option(help=_MEMORY)] = None
     tokenizer: Annotated[str | None, typer.Option(help="Where the tokenizer is, if not with the model.")] = None
     gguf_file: options.GgufOption = None
+    serving: dataclasses.InitVar[bool] = False  # no option: a server takes embedding models too
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, serving: bool) -> None:
         self._dtype = options.parse_dtype(self.dtype) if self.dtype else None
         self._activations = loading_activations(self.activations)
-        self._options = engine_options(self.context, self.max_num_seqs, None, self.kv_cache_dtype, self.kv_cache_memory)
+        sizes = self.context, self.max_num_seqs, self.max_num_batched_tokens
+        self._options = engine_options(*sizes, self.kv_cache_dtype, self.kv_cache_memory)
+        self._options = dataclasses.replace(self._options, responsive=serving)
         options.select(self.backend)
         self._checkpoint = open_model(self.model, gguf_file=self.gguf_file)
         scheme = self.scheme, self.group_size, self.embeddings, self.head, self.layer
         tuning = self.calibration, self.bits, self.size, self.seed
-        self._quantizing = quantizing.loading_options(self._checkpoint, *scheme, *tuning)
+        embeds = serving and not self._checkpoint.is_gguf
+        self.pooling = read_pooling(self._checkpoint.files[0].parent) if embeds else None
+        usual = _EMBEDDING_SCHEMES if self.pooling else quantizing.USUAL
+        self._quantizing = quantizing.loading_options(self._checkpoint, *scheme, *tuning, usual)
         empty, _ = build_model(self._checkpoint, self._checkpoint.dtype)
         empty.name_or_path = self.model
-        check_writes_text(empty)
+        if not self.pooling:
+            check_writes_text(empty)
         self.words = load_tokenizer(self.tokenizer or tokenizer_source(self._checkpoint))
 
     def check_chats(self) -> None:
@@ -74,6 +87,10 @@ class Loading:
     def service(self) -> Service:
         return load_service(self._load, self.words, self._options, self.activations, placed=False)
 
+    def embedder(self) -> Embedder:
+        assert self.pooling
+        return Embedder(prepare(self._load()), self.words, self.pooling, self.context)
+
     def _load(self) -> Any:
         network, _ = load_checkpoint(self._checkpoint, self._dtype, activations=self._activations, **self._quantizing)
         if hasattr(network, "quantization_report"):
@@ -81,13 +98,14 @@ class Loading:
         return network
 
 
-def with_loading(command: Callable[..., None]) -> Callable[..., None]:
+def with_loading(command: Callable[..., None], serving: bool = False) -> Callable[..., None]:
     """Shows typer the options of `Loading` in place of the command's first parameter."""
-    shared, (_, *own) = inspect.signature(Loading).parameters, inspect.signature(command).parameters.values()
+    shared = {name: each for name, each in inspect.signature(Loading).parameters.items() if name != "serving"}
+    _, *own = inspect.signature(command).parameters.values()
 
     @functools.wraps(command)
     def run(**values: Any) -> None:
-        command(Loading(**{name: values.pop(name) for name in shared}), **values)
+        command(Loading(**{name: values.pop(name) for name in shared}, serving=serving), **values)
 
     first, *rest = shared.values()
     parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (first, *own, *rest)]
@@ -102,11 +120,16 @@ def note(text: object) -> None:
 
 
 class Printer:
-    """Prints one answer as it comes."""
+    """Prints one answer as it comes. Its thought goes to standard error."""
 
-    def __init__(self, service: Service, prompt: Sequence[int], params: SamplingParams, continues: bool) -> None:
-        self._service, self._told = service, queue.SimpleQueue[CompletionOutput]()
-        self._answer = Answer(service, prompt, params, 0, continues, self._told.put, streams=True)
+    def __init__(
+        self, service: Service, prompt: Sequence[int], params: SamplingParams, expected: Expected | None
+    ) -> None:
+        """With nothing `expected`, it continues a text."""
+        self._service, self._told, self._thinking = service, queue.SimpleQueue[CompletionOutput](), False
+        self._answer = Answer(
+            service, prompt, params, self._told.put, continues=not expected, streams=True, expected=expected
+        )
         self.text, self.finish_reason, self._times = "", "abort", list[float]()
 
     def run(self) -> None:
@@ -122,10 +145,21 @@ class Printer:
             self.finish_reason = delta.finish_reason
         finally:
             self._service.engine.cancel(requests)
+            self._think("")
             print(end="\n" * bool(self._times), flush=True)
+
+    def _think(self, thought: str) -> None:
+        """An empty one ends it."""
+        if thought or self._thinking:
+            print(plain(thought) or "\n", end="", file=sys.stderr, flush=True)
+        self._thinking = bool(thought)
 
     def _show(self, delta: CompletionOutput) -> None:
         self._times += [time.perf_counter()] * len(delta.token_ids)
+        if isinstance(delta, Reply) and delta.thought:
+            self._think(delta.thought)
+        if delta.text:
+            self._think("")
         self.text += delta.text
         print(plain(delta.text), end="", flush=True)
 

@@ -197,7 +197,12 @@ def context_length(config: Any) -> int:
     """How many tokens a model holds. Recurrent ones state no limit, or a negative one."""
     names = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "max_target_positions")
     limits = (getattr(config.get_text_config(), name, None) for name in names)
-    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), 2**31)
+    stated = next((limit for limit in limits if isinstance(limit, int) and limit > 0), 2**31)
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    if rope.get("rope_type") != "yarn":
+        return stated
+    # Qwen's users turn YaRN on, and leave the stated length as it was.
+    return max(stated, int((rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or stated)))
 
 
 def extra_files(config: Any) -> Iterable[str]:
@@ -368,11 +373,6 @@ def ignored_keys(model: Any) -> set[str]:
 
 def ignore_keys(model: Any, patterns: Iterable[str]) -> None:
     model._keys_to_ignore_on_load_unexpected = ignored_keys(model).union(patterns)
-
-
-def chat_formatters(handler: Any) -> tuple[Callable[..., dict[str, Any]], Callable[..., str]]:
-    """How transformers' server writes a whole chat completion, and one event of a streamed one."""
-    return handler._build_completion, handler._build_chunk_sse
 
 
 class QuantizerHooks:

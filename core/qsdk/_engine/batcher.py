@@ -23,7 +23,7 @@ class Batcher:
     def step(self) -> bool:
         """Whether there was anything to do."""
         if not (spans := self.scheduler.schedule()):
-            return bool(self.scheduler.waiting)
+            return bool(self.scheduler.waiting or self.scheduler.running)
         try:
             self._use(spans, self.runner.run(Batch(list(spans.values()))))
         except Exception as error:

@@ -38,6 +38,7 @@ class Holding:
     blocks: dict[int, list[int]]  # for each window
     kept_from: dict[int, int]  # for each window: the blocks before this one were given back
     long: bool = False  # a long rope gives the same tokens other keys
+    salt: str = ""  # only sequences with the same one share blocks
     computed: int = 0  # tokens
     hashes: list[bytes] = field(default_factory=list)  # of its whole blocks, each with all before it
 
@@ -99,9 +100,9 @@ class BlockCache:
     def bytes_in_use(self) -> int:
         return sum(pool.size * (len(pool.users) - len(pool.free) - len(pool.idle)) for pool in self._pools.values())
 
-    def open(self, tokens: Sequence[int], long: bool, reusable: int) -> Holding:
+    def open(self, tokens: Sequence[int], long: bool, reusable: int, salt: str = "") -> Holding:
         """It starts with the longest prefix that the cache has, of up to `reusable` tokens."""
-        holding = Holding({window: [] for window in self._pools}, dict.fromkeys(self._pools, 0), long)
+        holding = Holding({window: [] for window in self._pools}, dict.fromkeys(self._pools, 0), long, salt)
         count, runs = 0, dict.fromkeys(self._pools, 0)  # how many blocks in a row, up to here, each pool has
         for index in range(reusable // BLOCK):
             key = self._hash(holding, tokens, index)
@@ -182,6 +183,9 @@ class BlockCache:
     def _hash(self, holding: Holding, tokens: Sequence[int], index: int) -> bytes:
         """Of cryptographic strength, since a collision would give one request another's keys."""
         while len(holding.hashes) <= index:
-            start, before = len(holding.hashes) * BLOCK, holding.hashes[-1] if holding.hashes else bytes([holding.long])
+            start = len(holding.hashes) * BLOCK
+            before = (
+                holding.hashes[-1] if start else hashlib.sha256(ascii((holding.long, holding.salt)).encode()).digest()
+            )
             holding.hashes.append(hashlib.sha256(before + array.array("i", tokens[start : start + BLOCK])).digest())
         return holding.hashes[index]

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
+from qsdk._engine.guide import Guide
 from qsdk._engine.params import SamplingParams
 
 
@@ -29,16 +30,20 @@ class Request:
         stops: Collection[int] = (),
         seed: object = 0,
         listener: Callable[["Request"], None] = lambda request: None,
+        guide: Guide | None = None,
+        salt: str = "",
     ) -> None:
-        """It ends after `most` new tokens, or with one of `stops`."""
+        """It ends after `most` new tokens, with one of `stops`, or when `guide` allows no more."""
         self.tokens, self.prompt_length = list(prompt), len(prompt)
         self.params, self.most, self.stops, self.listener = params, most, stops, listener
+        self.guide, self.salt = guide, salt
         self._draws = random.Random(str(seed))  # as an integer, its sign would be dropped
         self.draw = 1 - self._draws.random()  # for its next token. It is never 0.
         self.counts = Counter[int]()  # of the answer's tokens
         self.logprobs: list[Logprobs] = []
         self.prompt_logprobs: list[Logprobs | None] = [None]
         self.cached_tokens = 0  # of the prompt
+        self.uncached: int | None = None  # tokens, as the scheduler found when it first looked at the waiting request
         self.borrows = True  # it may start from the blocks of other requests
         self.cancelled = False  # any thread may set this
         self.finish_reason: str | None = None  # "stop", "length", "abort" or "error"
@@ -56,8 +61,9 @@ class Request:
         self.tokens.append(token)
         self.counts[token] += 1
         self.draw = 1 - self._draws.random()
-        self.finish_reason = "stop" if token in self.stops else "length" if self.written >= self.most else None
         try:
+            ended = token in self.stops or (self.guide and self.guide.ends_with(token))
+            self.finish_reason = "stop" if ended else "length" if self.written >= self.most else None
             self.listener(self)
         except Exception as error:
             self.end("error", error)

@@ -39,19 +39,22 @@ def advance(requests: Sequence[Request], logits: Tensor) -> list[Request]:
     }
     by_rule = defaultdict[int, list[int]](list)
     for row, request in enumerate(requests):
-        _adjust(request, logits, row)
-        by_rule[_candidates(request.params, logits.shape[1])].append(row)
+        try:
+            _adjust(request, logits, row)
+            by_rule[_candidates(request.params, logits.shape[1])].append(row)
+        except InvalidValueError as error:  # its grammar has grown too complex
+            request.end("error", error)
     tokens: dict[int, int | None] = {}
     for count, rows in by_rule.items():
         own = logits if len(rows) == len(requests) else logits[rows]
         tokens.update(zip(rows, _choose([requests[row] for row in rows], own, count), strict=True))
     for row, request in enumerate(requests):
-        if (token := tokens[row]) is None:
+        if (token := tokens.get(row)) is None:
             continue
         if (count_wanted := request.params.logprobs) is not None:
             request.logprobs += logprobs_of(scored[row], [token], count_wanted)
         request.append(token)
-    return [request for row, request in enumerate(requests) if tokens[row] is None]
+    return [requests[row] for row, token in tokens.items() if token is None]
 
 
 def logprobs_of(scored: Tensor, tokens: Sequence[int], count: int) -> list[Logprobs]:
@@ -82,7 +85,9 @@ def _adjust(request: Request, logits: Tensor, row: int) -> None:
             logits.new_tensor([*request.counts.values()]),
         )
         logits[row, tokens] -= params.presence_penalty + params.frequency_penalty * counts
-    if request.written < params.min_tokens and request.stops:
+    if request.guide:
+        request.guide.restrict(logits[row])
+    elif request.written < params.min_tokens and request.stops:
         logits[row, torch.tensor(list(request.stops), device=device)] = -math.inf
 
 

@@ -1,5 +1,7 @@
 """Which tokens of which requests go into the next pass. It is plain Python, and knows nothing of a model."""
 
+import itertools
+import math
 from collections import deque
 from dataclasses import dataclass
 
@@ -8,6 +10,7 @@ from qsdk._engine.request import Request
 from qsdk._spec.decoder import Span
 
 _SCORED_TOKENS = 64  # of prompts in a pass, for their log-probabilities. Each has a row as long as the vocabulary.
+_LOOKAHEAD = 128  # waiting requests, among which a short one may overtake
 
 
 @dataclass(frozen=True)
@@ -18,13 +21,17 @@ class Pace:
 
 
 class Scheduler:
-    """First come, first served. Each pass has a token of every answer, and then a chunk of the prompts."""
+    """Each pass has a token of every answer, and then a chunk of the prompts.
+
+    Those are read in the order of their arrival. But while a long one is read, every other pass may go to shorter ones.
+    """
 
     def __init__(self, cache: BlockCache, pace: Pace, short_length: int = 0, share_prefixes: bool = True) -> None:
         self.cache, self._pace, self._short_length, self._shares = cache, pace, short_length, share_prefixes
         self.waiting = deque[Request]()
         self.running: dict[Request, Holding] = {}  # the oldest first
         self.preemptions = 0
+        self._longest = math.inf  # the most unread tokens that a request in this pass may have
 
     def schedule(self) -> dict[Request, Span]:
         for request, holding in list(self.running.items()):
@@ -33,9 +40,10 @@ class Scheduler:
         answering = any(len(request.tokens) - holding.computed == 1 for request, holding in self.running.items())
         self._left = self._pace.prompt_tokens_beside if answering else self._pace.prompt_tokens
         self._scored_left, preemptions = _SCORED_TOKENS, self.preemptions
+        self._longest = self._overtaking() if self._longest == math.inf else math.inf
         spans: dict[Request, Span] = {}
         for request in list(self.running):
-            if request in self.running and (span := self._span(request)):
+            if request in self.running and self._unread(request) <= self._longest and (span := self._span(request)):
                 spans[request] = span
         while self.preemptions == preemptions and (admitted := self._admit()):
             if span := self._span(admitted):
@@ -58,6 +66,28 @@ class Scheduler:
     def _is_long(self, request: Request) -> bool:
         return 0 < self._short_length < len(request.tokens)
 
+    def _unread(self, request: Request) -> int:
+        if request in self.running:
+            return len(request.tokens) - self.running[request].computed
+        if request.uncached is None:
+            holding = self._open(request)
+            request.uncached = len(request.tokens) - holding.computed
+            self.cache.close(holding)
+        return request.uncached
+
+    def _ahead(self) -> list[Request]:
+        """The waiting requests that could start now."""
+        has_place = len(self.running) < self._pace.sequences
+        return [each for each in itertools.islice(self.waiting, _LOOKAHEAD * has_place) if not each.finish_reason]
+
+    def _overtaking(self) -> float:
+        """The most tokens of a prompt that goes before the oldest in this pass. It is infinite if none does."""
+        oldest, *others = [count for count in map(self._unread, self.running) if count > 1] or [0]
+        if oldest <= self._left:
+            return math.inf
+        shortest = min([*others, *map(self._unread, self._ahead())], default=oldest)
+        return max(shortest, self._left) if 2 * shortest < oldest else math.inf
+
     def _span(self, request: Request) -> Span | None:
         holding, tokens, scoring = self.running[request], request.tokens, request.lacks_prompt_logprobs
         start, count = holding.computed, len(tokens) - holding.computed
@@ -78,16 +108,25 @@ class Scheduler:
         if not (self.waiting and self._left and self._scored_left and len(self.running) < self._pace.sequences):
             return None
         request = self.waiting[0]
-        # The last token is always computed, for its logits. So is every one whose logits are still wanted.
-        reusable = len(request.prompt_logprobs if request.lacks_prompt_logprobs else request.tokens) - 1
-        holding = self.cache.open(request.tokens, self._is_long(request), reusable * self._shares * request.borrows)
+        if self._longest < math.inf:
+            request = next((each for each in self._ahead() if self._unread(each) <= self._longest), request)
+            if self._unread(request) > self._longest:
+                return None
+        holding = self._open(request)
         if self.running and not self.cache.has_room(holding, len(request.tokens), self._pace.prompt_tokens):
             self.cache.close(holding)
             return None
         if not request.written:
             request.cached_tokens = holding.computed
-        self.running[self.waiting.popleft()] = holding
+        self.waiting.remove(request)
+        self.running[request], request.uncached = holding, None
         return request
+
+    def _open(self, request: Request) -> Holding:
+        # The last token is always computed, for its logits. So is every one whose logits are still wanted.
+        reusable = len(request.prompt_logprobs if request.lacks_prompt_logprobs else request.tokens) - 1
+        reusable *= self._shares and request.borrows
+        return self.cache.open(request.tokens, self._is_long(request), reusable, request.salt)
 
     def _stop(self, request: Request, spoiled: bool = False) -> None:
         """Unless it has ended, it goes back to the head of the queue, and keeps its answer so far."""

@@ -30,6 +30,7 @@ class Options:
     kv_cache_dtype: torch.dtype | None = None
     kv_cache_memory: int | None = None
     enable_prefix_caching: bool = True
+    responsive: bool = False  # a request may come at any time, so no pass is long
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,8 @@ def make_batcher(decoder: Decoder, context: int, options: Options) -> Sized:
     """`context` is the model's own. By default the result has as much of it as the budget holds."""
     dtype = options.kv_cache_dtype or (torch.bfloat16 if decoder.dtype == torch.bfloat16 else torch.float16)
     usual = _CPU_CHUNKS if decoder.device.type == "cpu" else _DEVICE_CHUNKS
-    pace = Pace(
-        options.max_num_seqs, *([options.max_num_batched_tokens] * 2 if options.max_num_batched_tokens else usual)
-    )
+    chunk = options.max_num_batched_tokens or (usual[1] if options.responsive else None)
+    pace = Pace(options.max_num_seqs, *((chunk, chunk) if chunk else usual))
     sizes, free = block_bytes(decoder, dtype), free_memory(decoder.device)
     budget = min(options.kv_cache_memory or free // 2, free)
 

@@ -1,6 +1,7 @@
 """`qsdk.LLM`. Its names are those of vLLM's offline interface."""
 
 import dataclasses
+import functools
 import itertools
 import os
 import queue
@@ -10,10 +11,9 @@ from typing import Any
 
 from torch import nn
 
-from qsdk._chat.template import Message, chat_prompt
+from qsdk._chat.dialect import Message
 from qsdk._engine.params import SamplingParams
 from qsdk._errors import InvalidTypeError, InvalidValueError, QsdkError, adopted, describe, plain, public, warn
-from qsdk._files import check_text
 from qsdk._llm.outputs import Answer, CompletionOutput, RequestOutput, name_tokens
 from qsdk._llm.service import AUTO
 from qsdk._llm.starting import engine_options, start
@@ -109,8 +109,8 @@ class LLM:
             raise InvalidTypeError(_CONVERSATION)
         listed = list(messages)
         conversations = [listed] if listed and isinstance(listed[0], Mapping) else listed
-        options = {**(chat_template_kwargs or {}), **({"tools": tools} if tools else {})}
-        return self._answer_all(conversations, lambda own: self._chat_tokens(own, options), sampling_params, use_tqdm)
+        tokens_of = functools.partial(self._chat_tokens, tools=tools or (), variables=chat_template_kwargs)
+        return self._answer_all(conversations, tokens_of, sampling_params, use_tqdm)
 
     @public
     def stream(
@@ -118,9 +118,10 @@ class LLM:
     ) -> Iterator[CompletionOutput]:
         """What each token adds to the answer, for a prompt or a conversation. Closing the result cancels it."""
         chats = isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
-        tokens = self._chat_tokens(prompt, {}) if chats else self._tokens_of(prompt)
+        tokens = self._chat_tokens(prompt) if chats else self._tokens_of(prompt)
         (params,), told = self._each(sampling_params, 1), queue.SimpleQueue[CompletionOutput]()
-        answers = [Answer(self._service, tokens, params, n, not chats, told.put, True) for n in range(params.n)]
+        how: dict[str, Any] = {"continues": not chats, "streams": True, "salt": _salt_of(prompt)}
+        answers = [Answer(self._service, tokens, params, told.put, index=n, **how) for n in range(params.n)]
         return self._deltas(answers, told)
 
     def _deltas(self, answers: list[Answer], told: "queue.SimpleQueue[CompletionOutput]") -> Iterator[CompletionOutput]:
@@ -147,26 +148,28 @@ class LLM:
 
     def _tokens_of(self, prompt: Any) -> Sequence[int]:
         if isinstance(prompt, Mapping):
-            prompt = prompt.get("prompt_token_ids", prompt.get("prompt")) if len(prompt) == 1 else None
+            prompt = (
+                prompt.get("prompt_token_ids", prompt.get("prompt"))
+                if len(prompt.keys() - {"cache_salt"}) == 1
+                else None
+            )
         if isinstance(prompt, str):
-            check_text("the prompt", prompt)
-            return self._tokenizer("a prompt of text")(prompt, verbose=False).input_ids
+            self._check_tokenizer("a prompt of text")
+            return self._service.encode(prompt)
         if not isinstance(prompt := getattr(prompt, "tolist", lambda: prompt)(), list | tuple | range):
             raise InvalidTypeError('a prompt is a str, or {"prompt_token_ids": [...]}')
         return prompt
 
-    def _chat_tokens(self, messages: Any, options: Mapping[str, Any]) -> Sequence[int]:
-        if not (tokenizer := self._tokenizer("a conversation")).chat_template:
-            raise InvalidValueError("this model has no chat template; generate continues a text")
+    def _chat_tokens(self, messages: Any, **options: Any) -> Sequence[int]:
+        self._check_tokenizer("a conversation")
         if not isinstance(messages, list | tuple) or not messages:
             raise InvalidTypeError(_CONVERSATION)
-        return chat_prompt(tokenizer, messages, **options)
+        return self._service.template.prompt(messages, most=self._service.context, **options).tokens
 
-    def _tokenizer(self, purpose: str) -> Any:
+    def _check_tokenizer(self, purpose: str) -> None:
         if self._service.tokenizer is None:
             way_out = 'pass tokenizer=, or give {"prompt_token_ids": [...]}'
             raise InvalidValueError(f"{purpose} needs a tokenizer, and this model has none; {way_out}")
-        return self._service.tokenizer
 
     def _answer_all(
         self,
@@ -182,7 +185,8 @@ class LLM:
             try:
                 tokens = tokens_of(prompt)
                 each = [own, *[dataclasses.replace(own, prompt_logprobs=None)] * (own.n - 1)]
-                answers.append([Answer(self._service, tokens, p, n, continues, told.put) for n, p in enumerate(each)])
+                answer = functools.partial(Answer, self._service, tokens, continues=continues, salt=_salt_of(prompt))
+                answers.append([answer(params, told.put, index=n) for n, params in enumerate(each)])
             except QsdkError as error:
                 answers.append([])
                 results[-1].error, results[-1].outputs = error, [CompletionOutput(0, finish_reason="error")]
@@ -208,6 +212,12 @@ class LLM:
             result.prompt_logprobs = first.prompt_logprobs
             for place in first.prompt_logprobs:
                 name_tokens(self._service.tokenizer, place)
+
+
+def _salt_of(prompt: Any) -> str:
+    if not isinstance(salt := prompt.get("cache_salt", "") if isinstance(prompt, Mapping) else "", str):
+        raise InvalidTypeError("cache_salt must be a string")
+    return salt
 
 
 def next_of(told: "queue.SimpleQueue[Any]") -> Any:

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from qsdk._chat.calls import Call
 from qsdk._chat.decoding import Detokenizer, StopStrings
+from qsdk._chat.reply import Expected, Parts, ReplyReader
 from qsdk._engine.params import SamplingParams
 from qsdk._engine.request import Logprobs, Request
 from qsdk._errors import InvalidValueError, adopted
@@ -22,6 +24,14 @@ class CompletionOutput:
     logprobs: list[Logprobs] | None = None
     finish_reason: str | None = None  # "stop", "length", "abort" or "error"
     stop_reason: str | int | None = None  # the stop string, or the one of `stop_token_ids`
+
+
+@dataclass
+class Reply(CompletionOutput):
+    """An assistant's turn, or what is new in it. Its text is without its thought and its calls."""
+
+    thought: str = ""
+    calls: list[Call] = field(default_factory=list)
 
 
 @dataclass
@@ -44,20 +54,33 @@ class Answer:
         service: Service,
         prompt: Sequence[int],
         params: SamplingParams,
-        index: int,
-        continues: bool,
-        tell: Callable[[CompletionOutput], None],
+        tell: Callable[[Any], None],
+        *,
+        index: int = 0,
+        continues: bool = False,
         streams: bool = False,
+        expected: Expected | None = None,
+        salt: str = "",
     ) -> None:
-        """With `continues`, its text goes on from the prompt's. Unless it `streams`, only its last part is told."""
-        self.request = service.request(prompt, params, self._hear, index)
+        """With `continues`, its text goes on from the prompt's. Unless it `streams`, only its last part is told.
+
+        With `expected`, it is read as a `Reply`.
+        """
+        self.request = service.request(prompt, params, self._hear, index, salt)
         self._tell, self._streams, self._tokenizer, params = tell, streams, service.tokenizer, self.request.params
         if params.stop and not self._tokenizer:
             raise InvalidValueError("stop strings need a tokenizer, which this model lacks; use stop_token_ids")
-        before = self.request.tokens if continues and not service.model.config.is_encoder_decoder else ()
-        self._words = self._tokenizer and Detokenizer(self._tokenizer, params.skip_special_tokens, before)
-        self._stops = StopStrings(params.stop or (), params.include_stop_str_in_output)
-        self._pieces, self._heard = list[str](), 0
+        if self._tokenizer:
+            hidden = service.template.hidden if expected else service.special_tokens
+            goes_on = (continues or params.structured_outputs) and not service.model.config.is_encoder_decoder
+            self._words = Detokenizer(
+                self._tokenizer, hidden if params.skip_special_tokens else (), prompt if goes_on else ()
+            )
+        self._reader, self._stops = (
+            expected and ReplyReader(expected),
+            StopStrings(params.stop or (), params.include_stop_str_in_output),
+        )
+        self._said, self._heard, self.thought_tokens = list[Parts](), 0, 0
         self.output = CompletionOutput(index, cumulative_logprob=None if params.logprobs is None else 0.0)
 
     @property
@@ -65,37 +88,38 @@ class Answer:
         return self.request.error and adopted(self.request.error)
 
     def _hear(self, request: Request) -> None:
-        output, tokens = self.output, request.tokens[request.prompt_length + self._heard :]
-        scored = request.logprobs[self._heard :]
+        tokens, scored = request.tokens[request.prompt_length + self._heard :], request.logprobs[self._heard :]
         self._heard += len(tokens)
-        self._pieces.append(text := self._text(request, tokens) if self._words else "")
+        self._said.append(self._parts(request, tokens) if self._tokenizer and not request.error else Parts())
         for token, place in zip(tokens, scored, strict=False):
             name_tokens(self._tokenizer, place)
-            output.cumulative_logprob = (output.cumulative_logprob or 0) + place[token].logprob
-        has_logprobs = request.params.logprobs is not None
+            self.output.cumulative_logprob = (self.output.cumulative_logprob or 0) + place[token].logprob
         if request.finish_reason:
-            asked = [token for token in tokens if token in (request.params.stop_token_ids or ())]
-            output.text, output.token_ids = "".join(self._pieces), request.tokens[request.prompt_length :]
-            output.logprobs = request.logprobs if has_logprobs else None
-            output.stop_reason = self._stops.found or next(iter(asked), None)
-            output.finish_reason = request.finish_reason
+            self.output = self._output(self._said, request.tokens[request.prompt_length :], request.logprobs)
             request.listener = lambda request: None  # so that the two are freed as soon as they are dropped
         if self._streams or request.finish_reason:
-            ending = output.finish_reason, output.stop_reason
-            new = text, tokens, output.cumulative_logprob, scored if has_logprobs else None
-            self._tell(CompletionOutput(output.index, *new, *ending))
+            self._tell(self._output(self._said[-1:], tokens, scored))
 
-    def _text(self, request: Request, tokens: list[int]) -> str:
-        if request.error:
-            return self._stops.finish()
-        shown = tokens if request.finish_reason != "stop" or request.params.include_stop_str_in_output else []
-        text = "".join(map(self._words.add, shown)) + (self._words.finish() if request.finish_reason else "")
-        if request.written <= request.params.min_tokens:
-            return text
-        text = self._stops.add(text)
-        if self._stops.found:
-            request.finish_reason = "stop"
-        return text + (self._stops.finish() if request.finish_reason else "")
+    def _parts(self, request: Request, tokens: list[int]) -> Parts:
+        params, ends = request.params, bool(request.finish_reason)
+        shown = [token for token in tokens if token not in request.stops or params.include_stop_str_in_output]
+        text = "".join(map(self._words.add, shown)) + (self._words.finish() if ends else "")
+        parts = self._reader.add(text, last=ends) if self._reader else Parts(text=text)
+        self.thought_tokens += len(tokens) * bool(self._reader and self._reader.thinking)
+        if request.written > params.min_tokens:
+            parts.text = self._stops.add(parts.text)
+            if self._stops.found:
+                request.finish_reason = "stop"
+            parts.text += self._stops.finish() if request.finish_reason else ""
+        return parts
+
+    def _output(self, said: list[Parts], tokens: list[int], scored: list[Logprobs]) -> CompletionOutput:
+        request, whole = self.request, Parts.joined(said)
+        asked = [token for token in tokens[-1:] if token in (request.params.stop_token_ids or ())]
+        scores = self.output.cumulative_logprob, None if request.params.logprobs is None else scored
+        ending = request.finish_reason, self._stops.found or next(iter(asked), None)
+        fields = self.output.index, whole.text, tokens, *scores, *ending
+        return Reply(*fields, whole.thought, whole.calls) if self._reader else CompletionOutput(*fields)
 
 
 def name_tokens(tokenizer: Any, place: Logprobs | None) -> None:

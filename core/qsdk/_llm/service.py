@@ -1,6 +1,7 @@
 """A model behind an engine, for `LLM`, the commands and the server."""
 
 import dataclasses
+import functools
 import gc
 import numbers
 from collections.abc import Callable, Sequence
@@ -8,6 +9,8 @@ from typing import Any
 
 import torch
 
+from qsdk._chat.encoding import check_length
+from qsdk._chat.template import Template
 from qsdk._compat.transformers import context_length, is_causal
 from qsdk._dispatch.choice import FallbackWarning
 from qsdk._dispatch.registry import registry
@@ -15,10 +18,12 @@ from qsdk._dispatch.selection import applied, best_accelerator, current, use_bac
 from qsdk._engine import checking
 from qsdk._engine.engine import Engine, Stepper
 from qsdk._engine.families import Unsupported
-from qsdk._engine.params import SamplingParams
+from qsdk._engine.guide import Vocabulary
+from qsdk._engine.params import SamplingParams, structure_of
 from qsdk._engine.request import Request
 from qsdk._engine.sizing import Options, make_batcher
-from qsdk._errors import BackendError, InvalidTypeError, InvalidValueError, describe, warn
+from qsdk._errors import BackendError, ContextLengthError, InvalidTypeError, InvalidValueError, describe, warn
+from qsdk._files import check_text
 from qsdk._integrations.transformers.one_at_a_time import OneAtATime
 from qsdk._integrations.transformers.stock import decoder_of
 from qsdk._models.packed import packed_layers
@@ -76,7 +81,31 @@ class Service:
             self.stops |= {tokenizer.eos_token_id} - {None}
         with applied(current()), torch.inference_mode():  # the engine's thread keeps this choice of backend
             self.engine = Engine(self._stepper(options, int8_bits))
-            self.description = f"{_describe(model)} | {self._how}"
+            self.description = f"{describe_weights(model)} | {self._how}"
+
+    @functools.cached_property
+    def template(self) -> Template:
+        if not (self.tokenizer and self.tokenizer.chat_template):
+            raise InvalidValueError("this model has no chat template, so it can only continue a text")
+        return Template(self.tokenizer, self.stops)
+
+    @functools.cached_property
+    def spelling(self) -> Vocabulary:
+        return Vocabulary(self.tokenizer, self.vocabulary, self._known_stops)
+
+    @functools.cached_property
+    def special_tokens(self) -> frozenset[int]:
+        return frozenset(number for number, token in self.tokenizer.added_tokens_decoder.items() if token.special)
+
+    @property
+    def _known_stops(self) -> set[int]:
+        return {token for token in self.stops if 0 <= token < self.vocabulary}
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """A text to continue. The name of a special token in it is that token."""
+        check_text("the prompt", text)
+        check_length(self.tokenizer, text, self.context)
+        return self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False).input_ids
 
     def _stepper(self, options: Options, int8_bits: int) -> Stepper:
         try:
@@ -87,7 +116,7 @@ class Service:
             warn(f"this model runs through transformers, one request at a time, because {reason}", FallbackWarning)
             _check_own_code(self.model)
             self.context, self.at_once = options.max_model_len or self.context, 1
-            self._how = "one request at a time"
+            self._how = f"context: {self.context:,} tokens | one request at a time"
             return OneAtATime(self.model, options.enable_prefix_caching)
         sized = make_batcher(decoder, self.context, options)
         if decoder.device.type != "cpu":
@@ -114,23 +143,29 @@ class Service:
         if not len(prompt):
             raise InvalidValueError("the prompt is empty")
         if len(prompt) >= self.context:
-            raise InvalidValueError(f"the prompt has {len(prompt)} tokens, but the model holds only {self.context}")
-        self._check_known("the prompt", prompt)
+            raise ContextLengthError(f"the prompt has {len(prompt)} tokens, but the model holds only {self.context}")
+        self.check_known("the prompt", prompt)
         return self.context - len(prompt)
 
     def request(
-        self, prompt: Sequence[int], params: SamplingParams, listener: Callable[[Request], None], index: int = 0
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        listener: Callable[[Request], None],
+        index: int = 0,
+        salt: str = "",
     ) -> Request:
         """For the engine. `index` says which of the `n` answers it is."""
         room, params = self.room_after(prompt), dataclasses.replace(params)  # which checks it again, and copies it
-        self._check_known("logit_bias", list(params.logit_bias or ()))
-        self._check_known("stop_token_ids", params.stop_token_ids or ())
-        ends = () if params.ignore_eos else (token for token in self.stops if 0 <= token < self.vocabulary)
+        self.check_known("logit_bias", list(params.logit_bias or ()))
+        self.check_known("stop_token_ids", params.stop_token_ids or ())
+        ends = () if params.ignore_eos else self._known_stops
         seed = int(torch.randint(2**62, (), device="cpu")) if params.seed is None and not params.greedy else params.seed
         most, stops = min(params.max_tokens or room, room), {*ends, *(params.stop_token_ids or ())}
-        return Request(list(map(int, prompt)), params, most, stops, (seed or 0) + index, listener)
+        guide = self.spelling.guide(structure_of(params.structured_outputs)) if params.structured_outputs else None
+        return Request(list(map(int, prompt)), params, most, stops, (seed or 0) + index, listener, guide, salt)
 
-    def _check_known(self, name: str, tokens: Sequence[int]) -> None:
+    def check_known(self, name: str, tokens: Sequence[int]) -> None:
         for token in (t for t in tokens if type(t) is not int or not 0 <= t < self.vocabulary):
             if isinstance(token, bool) or not isinstance(token, numbers.Integral):
                 raise InvalidTypeError(f"{name} has {token!r:.40}, which is no token id")
@@ -156,7 +191,7 @@ def _check_own_code(model: Any) -> None:
     checking.compare(model.device, lambda _: model(ids, **more).logits[0])
 
 
-def _describe(model: Any) -> str:
+def describe_weights(model: Any) -> str:
     weights = {m._format.text: m.qweight for _, m in packed_layers(model) if isinstance(m, QuantizedLinear)}
     served = {explain(torch.empty(w.shape[1], dtype=w.dtype, device=w.device), w).backend for w in weights.values()}
     memory = sum(parameter.nbytes for parameter in model.parameters())

@@ -1,27 +1,25 @@
-"""transformers' server, around a model that qsdk has loaded, with only its routes for chat and with limits."""
+"""OpenAI's API over HTTP. docs/serving.md describes it."""
 
 import ipaddress
 import socket
 import threading
 import time
-import types
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import uvicorn
-from fastapi.exceptions import RequestValidationError
-from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
-from starlette.middleware.body_limit import RequestBodyLimitMiddleware
-from starlette.middleware.trustedhost import TrustedHostMiddleware
-from starlette.responses import JSONResponse
-from transformers.cli.serving import build_server
 
 from qsdk._errors import InvalidValueError
-from qsdk._serving.completions import Completions, error_body
-from qsdk._serving.worker import Worker
+from qsdk._llm.embedding import Embedder
+from qsdk._llm.service import Service
+from qsdk._serving.access import Access
+from qsdk._serving.app import make_app
+from qsdk._serving.jobs import Jobs
 
-MAX_BODY_BYTES = 4 * 2**20
-_ROUTES = ("/v1/chat/completions", "/v1/models", "/health")
+__all__ = ["Access", "Server", "is_loopback", "listening", "url_of"]
+
+MAX_CONNECTIONS = 1000
+_LOOK_UP = 0.1  # seconds. On Windows, Ctrl-C does not end a wait.
+_LAST_WORDS = 2  # seconds, for the ends of the answers to go out
 
 
 def listening(host: str, port: int) -> socket.socket:
@@ -33,42 +31,44 @@ def listening(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _host_of(listener: socket.socket) -> str:
-    host = listener.getsockname()[0]
-    return f"[{host}]" if ":" in host else host
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def url_of(listener: socket.socket) -> str:
-    return f"http://{_host_of(listener)}:{listener.getsockname()[1]}/v1"
+    host, port = listener.getsockname()[:2]
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
 
 
-def serve(worker: Worker, name: str, listener: socket.socket) -> None:
-    """Until the worker is closed, or this thread is interrupted."""
-    config = uvicorn.Config(_app(worker, name, listener), log_level="error", timeout_graceful_shutdown=1)
-    server = uvicorn.Server(config)
-    (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()
-    try:
-        worker.wait()
-    finally:
-        server.should_exit = True
-        thread.join(5)
+class Server:
+    def __init__(
+        self,
+        model: Service | Embedder,
+        names: Sequence[str],
+        access: Access,
+        listener: socket.socket,
+        log: Callable[[str], None],
+    ) -> None:
+        self.jobs, self._listener, self._deadline = Jobs(model, names), listener, float("inf")
+        app = make_app(self.jobs, access, log)
+        config = uvicorn.Config(
+            app, log_level="error", limit_concurrency=MAX_CONNECTIONS, lifespan="off", ws="none", proxy_headers=False
+        )
+        self._http = uvicorn.Server(config)
 
+    def stop(self, grace: float = 0) -> None:
+        """It takes no new request, and gives the running ones this many seconds."""
+        self._deadline = min(self._deadline, time.monotonic() + grace)
+        self._http.should_exit = True
 
-def _app(worker: Worker, name: str, listener: socket.socket) -> Any:
-    listed = [{"id": name, "object": "model", "created": int(time.time()), "owned_by": "qsdk"}]
-    manager = types.SimpleNamespace(list_models=lambda: listed, is_dead=False, shutdown=lambda: None)
-    app = build_server(manager, Completions(worker, name), None, None, None, None)
-    app.router.routes = [route for route in app.router.routes if route.path in _ROUTES]
-    for kind in (HTTPException, RequestValidationError, ValueError, Exception):
-        app.add_exception_handler(kind, _refuse)
-    # Innermost, since the middleware that watches for a client's leaving would swallow its error.
-    app.user_middleware.append(Middleware(RequestBodyLimitMiddleware, MAX_BODY_BYTES))
-    if ipaddress.ip_address(listener.getsockname()[0]).is_loopback:  # a web page could point a name of its own here
-        app.add_middleware(TrustedHostMiddleware, ["localhost", _host_of(listener)])
-    return app
-
-
-async def _refuse(_: Any, error: Exception) -> JSONResponse:
-    if isinstance(error, RequestValidationError):
-        error = InvalidValueError("the body must be a JSON object, sent with Content-Type: application/json")
-    return JSONResponse(*error_body(error))
+    def run(self) -> None:
+        """Until it is stopped, or this thread is interrupted. Answers that are unfinished then are told so."""
+        thread = threading.Thread(target=self._http.run, args=([self._listener],), name="qsdk server", daemon=True)
+        try:
+            thread.start()
+            while thread.is_alive() and time.monotonic() < self._deadline:
+                time.sleep(_LOOK_UP)
+        finally:
+            self.stop()
+            self.jobs.close()
+            thread.join(_LAST_WORDS)

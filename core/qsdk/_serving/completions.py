@@ -1,90 +1,108 @@
-"""The route for chat completions. transformers' handler reads OpenAI's messages, and writes its replies."""
+"""/v1/completions"""
 
-import asyncio
-import functools
-import json
-import time
-import uuid
-from collections.abc import AsyncIterator
-from typing import Any
+import dataclasses
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import Annotated, Any, Literal
 
-from starlette.exceptions import HTTPException
-from starlette.responses import JSONResponse
-from transformers.cli.serving.chat_completion import ChatCompletionHandler
-from transformers.cli.serving.utils import EventStream, Modality, ReasoningText, ToolCall
+from pydantic import Field
 
-from qsdk._chat.template import chat_prompt
-from qsdk._compat.transformers import chat_formatters
-from qsdk._errors import InvalidValueError, describe, plain
-from qsdk._serving.request import ChatRequest, read_request
-from qsdk._serving.worker import Answer, Worker
+from qsdk._chat.decoding import Detokenizer
+from qsdk._engine.request import Logprobs
+from qsdk._serving.errors import ApiError, blaming, unsupported
+from qsdk._serving.fields import MAX_ANSWERS, Completing, Likeliest, texts_or_tokens
+from qsdk._serving.jobs import Job
+from qsdk._serving.wire import Json, chunks, heading, likeliest, logprob_of, name_of, scored_tokens, usage
+
+MAX_PROMPT_TOKENS = 2**19  # of one request: each counts for every answer, and for every log-probability that it gets
 
 
-def error_body(error: Exception) -> tuple[dict[str, Any], int]:
-    """As OpenAI writes one, and its status."""
-    if isinstance(error, HTTPException):
-        words, status = error.detail, error.status_code
-    else:
-        words, status = describe(error), 400 if isinstance(error, ValueError) else 500
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    return {"error": {"message": plain(words), "type": kind, "param": None, "code": None}}, status
+class CompletionBody(Completing):
+    prompt: Any
+    max_tokens: Annotated[int, Field(ge=0)] = 16
+    echo: bool = False
+    logprobs: Likeliest | None = None
+    add_special_tokens: bool = True
+    best_of: int | None = None
+    suffix: Literal[""] = ""
 
 
-class Completions:
-    def __init__(self, worker: Worker, name: str) -> None:
-        self._worker, self._name, self._handler = worker, name, ChatCompletionHandler(None, None)
-        self._whole, self._event = chat_formatters(self._handler)
-        self._longest_token = max(map(len, worker.service.tokenizer.get_vocab()))
-
-    async def handle_request(self, body: dict[str, Any], _: str) -> Any:
-        answer = Answer(self._worker.service, *await self._handler.run_in_thread(self._read, body))
-        task, reply_id = asyncio.current_task(), f"chatcmpl-{uuid.uuid4().hex}"
-        assert task
-        task.add_done_callback(lambda _: self._worker.cancel(answer))  # it ends early if the client leaves
-        self._worker.submit(answer)
-        if answer.request.stream:
-            return EventStream(self._events(answer, reply_id), media_type="text/event-stream")
-        items = [item async for item in answer]
-        text, reasoning = ("".join(item for item in items if type(item) is kind) for kind in (str, ReasoningText))
-        calls = [_call(item) for item in items if isinstance(item, ToolCall)]
-        ending = answer.finish_reason, _usage(answer), calls or None, reasoning or None
-        return JSONResponse(self._whole(reply_id, text, self._name, *ending))
-
-    def _read(self, body: dict[str, Any]) -> tuple[ChatRequest, list[int]]:
-        request, service = read_request(body), self._worker.service
-        if request.model not in (None, self._name):
-            raise HTTPException(404, f"this server has only the model {self._name!r}")
-        given = [message.model_dump(exclude_none=True) for message in request.messages]
-        messages = self._handler.get_processor_inputs_from_messages(given, Modality.LLM)
-        if sum(len(message["content"]) for message in messages) > service.context * self._longest_token:
-            raise InvalidValueError(f"the messages are far longer than the model's {service.context} tokens")
-        prompt = chat_prompt(service.tokenizer, messages, **request.template_options())
-        return request, prompt
-
-    async def _events(self, answer: Answer, reply_id: str) -> AsyncIterator[str]:
-        event, calls = functools.partial(self._event, reply_id, model=self._name, created=int(time.time())), 0
-        yield event(role="assistant", content="")
-        try:
-            async for item in answer:
-                if isinstance(item, ToolCall):
-                    yield event(tool_calls=[{"index": calls, **_call(item)}])
-                    calls += 1
-                else:
-                    yield event(**{"reasoning_content" if isinstance(item, ReasoningText) else "content": str(item)})
-        except Exception as error:  # the status has gone out already
-            yield f"data: {json.dumps(error_body(error)[0])}\n\n"
-            return
-        yield event(finish_reason=answer.finish_reason)
-        if answer.request.stream_options.include_usage:
-            yield event(usage=_usage(answer))
-        yield "data: [DONE]\n\n"
+async def completions(job: Job, body: CompletionBody) -> Json | AsyncIterator[str]:
+    choices, start = await job.jobs.aside(_start, job, body), heading(job, "text_completion", "cmpl-")
+    if body.stream:
+        return chunks(job, body, start, _deltas(job, choices))
+    await job.finish()
+    whole = await job.jobs.aside(lambda: [each.of([job.answers[each.number].output]) for each in choices])
+    job.record.written *= bool(body.max_tokens)
+    return start | {"choices": whole, "usage": usage(job)}
 
 
-def _call(call: Any) -> dict[str, Any]:
-    return {"id": f"call_{uuid.uuid4().hex}", "type": "function", "function": vars(call)}
+def _start(job: Job, body: CompletionBody) -> list["_Choice"]:
+    if body.best_of not in (None, body.n):
+        raise unsupported("best_of", "it must equal n")
+    if not (body.max_tokens or body.echo):
+        raise ApiError("max_tokens must be at least 1, unless echo is true", "max_tokens")
+    service, prompts = job.service, texts_or_tokens(body.prompt, "prompt", MAX_ANSWERS // body.n)
+    scores = {"logprobs": body.logprobs, "prompt_logprobs": body.logprobs if body.echo else None}
+    params = body.params(service, max_tokens=body.max_tokens or 1, **scores)
+    cost, size = body.n * (1 + (params.prompt_logprobs or 0)), 0
+    for prompt in prompts:
+        with blaming("prompt"):
+            tokens = service.encode(prompt, body.add_special_tokens) if isinstance(prompt, str) else prompt
+            service.room_after(tokens)
+        if (size := size + cost * len(tokens)) > MAX_PROMPT_TOKENS and size > len(tokens):
+            raise ApiError(f"the prompts' tokens, times n and logprobs, are more than {MAX_PROMPT_TOKENS:,}", "prompt")
+        with blaming(body.structure_field):
+            params = params if job.answers else dataclasses.replace(params, structured_outputs=body.structure())
+            job.add(tokens, params, body.n, body.cache_salt, continues=True)
+    return [_Choice(job, body, number, prompts[number // body.n]) for number in range(len(job.answers))]
 
 
-def _usage(answer: Answer) -> dict[str, Any]:
-    read, written = answer.running.prompt_length, answer.running.written
-    counts = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-    return counts | {"prompt_tokens_details": {"cached_tokens": answer.running.cached_tokens}}
+async def _deltas(job: Job, choices: list["_Choice"]) -> AsyncIterator[list[Json]]:
+    async for news in job.run():
+        yield [choices[number].of(deltas) for number, deltas in news.items()]
+
+
+class _Choice:
+    def __init__(self, job: Job, body: CompletionBody, number: int, prompt: str | list[int]) -> None:
+        self._service, self._body, self.number, self._prompt = job.service, body, number, prompt
+        self._request, self._echoes = job.answers[number].request, body.echo
+        before = () if body.echo else self._request.tokens
+        self._words = Detokenizer(self._service.tokenizer, self._service.special_tokens, before)
+        self._offset = len(prompt) if isinstance(prompt, str) and not body.echo else 0
+
+    def of(self, deltas: Sequence[Any]) -> Json:
+        """The first also has the prompt, if that is echoed."""
+        body, request, kept = self._body, self._request, deltas if self._body.max_tokens else []
+        text = "".join(delta.text for delta in kept)
+        scored: list[Any] = [] if body.logprobs is None else list(scored_tokens(kept))
+        if self._echoes:
+            tokens, given = request.tokens[: request.prompt_length], self._prompt
+            text = (
+                given
+                if isinstance(given, str)
+                else self._service.tokenizer.decode(
+                    tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+                )
+            ) + text
+            scored, self._echoes = [*zip(tokens, request.prompt_logprobs, strict=False), *scored], False
+        logprobs = None if body.logprobs is None else self._logprobs(scored)
+        ending = deltas[-1].finish_reason if body.max_tokens else "length"
+        return {"index": self.number, "text": text, "logprobs": logprobs, "finish_reason": ending}
+
+    def _logprobs(self, scored: Iterable[tuple[int, Logprobs | None]]) -> Json:
+        """Nothing predicts a prompt's first token, so it has none."""
+        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for token, place in scored:
+            columns["tokens"].append(name_of(self._service, token))
+            columns["token_logprobs"].append(place and logprob_of(place, token))
+            columns["top_logprobs"].append(place and self._named(place))
+            columns["text_offset"].append(self._offset)
+            self._offset += len(self._words.add(token))
+        return columns
+
+    def _named(self, place: Logprobs) -> dict[str, float]:
+        """Of two tokens with one name, the likelier stands."""
+        named = dict[str, float]()
+        for token in likeliest(place, len(place)):
+            named.setdefault(name_of(self._service, token), logprob_of(place, token))
+        return named

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from qsdk._chat.encoding import OPENS_CHAT
 from qsdk._checkpoints.readers.gguf.container import read_container
 from qsdk._checkpoints.settings import Settings
 
@@ -104,6 +105,7 @@ def build_tokenizer(settings: Settings) -> Any:
         tokenizer_object=tokenizer,
         chat_template=_templates(settings),
         clean_up_tokenization_spaces=False,
+        **{OPENS_CHAT: True} if "bos" in ends else {},
         **{f"{role}_token": text for role, text in roles.items() if text},
     )
 

@@ -24,6 +24,7 @@ class OneAtATime:
 
     def __init__(self, model: Any, reuses: bool = True) -> None:
         self._model, self._waiting, self._reuses = model, deque[Request](), reuses
+        self._salt = ""
         self._resumes = is_causal(model)  # until its first cache shows otherwise
         self.forget_prefixes()
 
@@ -52,6 +53,9 @@ class OneAtATime:
         prompt = list(request.tokens)
         if request.lacks_prompt_logprobs:
             self._score(request)
+        if request.salt != self._salt:
+            self.forget_prefixes()
+            self._salt = request.salt
         request.cached_tokens = self._keep_start_of(prompt)
         for end in range(request.cached_tokens + PIECE, len(prompt), PIECE):
             if self._resumes and not request.cancelled:

@@ -1,7 +1,9 @@
 from pathlib import Path
 from typing import Any
 
+from qsdk._checkpoints.files import fetch
 from qsdk._checkpoints.folder import VOCABULARY_FILES, named
+from qsdk._checkpoints.hub import GGUF_ID
 from qsdk._checkpoints.source import Checkpoint
 from qsdk._errors import CheckpointError, InvalidValueError, NoTokenizerError, describe, require
 from qsdk._integrations.transformers.gguf_tokenizer import read_tokenizer
@@ -23,7 +25,7 @@ def has_tokenizer(folder: Path) -> bool:
 def load_tokenizer(source: str | Path, remedy: str = "name one with --tokenizer") -> Any:
     """`source` is a folder, a hub id, or a file of weights, whose tokenizer is inside it or beside it."""
     transformers = require("transformers", "running a model")
-    place = path = Path(source).expanduser()
+    place = path = fetch(source) if GGUF_ID.fullmatch(str(source)) else Path(source).expanduser()
     if path.is_dir() and not has_tokenizer(path):
         path = next(path.glob("*.gguf"), path)
     is_gguf = path.is_file() and path.suffix.lower() == ".gguf"
