@@ -346,3 +346,27 @@ def test_yarn_lengthens_the_context_beyond_the_stated_one():
     assert exact_llm(model, max_model_len=128).generate(prompt, greedy(1))[0].outputs[0].token_ids == [expected]
     with pytest.raises(qsdk.QsdkError, match="more than the 128"):
         exact_llm(model, max_model_len=129)
+
+
+def test_the_exit_waits_for_a_thread_that_has_no_more_work_but_is_still_ending():
+    from qsdk._engine import engine
+
+    dropped, ending, ended = threading.Event(), threading.Event(), threading.Event()
+
+    class Idle:
+        def forget_prefixes(self):
+            dropped.wait()
+
+        def step(self):
+            return False
+
+        def __del__(self):  # as a model's tensors are freed, inside torch
+            ending.set()
+            ended.wait(0.3)
+            ended.set()
+
+    engine.Engine(Idle()).forget_prefixes()
+    dropped.set()
+    assert ending.wait(60)
+    engine._close_all()
+    assert ended.is_set()

@@ -16,6 +16,8 @@ import torch
 
 from qsdk._engine.request import Request
 
+_THREAD_NAME = "qsdk engine"
+
 
 class Stepper(Protocol):
     def add(self, request: Request) -> None: ...
@@ -65,7 +67,7 @@ class Engine:
             self._errands.append(errand)
             if not (self._thread and self._thread.is_alive()):
                 work = functools.partial(self._context.copy().run, self._work, torch.get_num_threads())
-                self._thread = threading.Thread(target=work, name="qsdk engine", daemon=True)
+                self._thread = threading.Thread(target=work, name=_THREAD_NAME, daemon=True)
                 self._thread.start()
 
     @torch.inference_mode()
@@ -102,3 +104,6 @@ def _close_all() -> None:
     """A thread that is inside torch when the interpreter ends would crash it."""
     for engine in list(_engines):
         engine.close()
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME:  # it has run out of work, and is on its way out
+            thread.join()
