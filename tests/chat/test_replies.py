@@ -94,6 +94,28 @@ def test_a_role_that_the_model_must_write_itself_is_dropped_only_at_the_start():
     assert read(template.prompt([user("hi")]).expected, "assistant: an assistant: me") == Parts(text="an assistant: me")
 
 
+@pytest.mark.parametrize(
+    ("thought", "call", "reply"),
+    [
+        ("((%s))", "@@run %s with %s@@", '((hm))ok@@run put with {"n": 1}@@'),
+        (
+            "<mull>%s</mull>",
+            '<<do>>{"tool": "%s", "input": %s}<</do>>',
+            '<mull>hm</mull>ok<<do>>{"input":{"n":1},"tool":"put"}<</do>>',
+        ),
+    ],
+)
+def test_markers_that_no_model_has_are_learned_too(thought, call, reply):
+    thinks = "{% if m.thinking %}" + thought % "{{ m.thinking }}" + "{% endif %}"
+    calls = (
+        "{% for c in m.tool_calls %}" + call % ("{{ c.function.name }}", "{{ c.function.arguments }}") + "{% endfor %}"
+    )
+    turns = "{% for m in messages %}<|{{ m.role }}|>" + thinks + "{{ m.content }}" + calls + "</s>{% endfor %}"
+    template = template_of("{{ tools }}" + turns + "{% if add_generation_prompt %}<|assistant|>{% endif %}")[0]
+    expected = dataclasses.replace(template.prompt([user("hi")], TOOLS).expected, tools={"put": SCHEMA})
+    assert read(expected, reply) == Parts("hm", "ok", [PUT])
+
+
 def test_only_the_first_call_is_kept_if_one_was_asked_for():
     assert read(dataclasses.replace(expecting("qwen3"), one_call=True), HERMES * 2) == Parts(calls=[PUT])
 

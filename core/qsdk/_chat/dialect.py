@@ -102,7 +102,7 @@ def learn(render: Render, source: str, ends: Collection[str]) -> Dialect:
     shown = [ONE_CALL, [*ONE_CALL, Call(SECOND, _ARGUMENTS)]]
     one, two = (without_thought(reply(tail(turn(calls=calls), tools=TOOLS))) for calls in shown)
     named = (style for name, style in _NAMED_CALLS.items() if name in source)
-    own = _call_format(one, two, cut) if FIRST in one else next(named, None)
+    own = _call_format(one, two, cut) or next(named, None)
     text_open = after(text_open, thought[0]) if thought and atoms(text_open) in empty else text_open
     closes = [atom for atom in atoms(cut(text_close))[:1] if markers.is_tag(atom)]
     dialect = Dialect(thought, text_open.strip(), tuple(closes), (own,) if own else (), FIRST in one, header)

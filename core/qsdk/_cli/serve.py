@@ -26,7 +26,7 @@ def serve(
     served_model_name: Annotated[list[str] | None, typer.Option(help=_NAME)] = None,
     allowed_host: Annotated[list[str] | None, typer.Option(help=_HOSTS)] = None,
     allowed_origin: Annotated[list[str] | None, typer.Option(help=_ORIGINS)] = None,
-    shutdown_timeout: Annotated[float, typer.Option(min=0, max=3600, help=_WAIT)] = 8,
+    shutdown_timeout: Annotated[float, typer.Option(min=0, max=3600, help=_WAIT)] = 6,
 ) -> None:
     """Serve a language model or an embedding model through OpenAI's API, quantizing it first if it is dense."""
     for package in ("fastapi", "uvicorn", "prometheus_client"):
@@ -38,7 +38,7 @@ def serve(
         raise InvalidValueError("there is a key, from --api-key or QSDK_API_KEY, and also --no-api-key; leave one out")
     with _serving.listening(host, port) as listener:  # now, in case the port is taken
         makes_key = not (keys or no_api_key or _serving.is_loopback(listener))
-        keys += [secrets.token_urlsafe(24)] * makes_key
+        keys += [f"sk-{secrets.token_hex(24)}"] * makes_key
         access = _serving.Access(keys, allowed_host or [], allowed_origin or [], _serving.is_loopback(listener))
         model = loading.embedder() if loading.pooling else loading.service()
         server = _serving.Server(model, names, access, listener, note)
