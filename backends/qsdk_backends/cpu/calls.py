@@ -70,7 +70,7 @@ def stack_of(format: Format) -> abi.Stack:
 
 
 def threads() -> int:
-    """torch counts a container's cores, and not the time that it may have of them."""
+    """torch has one for each physical core, but knows nothing of the time that a container may have of them."""
     return min(torch.get_num_threads(), cpu_quota())
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import qsdk
+from qsdk._conformance.recipes import make_weight, recipe_format
 from qsdk.backend import QuantizedWeight
 from qsdk_backends.cpu import build
 from qsdk_backends.cpu.backend import CpuBackend
@@ -87,3 +88,16 @@ def test_without_the_library_the_reference_serves_and_says_why(tmp_path, monkeyp
     done = run_python("-c", program, QSDK_CPU_LIBRARY=tmp_path / build.LIBRARY_NAME)
     assert done.stdout == "8.0 reference\n"
     assert "CXX=no-such-compiler was not found" in done.stderr and "install g++" in done.stderr
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("recipe", ["int2", "q3_k", "q4_k", "q5_0", "q5_k", "int6", "q6_k", "int7", "int8"])
+def test_the_largest_codes_by_the_largest_int8_inputs_do_not_overflow(recipe, isa, monkeypatch):
+    monkeypatch.setenv("QSDK_CPU_ISA", isa)
+    weight = make_weight(recipe, recipe_format(recipe, 64, 256), "random", torch.Generator().manual_seed(0))
+    weight.part("codes")[..., :32], weight.part("codes")[..., 32:] = 0, -1
+    x = torch.tensor([[1.0], [-1.0], [1.0]]).expand(3, 256).contiguous()
+    expected = x.double() @ qsdk.dequantize(weight, torch.float32).double().T
+    for rows in (1, 3):
+        got = CpuBackend().matmul(x[:rows], qsdk.prepare(weight, activations="int8"), None)
+        torch.testing.assert_close(got.double(), expected[:rows], rtol=0, atol=1e-5 * expected.abs().max().item())

@@ -165,7 +165,7 @@ struct Due {
 void expect(Due due);
 
 // An instruction set is made of parts, each compiled from the file of its name, with QSDK_PART naming its entry point.
-// Only `bytes` is given more than one call: products of one row, with weights that are alike.
+// Only `bytes` is given more than one call: products of one x, with weights that are alike.
 using Kernels = Status(const Call* calls, int count);
 using Passes = Status(const Pass&);
 

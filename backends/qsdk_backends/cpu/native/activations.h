@@ -46,8 +46,8 @@ class Activations {
     return FIXED && !status ? gather_leftovers() : status;
   }
 
-  // Finishes one row's sums for the 64 results from `first` on, and writes those that exist.
-  void write(int64_t row, int64_t first, float* sums) const {
+  // Finishes one row's sums for the 64 results from `first` on, and writes those that exist. `call` has this x.
+  void write(const Call& call, int64_t row, int64_t first, float* sums) const {
     const int count = min(TILE, (call.operation == BACKWARD ? call.k : call.n) - first);
     finish_sums(call, first, folding.unit, gain(row), sums);
     if (call.operation == BACKWARD) write_columns(call, first_row + row, first, count, sums);

@@ -135,11 +135,15 @@ struct SplitByteMath : ByteMath {
   }
 };
 
+// If a span's length, times a weight's greatest distance from its centre, is no more than this, then its products with
+// int8 inputs sum into two int16.
+constexpr int NARROW_REACH = 2 * INT16_MAX / 127;
+
 #if defined(QSDK_AVX512_VNNI) || defined(QSDK_AVX_VNNI) || defined(QSDK_NEON)
-using NibbleMath = ByteMath;
+using NarrowMath = ByteMath;
 #else
-// With weights within 15 of their centre, the sum of 32 columns fits two int16, which saves widening at each step.
-struct NibbleMath : ByteMath {
+// For weights within that reach. It saves widening at each step.
+struct NarrowMath : ByteMath {
   static INLINE Sum step(Words weights, const float* x, Sum sum) {
     return pinned((Ints)((Shorts)sum + add_byte_products(weights, broadcast(x))));
   }

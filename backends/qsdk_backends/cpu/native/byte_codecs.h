@@ -35,18 +35,25 @@ struct WidenedCodec {
 };
 #endif
 
-// Bytes for codes of the other widths below 8. Two halves move apart, and then two quarters in each.
+// Four fields of BITS from `bit` on, each at the foot of a byte, below other bits. Two halves move apart, and then two
+// quarters in each.
 template <int BITS>
-struct SpreadCodec {
-  using Math = ByteMath;
-  static constexpr int STEP = 4, STEP_BITS = 4 * BITS;
+INLINE Words spread(const uint32_t* codes, uint64_t bit) {
+  const Words four = window<4 * BITS>(codes, bit), halves = join_halves(four, four << (16 - 2 * BITS));
+  return select(Ints{} + 0x00ff00ff, halves, halves << (8 - BITS));
+}
 
-  INLINE Words fetch(const uint32_t* codes, uint64_t step) const { return window<STEP_BITS>(codes, step * STEP_BITS); }
-  INLINE Words lanes(Words four, int) const {
-    constexpr uint32_t FIELDS = ((1 << BITS) - 1) * 0x10001;
-    const Words halves = (four & 0xffff) | (four << (16 - 2 * BITS) & 0xffff0000);
-    return (halves & FIELDS) | (halves << (8 - BITS) & FIELDS << 8);
+// Bytes for codes of the other widths below 8. Where several fit a byte, they move there together.
+template <class BytesMath, int BITS>
+struct SpreadCodec {
+  using Math = BytesMath;
+  static constexpr int APART = 8 / BITS, STEP = 4 * APART, STEP_BITS = STEP * BITS;
+
+  INLINE Words fetch(const uint32_t* codes, uint64_t step) const {
+    if constexpr (STEP_BITS == 32) return load<Words>(codes + step * TILE);
+    else return spread<APART * BITS>(codes, step * STEP_BITS);
   }
+  INLINE Words lanes(Words bytes, int j) const { return bytes >> (BITS * j) & ((1 << BITS) - 1) * 0x01010101; }
 };
 
 // Whether a codec may be given a lattice's codes.
@@ -60,19 +67,24 @@ template <>
 #endif
 
 // Calls body(codec, folding) with the codec that yields the weight's levels as bytes. Unless a table's levels are small
-// whole numbers of some unit, that takes `may_round`.
-template <class Body>
-Status with_byte_codec(const Grouped& weight, bool may_round, const Body& body) {
+// whole numbers of some unit, that takes inputs that are ROUNDED.
+template <bool ROUNDED, class Body>
+Status with_byte_codec(const Grouped& weight, const Body& body) {
   Folding folding;
   folding.span = ROUNDED_BLOCK;
   folding.byte_centre = weight.centre;
-  folding.nibbles = weight.call.bits == 4;
+  folding.apart = 8 / weight.call.bits;
   if (!weight.table)
     return with_constant<2, 8>(weight.call.bits, [&](auto bits) {
       constexpr int BITS = decltype(bits)::value;
-      if constexpr (BITS == 4) return body(NibbleCodec<NibbleMath, false>{}, folding);
-      else if constexpr (BITS < 8) return body(SpreadCodec<BITS>{}, folding);
-      else if constexpr (ByteMath::TOP == 255) return body(PlainCodec<ByteMath>{}, folding);
+      if constexpr (BITS == 4) return body(NibbleCodec<NarrowMath, false>{}, folding);
+      else if constexpr (BITS < 4) return body(SpreadCodec<NarrowMath, BITS>{}, folding);
+      else if constexpr (BITS < 8) {
+        const int64_t reach = max(weight.centre, (1 << BITS) - 1 - weight.centre) * min(weight.span, ROUNDED_BLOCK);
+        if constexpr (ROUNDED && BITS < 7)
+          if (reach <= NARROW_REACH) return body(SpreadCodec<NarrowMath, BITS>{}, folding);
+        return body(SpreadCodec<ByteMath, BITS>{}, folding);
+      } else if constexpr (ByteMath::TOP == 255) return body(PlainCodec<ByteMath>{}, folding);
       else return body(PlainCodec<SplitByteMath>{}, folding);
     });
 
@@ -91,14 +103,14 @@ Status with_byte_codec(const Grouped& weight, bool may_round, const Body& body) 
   };
   for (folding.unit = 1; folding.unit >= 0.125f && !is_whole(folding.unit);) folding.unit /= 2;
   if (folding.unit < 0.125f) {
-    if (!may_round) return UNSUITED;
+    if (!ROUNDED) return UNSUITED;
     folding.unit = (high - low) / (ByteMath::TOP - 1);
   }
   folding.byte_centre = -nearest(low / folding.unit);
   const Words table =
       byte_table([&](int code) { return int(nearest(levels.value[code] / folding.unit)) + folding.byte_centre; });
   if (high <= 15 * folding.unit && -low <= 15 * folding.unit)
-    return body(NibbleCodec<NibbleMath, true>{table}, folding);
+    return body(NibbleCodec<NarrowMath, true>{table}, folding);
   return body(NibbleCodec<ByteMath, true>{table}, folding);
 }
 

@@ -1,6 +1,6 @@
 // The part that multiplies bytes: for one row, and for inputs that may be rounded to int8.
 #include "one_row.h"
-#include "scale_after.h"
+#include "rounded_rows.h"
 
 namespace qsdk {
 
@@ -10,9 +10,13 @@ Status QSDK_PART(const Call* calls, int count) {
   if (call.invariant && !call.int8_inputs) return UNSUITED;
   if (is_odd_lattice(call)) return UNSUITED;
   const Grouped weight(call, true);
-  return with_byte_codec(weight, call.int8_inputs, [&](const auto& codec, const Folding& folding) {
-    if (call.rows > 1) return scale_after(weight, codec, folding);
-    if (call.int8_inputs) return one_row<1>(calls, count, codec, folding);
+  if (call.int8_inputs)
+    return with_byte_codec<true>(weight, [&](const auto& codec, const Folding& folding) {
+      if constexpr (LOOKS_UP<std::decay_t<decltype(codec)>>)
+        if (call.points && call.rows == 1) return one_row<1>(calls, count, codec, folding);
+      return rounded_rows(calls, count, codec, folding);
+    });
+  return with_byte_codec<false>(weight, [&](const auto& codec, const Folding& folding) {
 #if defined(QSDK_FIXED_MATH) && !defined(QSDK_AVX_VNNI) && !defined(QSDK_AVX512_VNNI)
     // Without VNNI, a table's products of bytes would each need widening.
     if constexpr (LOOKS_UP<std::decay_t<decltype(codec)>>)

@@ -209,7 +209,7 @@ class Runner {
     for (int part = 1; count == 1 && part < parts; part++)
       to[part] = {to[part - 1].data + widths[part - 1] * bytes, to[0].stride};
     if (arena.failed) return OUT_OF_MEMORY;
-    expect(rows == 1 ? then : Due{});
+    expect(rows <= 16 ? then : Due{});
     if (packed && !choice.experts) return run_products(calls, count);
     for (int i = 0; i < count; i++) {
       Stack stack = projections[i].stack;
@@ -229,7 +229,10 @@ class Runner {
     Rows heads[3], update;
     TRY(normalized(step.norm, inputs));
     TRY(project(step.main.inputs, 3, widths, inputs, heads, {&step.main.output, 1}));
-    TRY(for_each(rows, max(widths[0] + 2 * widths[1], 2 * room(size)), [&](int64_t row, float* turned, float* spare) {
+    const int64_t sharing = cache.heads / cache.key_heads;
+    // A write touches many cold lines, so it counts as more work than its length.
+    TRY(for_each(rows * cache.key_heads, 8 * room(size), [&](int64_t item, float* turned, float* spare) {
+      const int64_t row = item % rows, key_head = item / rows;
       const float* cos = cosines(row, step.rope);
       float* value = turned + room(size);
       auto turn = [&](int part, int64_t head, const Norm& norm) {
@@ -237,16 +240,14 @@ class Runner {
         normalize(norm, type, turned, size, spare);
         rotate(turned, cos, cos + pairs, pass.decoder->ropes[step.rope].count);
       };
-      for (int64_t head = 0; head < cache.heads; head++) {
+      for (int64_t head = key_head * sharing; head < (key_head + 1) * sharing; head++) {
         float* query = queries + row * widths[0] + head * size;
         turn(0, head, step.query_norm);
         for (int64_t i = 0; i < size; i++) query[i] = turned[i] * float(cache.scale);
       }
-      for (int64_t head = 0; head < cache.key_heads; head++) {
-        turn(1, head, step.key_norm);
-        read_values(type, heads[2].data, row * heads[2].stride + head * size, size, value);
-        write_cache(cache, batch, row, head, turned, value, spare);
-      }
+      turn(1, key_head, step.key_norm);
+      read_values(type, heads[2].data, row * heads[2].stride + key_head * size, size, value);
+      write_cache(cache, batch, row, key_head, turned, value, spare);
     }));
     TRY(Attention(pass, cache, queries, inputs).run());
     TRY(project(&step.main.output, 1, &width, inputs, &update, next));

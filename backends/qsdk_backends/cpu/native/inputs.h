@@ -13,7 +13,7 @@ struct Folding {
   bool shifts = false;   // zeros or offsets come in through each span's sum of x
   float unit = 1;        // what 1 in the codec's lanes is worth
   int byte_centre = 0;   // what 0 is in unsigned lanes: each integer sum starts from minus that times x's sum
-  bool nibbles = false;  // bytes go even columns first, then odd, as NibbleCodec yields them
+  int apart = 1;         // how far apart the columns of a word's bytes are: 1, 2 or 4, as the codec yields them
 };
 
 // An input that does not fit its row's int16.
@@ -146,14 +146,16 @@ INLINE int sum_of_span(const float* words, const Folding& folding, uint32_t& fir
   return low + high;
 }
 
-// A block's bytes. With `nibbles`, of each eight the even ones come first.
-INLINE void copy_in_order(const int8_t* bytes, bool nibbles, float* words) {
+// A block's bytes, in the order of `Folding::apart`.
+INLINE void copy_in_order(const int8_t* bytes, int apart, float* words) {
   typedef int8_t Sixteen __attribute__((vector_size(16)));
   UNROLLED_FOR (int j = 0; j < ROUNDED_BLOCK; j += 16) {
     const Sixteen b = load<Sixteen>(bytes + j);
-    const Sixteen moved = {b[0], b[2],  b[4],  b[6],  b[1], b[3],  b[5],  b[7],
-                           b[8], b[10], b[12], b[14], b[9], b[11], b[13], b[15]};
-    store(words + j / 4, nibbles ? moved : b);
+    const Sixteen twos = {b[0], b[2],  b[4],  b[6],  b[1], b[3],  b[5],  b[7],
+                          b[8], b[10], b[12], b[14], b[9], b[11], b[13], b[15]};
+    const Sixteen fours = {b[0], b[4], b[8],  b[12], b[1], b[5], b[9],  b[13],
+                           b[2], b[6], b[10], b[14], b[3], b[7], b[11], b[15]};
+    store(words + j / 4, apart == 1 ? b : apart == 2 ? twos : fours);
   }
 }
 
@@ -164,7 +166,7 @@ void round_to_bytes(const float* values, int count, const Folding& folding, floa
     int8_t bytes[ROUNDED_BLOCK];
     UNROLLED_FOR (int j = 0; j < ROUNDED_BLOCK; j += LANES)
       store_low_bytes(bytes + j, nearest_integers(load<Floats>(values + first + j) * inverse));
-    copy_in_order(bytes, folding.nibbles, words + first / 4);
+    copy_in_order(bytes, folding.apart, words + first / 4);
     for (int j = 0; j < ROUNDED_BLOCK; j += folding.span) {
       uint32_t first_word;
       const int sum = sum_of_span<Math>(words + (first + j) / 4, folding, first_word);

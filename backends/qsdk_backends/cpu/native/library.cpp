@@ -47,9 +47,10 @@ const Isas isas;
 // Whether one job can take both products, with x converted once.
 bool alike(const Call& a, const Call& b) {
   const auto *table = a.tensors[TABLE], *other = b.tensors[TABLE];
-  return a.rows == 1 && !a.codebooks && !b.codebooks && a.bits == b.bits && a.group_size == b.group_size &&
+  return !a.codebooks && !b.codebooks && a.bits == b.bits && a.group_size == b.group_size &&
          a.int8_inputs == b.int8_inputs && a.zero_point == b.zero_point && !a.tensors[ZEROS] == !b.tensors[ZEROS] &&
-         a.float_codes == b.float_codes && a.points == b.points && !a.tensors[PERMUTATION] && !b.tensors[PERMUTATION] &&
+         !a.tensors[OFFSETS] == !b.tensors[OFFSETS] && a.float_codes == b.float_codes && a.points == b.points &&
+         !a.tensors[PERMUTATION] && !b.tensors[PERMUTATION] &&
          (table && other ? !memcmp(table, other, sizeof(float) << a.bits) : table == other);
 }
 
@@ -58,9 +59,9 @@ Status run_alike(const Call* calls, int count) {
   const Isa& isa = isas.list[calls->isa];
   Status status = UNSUITED;
   if (calls->operation == PRODUCT || calls->operation == BACKWARD) {
-    if (status = isa.matrix(calls, 1); status != UNSUITED) return status;
-    if (status = isa.bytes(calls, count); status != UNSUITED) return status;
-    if (!calls->invariant) status = isa.halves(calls, 1);
+    status = isa.matrix(calls, 1);
+    if (status == UNSUITED && (status = isa.bytes(calls, count)) != UNSUITED) return status;
+    if (status == UNSUITED && !calls->invariant) status = isa.halves(calls, 1);
   }
   if (status == UNSUITED) status = isa.floats(calls, 1);
   return status || count == 1 ? status : run_alike(calls + 1, count - 1);

@@ -38,7 +38,7 @@ void add_bytes(const Chunk<ByteMath>& chunk, uint32_t* panel, int64_t first_row,
 template <class Codec>
 Status by_bytes(const Grouped& weight, const Codec& codec, const Folding& folding) {
   return for_each_chunk<ByteMath>(
-      weight, folding, true,
+      &weight.call, 1, folding, true,
       [&](const auto& chunk, const uint32_t* codes, uint32_t* panel, int64_t first_row, int rows, float* totals) {
         store_lanes(codec, codes, chunk.columns, panel);
         add_bytes(chunk, panel, first_row, rows, totals);
@@ -70,8 +70,8 @@ Status QSDK_PART(const Call* calls, int) {
 #if !defined(QSDK_AMX)
   if (as_bytes) {
     const Grouped weight(call, true);
-    return with_byte_codec(weight, true,
-                           [&](const auto& codec, const Folding& folding) { return by_bytes(weight, codec, folding); });
+    return with_byte_codec<true>(
+        weight, [&](const auto& codec, const Folding& folding) { return by_bytes(weight, codec, folding); });
   }
 #endif
 #if defined(QSDK_PAIR_MATH)

@@ -4,12 +4,12 @@
 // each 32 inputs. That is far below what a float32 sum of those terms loses, and needs half the instructions.
 // Two digits are of 16 bits each, and do the same.
 //
-// With one digit, the roundings are those of scale_after.h, in its order. So a row is the same alone or among others.
+// One digit serves only lattices, whose points are best fetched among the products. Its roundings are those of
+// rounded_rows.h, in its order, so a row is the same alone or among others.
 #pragma once
 #include <type_traits>
 
 #include "byte_codecs.h"
-#include "processor.h"
 
 namespace qsdk {
 namespace {
@@ -38,7 +38,7 @@ INLINE void fill_block(const float* values, const Folding& folding, Block<DIGITS
         (nearest_integers(load<Floats>(values + j) * inverse) + 0x808080 * (DIGITS > 1)) ^ 0x808080 * (DIGITS > 1);
     UNROLLED_FOR (int d = 0; d < DIGITS; d++) store_low_bytes(bytes[d] + j, whole >> (8 * d));
   }
-  UNROLLED_FOR (int d = 0; d < DIGITS; d++) copy_in_order(bytes[d], folding.nibbles, block.words[d]);
+  UNROLLED_FOR (int d = 0; d < DIGITS; d++) copy_in_order(bytes[d], folding.apart, block.words[d]);
   for (int s = 0; s * folding.span < 32; s++) {
     float total = 0;
     UNROLLED_FOR (int d = DIGITS - 1; d >= 0; d--)
@@ -77,7 +77,7 @@ __attribute__((noinline)) void add_tile(const Codec codec, const Grouped& weight
   using Math = typename Codec::Math;
   constexpr int STEPS = SPAN / Codec::STEP, PER_STEP = Codec::STEP / Math::COLUMNS;
   constexpr int WORDS = Codec::STEP_BITS / Codec::STEP * TILE;  // in a block
-  const int distance = DIGITS == 1 && is_amd() ? 1536 : 4096;  // of the prefetch, in bytes, as measured on each
+  constexpr int DISTANCE = 4096;  // of the prefetch, in bytes
   constexpr float BASE = DIGITS == 2 ? 65536 : 256;
   const uint32_t* codes = weight.codes(tile);
   Terms terms(weight, tile);
@@ -95,7 +95,7 @@ __attribute__((noinline)) void add_tile(const Codec codec, const Grouped& weight
     const float step_size = LOWEST ? BASE * block->step : block->step;
     ROLLED_FOR (int i = 0; i < TILE; i += VECTORS * LANES) {
       constexpr int SHARE = 4 * WORDS * SPAN / 32 * VECTORS * LANES / TILE;
-      const int64_t ahead = distance + s * 4 * WORDS * SPAN / 32 + i / (VECTORS * LANES) * SHARE;
+      const int64_t ahead = DISTANCE + s * 4 * WORDS * SPAN / 32 + i / (VECTORS * LANES) * SHARE;
       Ints sums[DIGITS][VECTORS];
       UNROLLED_FOR (int d = LOWEST; d < DIGITS; d++)
         UNROLLED_FOR (int v = 0; v < VECTORS; v++) sums[d][v] = (Ints)(Words{} + block->first_words[s][d]);
@@ -162,7 +162,8 @@ INLINE auto* tile_kernel(const Call& call, int span) {
     if (call.vector_length == 4) return add_tile<DIGITS, 32, 4, Codec>;
     if (call.vector_length == 8) return span == 16 ? add_tile<DIGITS, 16, 8, Codec> : add_tile<DIGITS, 32, 8, Codec>;
   }
-  return span == 16 ? add_tile<DIGITS, 16, 0, Codec> : add_tile<DIGITS, 32, 0, Codec>;
+  constexpr int LENGTH = DIGITS == 1 ? 8 : 0;
+  return span == 16 ? add_tile<DIGITS, 16, LENGTH, Codec> : add_tile<DIGITS, 32, LENGTH, Codec>;
 }
 
 // For `count` weights that take the same x in the same way. Their tiles are one job.
@@ -182,11 +183,9 @@ Status one_row(const Call* calls, int count, const Codec& codec, Folding folding
     if constexpr (DIGITS == 2) fill_wide_block(values + 32 * b, folding, inputs[b]);
     else fill_block<DIGITS, typename Codec::Math>(values + 32 * b, folding, inputs[b]);
 
-  int64_t tiles = 0;
-  for (int i = 0; i < count; i++) tiles += ceil_div(calls[i].n, TILE);
+  const int64_t tiles = all_tiles(calls, count);
   return for_each_item(threads_for(first, 2 * tiles * TILE * first.k), tiles, 0, [&](int64_t tile, float*) {
-    const Call* call = calls;
-    for (; tile * TILE >= call->n; call++) tile -= ceil_div(call->n, TILE);
+    const Call* call = &owner_of(calls, tile);
     alignas(64) float totals[TILE] = {};
     tile_kernel<DIGITS, Codec>(first, folding.span)(codec, Grouped(*call, true), tile, inputs, totals);
     finish_sums(*call, tile * TILE, folding.unit, gain, totals);

@@ -16,14 +16,6 @@
 namespace qsdk {
 namespace {
 
-inline bool is_amd() {
-#if defined(__x86_64__)
-  return __builtin_cpu_is("amd");
-#else
-  return false;
-#endif
-}
-
 struct Processor {
   bool portable = true, neon = true, neon_dotprod = false, neon_i8mm = false, neon_bf16 = false;
   bool avx2 = false, avx_vnni = false, avx512 = false, avx512_vnni = false, avx512_bf16 = false, amx = false;

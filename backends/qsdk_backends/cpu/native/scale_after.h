@@ -14,11 +14,14 @@ template <class Codec>
 struct Shape {
   using Math = typename Codec::Math;
   static constexpr bool PLAIN = Codec::STEP_BITS * Math::COLUMNS == 32 * Codec::STEP;
-  static constexpr bool INTEGER = Math::INPUT >= Input::FIXED;
+  static constexpr bool INTEGER = Math::INPUT == Input::FIXED;
   static constexpr int ROWS = PLAIN ? BLOCK_ROWS : 4;
   // A float sum takes four cycles a step, so few rows take more outputs at once.
   static constexpr int vectors(int rows) {
-    return PLAIN || INTEGER || REGISTERS == 32 ? BLOCK_VECTORS : rows == 1 && sizeof(Codec) <= 64 ? 4 : rows < 4 ? 2 : 1;
+    return PLAIN || INTEGER || REGISTERS == 32 ? BLOCK_VECTORS
+           : rows == 1 && sizeof(Codec) <= 64  ? 4
+           : rows < 4                          ? 2
+                                               : 1;
   }
   static constexpr int chains(int) { return 1; }
 };
@@ -56,8 +59,7 @@ __attribute__((noinline)) void add_chunk(const Codec codec, const uint32_t* code
                 PER_STEP = Codec::STEP / Math::COLUMNS;
   constexpr int STRIDE = Activations<Math>::STRIDE, CHUNK_BYTES = CHUNK / Codec::STEP * Codec::STEP_BITS * TILE / 8;
   constexpr int PASSES = TILE / (VECTORS * LANES), STEPS = 32 / Codec::STEP;
-  constexpr bool ROUNDED = Math::INPUT == Input::ROUNDED;
-  const int span = chunk.x.folding.span, spans = chunk.x.spans, columns = chunk.columns;
+  const int span = chunk.x.folding.span, columns = chunk.columns;
   const float* inputs = chunk.x.at(row, chunk.index);
   // What comes next lies right after this chunk's codes, or this block's rows. Fetch it in order, a little each turn.
   constexpr int NEXT_BYTES = STREAMING ? CHUNK_BYTES : 4 * ROWS * STRIDE,
@@ -67,25 +69,22 @@ __attribute__((noinline)) void add_chunk(const Codec codec, const uint32_t* code
   ROLLED_FOR (int i = 0; i < TILE; i += VECTORS * LANES) {
     const uint32_t* block = codes + i;
     const float *x = inputs, *scales = chunk.factors.scale[0] + i;
-    const SpanInput* input = chunk.x.span_inputs(row, chunk.index);
     Sum sums[CHAINS][ROWS][VECTORS];
 
     auto begin_span = [&]() INLINED {
       UNROLLED_FOR (int chain = 0; chain < CHAINS; chain++)
         UNROLLED_FOR (int r = 0; r < ROWS; r++)
-          UNROLLED_FOR (int v = 0; v < VECTORS; v++)
-            sums[chain][r][v] = (Sum)(Words{} + (ROUNDED ? input[r * spans].first_word : 0));
+          UNROLLED_FOR (int v = 0; v < VECTORS; v++) sums[chain][r][v] = Sum{};
     };
     auto end_span = [&]() INLINED {
       UNROLLED_FOR (int r = 0; r < ROWS; r++)
         UNROLLED_FOR (int v = 0; v < VECTORS; v++) {
           UNROLLED_FOR (int chain = 1; chain < CHAINS; chain++) sums[0][r][v] += sums[chain][r][v];
-          Floats scale = load<Floats>(scales + v * LANES);
-          if constexpr (ROUNDED) scale *= input[r * spans].scale;
+          const Floats scale = load<Floats>(scales + v * LANES);
           float* total = totals + r * TILE + i + v * LANES;
           store(total, multiply_add(Math::finish(sums[0][r][v]), scale, load<Floats>(total)));
         }
-      scales += TILE, input += ROUNDED;
+      scales += TILE;
       asm volatile("" ::: "memory");  // or the totals would be kept in registers that the sums need
     };
     auto add_steps = [&](int first, int end) INLINED {
@@ -195,12 +194,15 @@ INLINE void store_lanes(const Codec& codec, const uint32_t* codes, int columns, 
 
 // Calls add(chunk, codes, panel, first_row, rows, totals), with the chunk's factors read.
 template <class Math, class Add>
-Status for_each_chunk(const Grouped& weight, Folding folding, bool with_panel, const Add& add) {
-  const Call& call = weight.call;
-  folding.span = min(folding.span ? folding.span : CHUNK, weight.span);
-  folding.shifts = weight.has_zeros || weight.has_offsets;
+Status for_each_chunk(const Call* calls, int count, Folding folding, bool with_panel, const Add& add) {
+  constexpr bool ROUNDED = Math::INPUT == Input::ROUNDED;
+  const Grouped first(*calls, ROUNDED);
+  folding.span = min(folding.span ? folding.span : CHUNK, first.span);
+  folding.shifts = first.has_zeros || first.has_offsets;
   constexpr int FACTOR_FLOATS = sizeof(ChunkFactors) / sizeof(float);
-  auto one_tile = [&](const auto& x, int64_t tile, int64_t first_row, int rows, float* totals, float* scratch) {
+  auto one_tile = [&](const Call& call, const auto& x, int64_t tile, int64_t first_row, int rows, float* totals,
+                      float* scratch) {
+    const Grouped weight(call, ROUNDED);
     ChunkFactors& factors = *(ChunkFactors*)scratch;
     Terms terms(weight, tile);
     Expanded room;
@@ -211,7 +213,7 @@ Status for_each_chunk(const Grouped& weight, Folding folding, bool with_panel, c
       add(chunk, codes, (uint32_t*)scratch + FACTOR_FLOATS, first_row, rows, totals);
     }
   };
-  return multiply<Math>(call, folding, FACTOR_FLOATS + with_panel * TILE * CHUNK / Math::COLUMNS, one_tile);
+  return multiply<Math>(calls, count, folding, FACTOR_FLOATS + with_panel * TILE * CHUNK / Math::COLUMNS, one_tile);
 }
 
 template <class Codec>
@@ -229,7 +231,7 @@ Status scale_after(const Grouped& weight, const Codec& codec, const Folding& fol
       }
     add_rows<true>(codec, codes, chunk, first_row, rows, totals);
   };
-  return for_each_chunk<Math>(weight, folding, MAY_STORE && weight.call.rows > MOST_STREAMED, add);
+  return for_each_chunk<Math>(&weight.call, 1, folding, MAY_STORE && weight.call.rows > MOST_STREAMED, add);
 }
 
 }  // namespace

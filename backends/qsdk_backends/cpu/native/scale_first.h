@@ -83,14 +83,15 @@ void add_panel(const float* x, float* panel, int steps, int rows, float* totals)
 
 template <class Math, class Weight>
 Status scale_first(const Call& call, const Weight& weight, decltype(add_panel<Math>)* add = add_panel<Math>) {
-  return multiply<Math>(call, {}, CHUNK * TILE,
-                        [&](const auto& x, int64_t tile, int64_t first_row, int rows, float* totals, float* panel) {
-                          for (int64_t chunk = 0; chunk < x.chunks; chunk++) {
-                            const int count = min(CHUNK, x.depth - chunk * CHUNK);
-                            fill_panel<Math>(weight, tile, chunk * CHUNK, count, panel);
-                            add(x.at(first_row, chunk), panel, round_up(count, 8) / Math::COLUMNS, rows, totals);
-                          }
-                        });
+  auto one_tile = [&](const Call&, const auto& x, int64_t tile, int64_t first_row, int rows, float* totals,
+                      float* panel) {
+    for (int64_t chunk = 0; chunk < x.chunks; chunk++) {
+      const int count = min(CHUNK, x.depth - chunk * CHUNK);
+      fill_panel<Math>(weight, tile, chunk * CHUNK, count, panel);
+      add(x.at(first_row, chunk), panel, round_up(count, 8) / Math::COLUMNS, rows, totals);
+    }
+  };
+  return multiply<Math>(&call, 1, {}, CHUNK * TILE, one_tile);
 }
 
 }  // namespace

@@ -115,10 +115,12 @@ class Team {
     for (uint64_t last = 0;;) {
       uint64_t seen = wait([&](uint64_t now) { return now & ENDED || (now & OPEN && now / JOB != last); }, warming);
       if (seen & ENDED) return;
-      if (!__atomic_compare_exchange_n(&state, &seen, seen + 1, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) continue;
-      last = seen / JOB;
-      warming.aim(after, rank, threads);
-      body(context, rank);
+      // It enters first and looks afterwards. With many helpers, most would fail a comparison and have to try again.
+      if ((seen = __atomic_fetch_add(&state, 1, __ATOMIC_SEQ_CST)) & OPEN) {
+        last = seen / JOB;
+        warming.aim(after, rank, threads);
+        body(context, rank);
+      }
       change(-1);
     }
   }

@@ -7,7 +7,7 @@ namespace {
 
 class Warming {
  public:
-  // The start of one thread's share of the tiles of some projections, as `one_row` deals them.
+  // The start of one thread's share of the tiles of some projections, as `multiply` deals them.
   void aim(Due due, int64_t rank, int64_t threads) {
     const Projection* projections = due.projections;
     if (projections == aimed) return;

@@ -84,6 +84,18 @@ Status for_each_item(int64_t threads, int64_t items, int64_t scratch_floats, con
   return job.workers ? OK : OUT_OF_MEMORY;
 }
 
+inline int64_t tiles_of(const Call& call) { return ceil_div(call.operation == BACKWARD ? call.k : call.n, TILE); }
+
+inline int64_t all_tiles(const Call* calls, int count) {
+  return count ? tiles_of(*calls) + all_tiles(calls + 1, count - 1) : 0;
+}
+
+// Turns a tile's number among all those of some weights into that within its own.
+inline const Call& owner_of(const Call* calls, int64_t& tile) {
+  for (; tile >= tiles_of(*calls); calls++) tile -= tiles_of(*calls);
+  return *calls;
+}
+
 // One step's part of fetching BYTES in STEPS steps. Asked for all at once, lines queue up and stall the loads behind
 // them, so that waiting for memory no longer overlaps the arithmetic.
 template <int BYTES, int STEPS, bool FAR>

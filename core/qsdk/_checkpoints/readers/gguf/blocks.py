@@ -58,10 +58,15 @@ def _q3_k_factors(b: Tensor) -> Parts:
 
 def _six_bit_factors(b: Tensor) -> Parts:
     """Q4_K's and Q5_K's first 16 bytes. The last four scales and minima borrow the top bits of the first four."""
-    scales, minima, rest = b[..., 4:8], b[..., 8:12], b[..., 12:16]
+    words = b[..., 4:16].contiguous().view(torch.int32)  # four at a time
+    scales, minima, rest = words.movedim(-1, 0).contiguous()
+
+    def all_eight(first: Tensor, low: Tensor) -> Tensor:
+        return torch.stack([first & 0x3F3F3F3F, low & 0x0F0F0F0F | first >> 2 & 0x30303030], -1).view(torch.uint8)
+
     return {
-        "scales": torch.cat([scales & 63, rest & 15 | scales >> 6 << 4], dim=-1),
-        "offsets": torch.cat([minima & 63, rest >> 4 | minima >> 6 << 4], dim=-1),
+        "scales": all_eight(scales, rest),
+        "offsets": all_eight(minima, rest >> 4),
         "super_scales": _half(b, 0),
         "super_offsets": -_half(b, 2),
     }
