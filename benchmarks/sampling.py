@@ -9,7 +9,7 @@ import qsdk
 
 TOKENS = 32
 name = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
-llm = qsdk.LLM(name, quantize=qsdk.QuantizationConfig("int4", skip=[], embeddings=True))
+llm = qsdk.LLM(name, quantize=qsdk.QuantizationConfig("int4", skip=[], embeddings=True), speculative=None)
 samplers: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0},
     "top-k 50 and top-p 0.9": {"temperature": 0.8, "top_k": 50, "top_p": 0.9},

@@ -115,7 +115,7 @@ def errors_of(llm: qsdk.LLM, dense: Any, prompt: list[int]) -> list[float]:
 def run(kind: str, shape: dict[str, int], device: torch.device, prompt: int = PROMPT) -> Iterator[dict[str, Any]]:
     ids = torch.randint(shape["vocab_size"], (1, prompt), device=device)
     packed, dense = build(shape, kind, device)
-    llm = qsdk.LLM(packed, enable_prefix_caching=False, max_model_len=prompt + 8 * STEPS, quiet=True)
+    llm = qsdk.LLM(packed, enable_prefix_caching=False, speculative=None, max_model_len=prompt + 8 * STEPS, quiet=True)
     errors, sizes = errors_of(llm, dense, ids[0].tolist()), (2, 2) if device.type == "cpu" else (4 * STEPS, REQUESTS)
     right = all(error < WRONG for error in errors) and "one request at a time" not in repr(llm)
     speeds = {"qsdk": engine_speeds(llm, ids[0].tolist(), *sizes), "dense": dense_speeds(dense, ids)}

@@ -9,9 +9,10 @@ import pytest
 from chatting import user
 from qsdk import StructuredOutputsParams
 from qsdk._chat.calls import Call
-from qsdk._chat.dialect import turn
+from qsdk._chat.dialect import CALL_ID, turn
 from qsdk._chat.grammar import ReplyGrammar
 from qsdk._chat.markers import after
+from qsdk._chat.rendering import render
 from qsdk._chat.reply import Parts
 from qsdk._engine.guide import Vocabulary, json_grammar
 from qsdk._errors import InvalidValueError
@@ -59,6 +60,23 @@ def accepts(name, expected, reply, **rules):
 
 def test_trl_has_the_templates_of_every_family():
     assert {"gptoss", "qwen3", "qwen3_coder", "gemma4", "llama3_1", "olmo3_instruct", "phi4"} <= TEMPLATES.keys()
+
+
+@every_template
+def test_a_template_writes_what_it_writes_in_transformers(name):
+    def written_by(write, messages, **options):
+        try:
+            return write(messages, **options)
+        except Exception:
+            return None
+
+    _, tokenizer, _ = loaded(name)
+    result = {"role": "tool", "content": "<é>", "tool_call_id": CALL_ID, "name": "put"}
+    history = [user("Why?"), {**turn(calls=[PUT]), "content": None}, result, turn("So."), user("And?")]
+    ways = functools.partial(render, tokenizer), functools.partial(tokenizer.apply_chat_template, tokenize=False)
+    for messages, tools in (([user("Why?")], None), (history[:1] + history[3:], TOOLS), (history, TOOLS)):
+        ours, theirs = (written_by(way, messages, tools=tools, add_generation_prompt=True) for way in ways)
+        assert ours == theirs
 
 
 @every_template

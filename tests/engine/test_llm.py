@@ -4,6 +4,7 @@ import _thread
 import concurrent.futures
 import copy
 import gc
+import signal
 import threading
 import weakref
 
@@ -167,6 +168,7 @@ def test_a_failure_in_a_pass_reaches_its_caller_and_spoils_nothing(talker, monke
 
 
 def test_closing_a_stream_or_ctrl_c_cancels_the_request(llm):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts out deaf to it
     next(stream := llm.stream("hi", greedy(90_000)))
     stream.close()
     with pytest.raises(KeyboardInterrupt):
@@ -256,7 +258,8 @@ def test_the_cache_has_16_bits_for_a_gguf_file_and_the_context_fits_its_budget()
         ({"max_model_len": 4096}, "more than the 2048"),
         ({"kv_cache_dtype": "fp8"}, "choose from auto"), ({"kv_cache_memory": "much"}, "not a size"),
         ({"max_num_seqs": 0}, "max_num_seqs"), ({"activations": "int4"}, "activations"),
-        ({"quantize": "nf4"}, "loaded already"), ({"speculative": "draft"}, "draft model"),
+        ({"quantize": "nf4"}, "loaded already"), ({"speculative": "./draft"}, "the draft model"),
+        ({"speculative": 3}, "path of a draft"),
     ],
 )  # fmt: skip
 def test_a_bad_option_is_named(options, words):

@@ -13,38 +13,61 @@ from qsdk.backend import BLOCK
 LONGEST = 160
 
 
+def following(tokens):
+    return (sum(tokens) + len(tokens)) % 3
+
+
 class Machine:
-    def __init__(self, windows=(0,), spare=1000, sequences=8, chunk=32, idle_tokens=10**6, short_length=0):
+    def __init__(self, windows=(0,), spare=1000, sequences=8, chunk=32, idle_tokens=10**6, short_length=0, guesses=0):
         assured = {window: blocks_for(window, LONGEST, chunk) for window in windows}
         self.budget, self.pace = sum(assured.values()) + spare, Pace(sequences, chunk, chunk)
         self.cache = BlockCache(dict.fromkeys(windows, 1), assured, self.budget, idle_tokens)
         self.scheduler, self.slots, self.windows = Scheduler(self.cache, self.pace, short_length), {}, windows
+        self.guesses = guesses
 
     def add(self, prompt, most=4):
         self.scheduler.waiting.append(request := Request(prompt, SamplingParams(), most))
         return request
 
     def step(self):
-        spans = self.scheduler.schedule()
+        spans, computed = self.scheduler.schedule(), {}
         for request, span in spans.items():
             assert list(span.tokens) == request.tokens[span.start : span.end]
+            if self.guesses and request.written and span.start == len(request.tokens) - 1:
+                spans[request] = span = self.scheduler.with_guesses(request, span, self.guessed(request))
             self.slots.update(self.contents(request, span, lambda window, start=span.start: start))
         for request, span in spans.items():
             seen = self.contents(request, span, lambda window, s=span.start: max(0, s + 1 - window) if window else 0)
             assert all(self.slots[slot] == text for slot, text in seen)
-            if span.wanted:
-                request.append(sum(request.tokens) % 3)
+            for guess in [*span.tokens[len(request.tokens) - span.start :], None] if span.wanted else ():
+                computed[request] = len(request.tokens)
+                request.append(following(request.tokens))
+                if request.tokens[-1] != guess:
+                    break
         assert len(spans) <= self.pace.sequences and self.cache.bytes_taken <= self.budget
-        assert sum(len(span.tokens) for span in spans.values() if span.tokens[1:]) <= self.pace.prompt_tokens
-        self.scheduler.advance(spans)
+        assert (
+            sum(len(span.tokens) - (span.wanted > 1) for span in spans.values() if span.tokens[1:])
+            <= self.pace.prompt_tokens
+        )
+        self.scheduler.advance(spans, computed)
         return spans
+
+    def guessed(self, request):
+        """Right, but for one."""
+        tokens = list(request.tokens)
+        for index in range(self.guesses):
+            tokens.append(following(tokens) + (index == len(request.tokens) % 23))
+        return tokens[len(request.tokens) :]
 
     def contents(self, request, span, first):
         for window in self.windows:
             for place in range(first(window), span.end):
                 block = span.blocks[window][place // BLOCK]
                 assert block < self.cache.most_blocks[window]
-                yield (window, block, place % BLOCK), (span.long, *request.tokens[: place + 1])
+                yield (
+                    (window, block, place % BLOCK),
+                    (span.long, *[*request.tokens[: span.start], *span.tokens][: place + 1]),
+                )
 
     def finish(self):
         for _ in range(5000):
@@ -68,6 +91,7 @@ arrivals = st.lists(st.tuples(texts, st.integers(1, 40), st.integers(0, 3), st.b
     chunk=st.sampled_from([5, 16, 50]),
     idle_tokens=st.sampled_from([0, 10**6]),
     short_length=st.sampled_from([0, 60]),
+    guesses=st.sampled_from([0, 3, 20]),
 )
 def test_every_token_sees_its_own_text_and_every_request_ends_and_frees_its_blocks(arrivals, **options):
     machine, requests = Machine(**options), []

@@ -9,7 +9,7 @@ import torch
 import qsdk
 from chatting import chat_tokenizer
 from llama_cpp_server import llama_cpp, needs_llama_cpp
-from qsdk._integrations.transformers import gguf_tokenizer
+from qsdk._chat import gguf_tokenizer
 from qsdk._integrations.transformers.tokenizer import load_tokenizer
 from support import ROOT, SMOLLM, downloads, tiny_llama
 

@@ -11,6 +11,7 @@ import torch
 
 from chatting import chat_model, chat_tokenizer, user
 from qsdk._engine.sizing import Options
+from qsdk._llm.loaded import Loaded
 from qsdk._llm.service import Service
 
 openai = pytest.importorskip("openai")
@@ -25,7 +26,9 @@ def tiny_service(tokenizer=None, stops=None, **options):
     tokenizer = tokenizer or chat_tokenizer()
     sizes = {"max_position_embeddings": 100_000, "vocab_size": max(352, len(tokenizer))}
     model = chat_model(tokenizer, **sizes, **({"eos_token_id": stops} if stops else {}))
-    return Service(model, tokenizer, Options(**{"max_num_seqs": 4, "kv_cache_dtype": torch.float32} | options))
+    return Service(
+        Loaded.of(model), tokenizer, Options(**{"max_num_seqs": 4, "kv_cache_dtype": torch.float32} | options)
+    )
 
 
 def client_of(url, key="none"):

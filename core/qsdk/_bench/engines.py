@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers.models.llama.modeling_llama  # noqa: F401  so that no figure includes importing it
-from transformers import DynamicCache
 
 from qsdk._bench import random_models
 from qsdk._bench.contender import Unavailable
@@ -22,25 +20,34 @@ def start(name: str, job: dict[str, Any], patience: float) -> Any:
     """It stops decoding after `patience` seconds."""
     torch.set_num_threads(job["threads"])
     set_backend(job["backend"])
+    in_engine, activations = name.startswith(QSDK) and name != QSDK_GENERATE, "float" if name == QSDK_FLOAT else "auto"
+    from_file = name.startswith(QSDK) and job["scheme"] in (None, *random_models.MIXES)
+    if not (in_engine and from_file):
+        import transformers.models.llama.modeling_llama  # noqa: F401  so that no figure includes importing it
+
     started, dtype, folder = time.perf_counter(), getattr(torch, job["dtype"] or "bfloat16"), Path(job["folder"])
-    if not name.startswith(QSDK):
-        model = (random_models.dense if name == "dense" else random_models.bitsandbytes)(folder, dtype)
-    elif job["scheme"] in (None, *random_models.MIXES):
-        model = load_pretrained(job["file"], job["dtype"])
+    engine: Any
+    if in_engine and from_file:
+        engine = InEngine(job["file"], activations=activations, dtype=job["dtype"])
+    elif in_engine:
+        engine = InEngine(random_models.packed(folder, dtype, job["scheme"]), activations=activations)
+    elif from_file:
+        engine = InTransformers(load_pretrained(job["file"], job["dtype"]))
+    elif name == QSDK_GENERATE:
+        engine = InTransformers(random_models.packed(folder, dtype, job["scheme"]))
     else:
-        model = random_models.packed(folder, dtype, job["scheme"])
-    in_engine = name.startswith(QSDK) and name != QSDK_GENERATE
-    engine: Any = InEngine(model, "float" if name == QSDK_FLOAT else "auto") if in_engine else InTransformers(model)
-    engine.started, engine.vocabulary = started, model.get_input_embeddings().num_embeddings
-    engine.patience = patience
+        engine = InTransformers((random_models.dense if name == "dense" else random_models.bitsandbytes)(folder, dtype))
+    engine.started, engine.patience = started, patience
     return engine
 
 
 class InEngine:
     patience: float
 
-    def __init__(self, model: Any, activations: str) -> None:
-        self._llm = LLM(model, activations=activations, quiet=True)
+    def __init__(self, model: Any, **options: Any) -> None:
+        # Random weights repeat themselves, so guesses would nearly all be right, as in no real answer.
+        self._llm = LLM(model, speculative=None, quiet=True, **options)
+        self.vocabulary = self._llm._service.vocabulary
 
     def generate(self, prompt: Sequence[int], count: int, kept: int = 0) -> list[float]:
         if not kept:
@@ -67,12 +74,14 @@ class InTransformers:
     _cache: Any
 
     def __init__(self, model: Any) -> None:
-        self._model = model
+        self._model, self.vocabulary = model, model.get_input_embeddings().num_embeddings
 
     def answer(self, requests: Sequence[tuple[Sequence[int], int]], sampling: dict[str, Any]) -> bool:
         return False
 
     def generate(self, prompt: Sequence[int], count: int, kept: int = 0) -> list[float]:
+        from transformers import DynamicCache
+
         cache: Any = self._cache if kept else DynamicCache(config=self._model.config)
         if kept:
             cache.crop(kept - cache.get_seq_length())

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import hashlib
-import inspect
 import json
 import math
 import re
@@ -28,10 +27,13 @@ from qsdk._chat.dialect import (
 )
 from qsdk._chat.encoding import Encoder
 from qsdk._chat.messages import THOUGHT_FIELDS, checked
+from qsdk._chat.rendering import render
 from qsdk._chat.reply import Expected
 from qsdk._errors import FieldError, describe
 
 Tool = Mapping[str, Any]
+# Those that qsdk sets, and options of transformers that would be taken for variables and do nothing.
+_RESERVED = {"messages", "tools", "add_generation_prompt", "chat_template", "continue_final_message", "tokenize"}
 _BARE_TOOL = {"type": "function", "function": {"name": FIRST}}
 _CALL_ONE = 'Answer with a call of one of these functions, as JSON with its "name" and its "arguments":'
 
@@ -61,7 +63,6 @@ class Template:
         self._tokenizer, self._encoder = tokenizer, Encoder(tokenizer)
         self._ends = {name for name, number in self._encoder.special.items() if number in stops}
         self._ends |= {tokenizer.eos_token} - {None}
-        self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
         self._habits = Habits()
         self._habits = self._find_habits()
 
@@ -100,7 +101,7 @@ class Template:
         most: float = math.inf,
     ) -> Prompt:
         """`variables` are the template's own. A prompt of far more than `most` tokens is refused early."""
-        for name in self._reserved.intersection(variables or ()):
+        for name in _RESERVED.intersection(variables or ()):
             raise FieldError(f"{name} is no variable that a request may set", f"chat_template_kwargs.{name}")
         given = ({} if thinks is None else self._switch(thinks)) | dict(variables or {})
         if given.get("reasoning_effort") == "none" and not self._shown["no effort"]:
@@ -162,7 +163,7 @@ class Template:
         options["tools"] = [
             _whole(tool) if self._habits.whole_tools else tool for tool in tools
         ] or self._habits.no_tools
-        return self._tokenizer.apply_chat_template(adapted, tokenize=False, **options)
+        return render(self._tokenizer, adapted, **options)
 
     def _try(self, messages: Sequence[Message], **options: Any) -> str:
         try:

@@ -42,6 +42,7 @@ class StoredLayer:
     # Its tensors in the spec's layout. A codebook is only ever asked for whole, and a permuted weight for all of K.
     read: Callable[[Window], Mapping[str, Tensor]]
     origin: Stored  # the tensor that errors name
+    parts: Mapping[str, Stored] | None = None  # if they lie in the file in the spec's layout
 
     def load(self, dtype: torch.dtype, window: Window | None = None) -> QuantizedWeight:
         window = window or Window(*(slice(0, side) for side in self.format.shape))
@@ -76,6 +77,7 @@ class StoredStack:
     format: Format
     expert: Callable[[int], StoredLayer]
     origin: Stored
+    parts: Mapping[str, Stored] | None = None  # as for a layer
 
     @classmethod
     def of(cls, experts: Sequence[StoredLayer], common: Format) -> StoredStack:

@@ -55,9 +55,13 @@ class Checkpoint:
     options: dict[str, Any] = field(default_factory=dict)  # that tell it from other weights of that name
     adapter: Path | None = None  # the folder of a peft adapter that goes on top
     base_record: Path | None = None  # the file that says how these weights were quantized under that adapter
-    is_gguf: bool = False
+    header: Settings | None = None  # the keys of a GGUF file
     calibration: dict[str, Any] = field(default_factory=dict)  # how qsdk calibrated it, as its config says
     left_as_floats: list[str] = field(default_factory=list)  # as in Source
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.header is not None
 
     @property
     def file_bytes(self) -> int:

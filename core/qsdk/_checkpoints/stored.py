@@ -1,6 +1,7 @@
 """Tensors that are still in their files.
 
-Files are read, not mapped: a mapped source would stay resident beside its converted form.
+Files are read, not mapped: a mapped source would stay resident beside its converted form. mapping.py is for those
+that need no converting.
 """
 
 from __future__ import annotations

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
+import torch
 import typer
 
 from qsdk._chat.reply import Expected
@@ -18,18 +19,23 @@ from qsdk._cli import options, quantizing
 from qsdk._engine.params import SamplingParams
 from qsdk._errors import InvalidValueError, plain
 from qsdk._integrations.transformers.building import build_model
-from qsdk._integrations.transformers.tokenizer import load_tokenizer, tokenizer_source
+from qsdk._integrations.transformers.tokenizer import load_tokenizer, quick_tokenizer, tokenizer_source
 from qsdk._llm import next_of
+from qsdk._llm.direct import Direct
 from qsdk._llm.embedding import Embedder
+from qsdk._llm.loaded import check_writes_text
+from qsdk._llm.opening import AUTO, DraftModel, load_model, meanwhile, open_service
 from qsdk._llm.outputs import Answer, CompletionOutput, Reply
-from qsdk._llm.service import AUTO, Service, check_writes_text, load_service
-from qsdk._llm.starting import engine_options, loading_activations
+from qsdk._llm.service import Service
+from qsdk._llm.starting import check_asked_activations, engine_options
 from qsdk._loading.pretrained import load_checkpoint
 from qsdk._models.prepare import prepare
 
 _ACTIVATIONS = "auto is int8, which is faster, for weights of 6 bits or fewer. Or int8, float, or exact."
 _CONTEXT = "The most tokens of prompt and answer. [default: the model's, or what the cache holds]"
 _EMBEDDING_SCHEMES = "int8", None  # such models are small, and 4 bits would move their vectors
+_SPECULATIVE = "auto guesses tokens from a request's own text, and none turns that off. Or a draft model."
+_THREADS = "How many threads run the model on the CPU. [default: one for each physical core]"
 _MEMORY = "The most that the cache may take, such as 2GB. [default: half of the free memory]"
 
 
@@ -55,16 +61,21 @@ class Loading:
     max_num_batched_tokens: Annotated[int | None, typer.Option(min=1, help="Tokens of prompts in a pass.")] = None
     kv_cache_dtype: Annotated[str, typer.Option(help="auto for 16 bits, float32, float16, bfloat16 or int8.")] = AUTO
     kv_cache_memory: Annotated[str | None, typer.Option(help=_MEMORY)] = None
+    speculative: Annotated[str, typer.Option(help=_SPECULATIVE)] = AUTO
+    threads: Annotated[int | None, typer.Option(min=1, max=1024, help=_THREADS)] = None
     tokenizer: Annotated[str | None, typer.Option(help="Where the tokenizer is, if not with the model.")] = None
     gguf_file: options.GgufOption = None
     serving: dataclasses.InitVar[bool] = False  # no option: a server takes embedding models too
 
     def __post_init__(self, serving: bool) -> None:
         self._dtype = options.parse_dtype(self.dtype) if self.dtype else None
-        self._activations = loading_activations(self.activations)
+        check_asked_activations(self.activations)
         sizes = self.context, self.max_num_seqs, self.max_num_batched_tokens
-        self._options = engine_options(*sizes, self.kv_cache_dtype, self.kv_cache_memory)
-        self._options = dataclasses.replace(self._options, responsive=serving)
+        switches = {"responsive": serving, "speculates": self.speculative.lower() != "none"}
+        self._options = engine_options(*sizes, self.kv_cache_dtype, self.kv_cache_memory, **switches)
+        self._draft = None if self.speculative.lower() in (AUTO, "none") else DraftModel(self.speculative)
+        if self.threads:
+            torch.set_num_threads(self.threads)
         options.select(self.backend)
         self._checkpoint = open_model(self.model, gguf_file=self.gguf_file)
         scheme = self.scheme, self.group_size, self.embeddings, self.head, self.layer
@@ -73,11 +84,19 @@ class Loading:
         self.pooling = read_pooling(self._checkpoint.files[0].parent) if embeds else None
         usual = _EMBEDDING_SCHEMES if self.pooling else quantizing.USUAL
         self._quantizing = quantizing.loading_options(self._checkpoint, *scheme, *tuning, usual)
-        empty, _ = build_model(self._checkpoint, self._checkpoint.dtype)
-        empty.name_or_path = self.model
-        if not self.pooling:
-            check_writes_text(empty)
-        self.words = load_tokenizer(self.tokenizer or tokenizer_source(self._checkpoint))
+        self._direct = None if self._quantizing or self.pooling else Direct.of(self._checkpoint, self._dtype)
+        if not self._direct:
+            empty, _ = build_model(self._checkpoint, self._checkpoint.dtype)
+            empty.name_or_path = self.model
+            if not self.pooling:
+                check_writes_text(empty)
+        read = load_tokenizer if self.pooling else functools.partial(quick_tokenizer, checkpoint=self._checkpoint)
+        source = self.tokenizer or tokenizer_source(self._checkpoint)
+        self._words = meanwhile(lambda: read(source), apart=bool(self._direct and not self.tokenizer))
+
+    @property
+    def words(self) -> Any:
+        return self._words.result()
 
     def check_chats(self) -> None:
         if not self.words.chat_template:
@@ -85,14 +104,16 @@ class Loading:
             raise InvalidValueError(f"{self.model} has no chat template; {way_out}")
 
     def service(self) -> Service:
-        return load_service(self._load, self.words, self._options, self.activations, placed=False)
+        load = functools.partial(load_model, self._direct, self._load, self.activations)
+        return open_service(load, self._words, self._options, self._draft, placed=False)
 
     def embedder(self) -> Embedder:
         assert self.pooling
-        return Embedder(prepare(self._load()), self.words, self.pooling, self.context)
+        activations = "float" if self.activations == AUTO else self.activations
+        return Embedder(prepare(self._load(), activations=activations), self.words, self.pooling, self.context)
 
     def _load(self) -> Any:
-        network, _ = load_checkpoint(self._checkpoint, self._dtype, activations=self._activations, **self._quantizing)
+        network, _ = load_checkpoint(self._checkpoint, self._dtype, **self._quantizing)
         if hasattr(network, "quantization_report"):
             note(network.quantization_report)
         return network

@@ -6,7 +6,7 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -198,7 +198,11 @@ def context_length(config: Any) -> int:
     names = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "max_target_positions")
     limits = (getattr(config.get_text_config(), name, None) for name in names)
     stated = next((limit for limit in limits if isinstance(limit, int) and limit > 0), 2**31)
-    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return stretched(stated, getattr(config.get_text_config(), "rope_parameters", None) or {})
+
+
+def stretched(stated: int, rope: Mapping[str, Any]) -> int:
+    """The context, given its rope's parameters."""
     if rope.get("rope_type") != "yarn":
         return stated
     # Qwen's users turn YaRN on, and leave the stated length as it was.

@@ -129,24 +129,23 @@ class BlockCache:
         return wanted <= self._spare
 
     def extend(self, holding: Holding, tokens: Sequence[int], end: int) -> bool:
-        """Gives it blocks for the tokens up to `end`, if there is room.
+        """Gives it blocks for the tokens up to `end`, if there is room. Any beyond `tokens` are guesses.
 
         Those that they fill can be found at once, since a pass writes all of a step's keys before it reads any.
         """
-        first, count = holding.computed // BLOCK, ceil_div(end, BLOCK)
+        count = ceil_div(end, BLOCK)
         for window, pool in self._pools.items():
             blocks = holding.blocks[window]
             while len(blocks) < count:
                 if (block := self._take(pool)) is None:
                     return False
                 blocks.append(pool.hold(block))
-        for index in range(first, end // BLOCK):
-            for window, pool in self._pools.items():
-                pool.publish(holding.blocks[window][index], self._hash(holding, tokens, index))
+        self._publish(holding, tokens, min(end, len(tokens)))
         return True
 
-    def advance(self, holding: Holding, end: int) -> None:
+    def advance(self, holding: Holding, tokens: Sequence[int], end: int) -> None:
         """The tokens up to `end` are computed. A window gives back the blocks that it has passed."""
+        self._publish(holding, tokens, end)  # those that right guesses have filled
         holding.computed = end
         for window, pool in self._pools.items():
             blocks, first = holding.blocks[window], first_seen(window, end)
@@ -167,6 +166,17 @@ class BlockCache:
         for pool in self._pools.values():
             for block in list(pool.hashes):
                 pool.forget(block)
+
+    def trim(self, holding: Holding, end: int) -> None:
+        """Gives back the blocks that only guesses from `end` on had."""
+        for window, pool in self._pools.items():
+            while len(holding.blocks[window]) > ceil_div(end, BLOCK):
+                pool.release(holding.blocks[window].pop())
+
+    def _publish(self, holding: Holding, tokens: Sequence[int], end: int) -> None:
+        for index in range(holding.computed // BLOCK, end // BLOCK):
+            for window, pool in self._pools.items():
+                pool.publish(holding.blocks[window][index], self._hash(holding, tokens, index))
 
     def _take(self, pool: _Pool) -> int | None:
         cost = pool.size * (len(pool.users) >= pool.assured)

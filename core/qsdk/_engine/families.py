@@ -34,22 +34,27 @@ class Family:
     caps: tuple[str, ...] = ()  # the keys of its soft caps
     partial_rope: bool = False
     clamped_experts: bool = False
+    # What a checkpoint must have. A live model has these by its class.
+    biases: str = ""  # the letters of attention's projections that have one whatever the config says
+    head_norms: bool = False
+    four_norms: bool = False
 
 
 _LATER_GEMMA: dict[str, Any] = {"gemma": True, "activation": "hidden_activation", "scalar": "query_pre_attn_scalar"}
+_LATER_GEMMA |= {"four_norms": True}
 FAMILIES = {
     "llama": Family(),
     "mistral": Family("all"),
     "mixtral": Family("all"),
-    "qwen2": Family("layer_types"),
-    "qwen2_moe": Family("layer_types"),
-    "qwen3": Family("layer_types"),
-    "qwen3_moe": Family("all"),
+    "qwen2": Family("layer_types", biases="qkv"),
+    "qwen2_moe": Family("layer_types", biases="qkv"),
+    "qwen3": Family("layer_types", head_norms=True),
+    "qwen3_moe": Family("all", head_norms=True),
     "phi3": Family("all", partial_rope=True),
     "gemma": Family(gemma=True),
     "gemma2": Family("layer_types", caps=("attn_logit_softcapping", "final_logit_softcapping"), **_LATER_GEMMA),
-    "gemma3_text": Family("layer_types", caps=("final_logit_softcapping",), **_LATER_GEMMA),
-    "gpt_oss": Family("layer_types", clamped_experts=True),
+    "gemma3_text": Family("layer_types", caps=("final_logit_softcapping",), head_norms=True, **_LATER_GEMMA),
+    "gpt_oss": Family("layer_types", clamped_experts=True, biases="qkvo"),
 }
 
 

@@ -45,6 +45,7 @@ class Request:
         self.cached_tokens = 0  # of the prompt
         self.uncached: int | None = None  # tokens, as the scheduler found when it first looked at the waiting request
         self.borrows = True  # it may start from the blocks of other requests
+        self.speculates = True  # its passes may hold guesses
         self.cancelled = False  # any thread may set this
         self.finish_reason: str | None = None  # "stop", "length", "abort" or "error"
         self.error: Exception | None = None

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import deque
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from qsdk._engine.cache import BlockCache, Holding
@@ -50,17 +51,31 @@ class Scheduler:
                 spans[admitted] = span
         return spans
 
-    def advance(self, spans: dict[Request, Span]) -> None:
-        """After their pass, and after the requests were given their tokens."""
+    def with_guesses(self, request: Request, span: Span, guesses: Sequence[int]) -> Span:
+        """`span` has its last token. Guesses take the room that is left, and preempt nobody."""
+        holding, length = self.running[request], len(request.tokens)
+        most = min(self._left, request.most - request.written - 1)
+        if self._short_length and not holding.long:  # beyond it, the request starts again
+            most = min(most, self._short_length - length)
+        guesses = guesses[:most]
+        if not self.cache.extend(holding, request.tokens, length + len(guesses)):
+            self.cache.trim(holding, length)
+            return span
+        self._left -= len(guesses)
+        return span._replace(tokens=[*span.tokens, *guesses], wanted=1 + len(guesses))
+
+    def advance(self, spans: dict[Request, Span], computed: Mapping[Request, int]) -> None:
+        """After their pass, and after the requests were given their tokens. `computed` leaves out wrong guesses."""
         for request, span in spans.items():
-            if request in self.running:
-                self.cache.advance(self.running[request], span.end)
+            if holding := self.running.get(request):
+                self.cache.advance(holding, request.tokens, computed.get(request, span.end))
+                self.cache.trim(holding, holding.computed)
                 if request.finish_reason:
                     self._stop(request)
 
     def start_again(self, request: Request) -> None:
-        """With none of the blocks that it had."""
-        request.borrows = False
+        """With none of the blocks that it had, and with no more guesses."""
+        request.borrows = request.speculates = False
         self._stop(request, spoiled=True)
 
     def _is_long(self, request: Request) -> bool:

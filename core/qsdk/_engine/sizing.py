@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import dataclasses
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,9 @@ import torch
 
 from qsdk._engine.batcher import Batcher
 from qsdk._engine.cache import BlockCache, block_bytes, blocks_for
+from qsdk._engine.draft import Draft
 from qsdk._engine.scheduler import Pace, Scheduler
+from qsdk._engine.speculation import Speculator
 from qsdk._errors import InvalidValueError, require
 from qsdk._ops.decoder import Bound, bind_decoder
 from qsdk._spec.decoder import BLOCK, Decoder, Limits
@@ -30,6 +33,7 @@ class Options:
     kv_cache_dtype: torch.dtype | None = None
     kv_cache_memory: int | None = None
     enable_prefix_caching: bool = True
+    speculates: bool = True
     responsive: bool = False  # a request may come at any time, so no pass is long
 
 
@@ -52,14 +56,39 @@ def free_memory(device: torch.device) -> int:
     return free
 
 
-def make_batcher(decoder: Decoder, context: int, options: Options) -> Sized:
-    """`context` is the model's own. By default the result has as much of it as the budget holds."""
-    dtype = options.kv_cache_dtype or (torch.bfloat16 if decoder.dtype == torch.bfloat16 else torch.float16)
+def make_batcher(decoder: Decoder, context: int, options: Options, draft: tuple[Decoder, int] | None = None) -> Sized:
+    """`context` is the model's own. By default the result has as much of it as the budget holds.
+
+    `draft` is a draft model and its context. The two share the budget by the sizes of their blocks.
+    """
     usual = _CPU_CHUNKS if decoder.device.type == "cpu" else _DEVICE_CHUNKS
     chunk = options.max_num_batched_tokens or (usual[1] if options.responsive else None)
     pace = Pace(options.max_num_seqs, *((chunk, chunk) if chunk else usual))
-    sizes, free = block_bytes(decoder, dtype), free_memory(decoder.device)
-    budget = min(options.kv_cache_memory or free // 2, free)
+    dtype, free = _cache_dtype(decoder, options), free_memory(decoder.device)
+    budget, drafts_budget = min(options.kv_cache_memory or free // 2, free), 0
+    if draft:
+        own, drafts = (sum(block_bytes(each, _cache_dtype(each, options)).values()) for each in (decoder, draft[0]))
+        drafts_budget = budget * drafts // (own + drafts)
+    cache, limits, budget = _fit(decoder, context, options, pace, budget - drafts_budget)
+    bound, guesser = bind_decoder(decoder, dtype, limits), None
+    if draft:
+        anyhow = dataclasses.replace(options, max_model_len=None)
+        reach = min(limits.length, draft[1], draft[0].short_length or draft[1])
+        own_cache, own_limits, drafts_budget = _fit(draft[0], reach, anyhow, pace, drafts_budget)
+        runner = bind_decoder(draft[0], _cache_dtype(draft[0], options), own_limits).runner
+        guesser = Draft(runner, own_cache, own_limits, decoder.outputs, options.enable_prefix_caching)
+    scheduler = Scheduler(cache, pace, decoder.short_length, options.enable_prefix_caching)
+    batcher = Batcher(bound.runner, scheduler, Speculator(guesser) if options.speculates else None)
+    return Sized(batcher, bound, limits.length, dtype, budget + drafts_budget)
+
+
+def _cache_dtype(decoder: Decoder, options: Options) -> torch.dtype:
+    return options.kv_cache_dtype or (torch.bfloat16 if decoder.dtype == torch.bfloat16 else torch.float16)
+
+
+def _fit(decoder: Decoder, context: int, options: Options, pace: Pace, budget: int) -> tuple[BlockCache, Limits, int]:
+    """A cache, the limits that go with it, and how much of the budget it may come to take."""
+    sizes = block_bytes(decoder, _cache_dtype(decoder, options))
 
     def assured(length: int) -> dict[int, int]:
         return {window: blocks_for(window, length, pace.prompt_tokens) for window in sizes}
@@ -77,7 +106,4 @@ def make_batcher(decoder: Decoder, context: int, options: Options) -> Sized:
     if not options.kv_cache_memory:
         budget = min(budget, pace.sequences * needed(length) + IDLE_TOKENS // BLOCK * sum(sizes.values()))
     cache = BlockCache(sizes, assured(length), budget, math.inf if options.kv_cache_memory else IDLE_TOKENS)
-    limits = Limits(pace.sequences, pace.sequences + pace.prompt_tokens, length, cache.most_blocks, True)
-    bound = bind_decoder(decoder, dtype, limits)
-    scheduler = Scheduler(cache, pace, decoder.short_length, options.enable_prefix_caching)
-    return Sized(Batcher(bound.runner, scheduler), bound, length, dtype, budget)
+    return cache, Limits(pace.sequences, pace.sequences + pace.prompt_tokens, length, cache.most_blocks, True), budget

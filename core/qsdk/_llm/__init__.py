@@ -14,8 +14,9 @@ from torch import nn
 from qsdk._chat.dialect import Message
 from qsdk._engine.params import SamplingParams
 from qsdk._errors import InvalidTypeError, InvalidValueError, QsdkError, adopted, describe, plain, public, warn
+from qsdk._integrations.transformers.tokenizer import in_transformers
+from qsdk._llm.opening import AUTO
 from qsdk._llm.outputs import Answer, CompletionOutput, RequestOutput, name_tokens
-from qsdk._llm.service import AUTO
 from qsdk._llm.starting import engine_options, start
 from qsdk._progress import track
 
@@ -41,7 +42,7 @@ class LLM:
         kv_cache_dtype: str = AUTO,
         kv_cache_memory: int | str | None = None,
         enable_prefix_caching: bool = True,
-        speculative: str | None = AUTO,
+        speculative: str | os.PathLike[str] | None = AUTO,
         activations: str = AUTO,
         quiet: bool = False,
         **loading: Any,
@@ -54,13 +55,14 @@ class LLM:
         max_num_batched_tokens: how many tokens of prompts a pass reads.
         kv_cache_dtype: "auto" for 16 bits, "float32", "float16", "bfloat16" or "int8".
         kv_cache_memory: the most that the cache may take, in bytes or as "2GB". By default, half of the free memory.
+        speculative: "auto" guesses tokens from a request's own text, and None turns that off. Or a draft model's path.
         activations: "auto" is "int8" for weights of 6 bits or fewer, and "float" for the others.
         """
-        if speculative not in (AUTO, None):
-            raise InvalidValueError("qsdk cannot speculate with a draft model; leave speculative unset")
         sizes = max_model_len, max_num_seqs, max_num_batched_tokens
-        options = engine_options(*sizes, kv_cache_dtype, kv_cache_memory, enable_prefix_caching)
-        self._service, self._numbers = start(model, tokenizer, options, activations, loading), itertools.count()
+        switches = {"enable_prefix_caching": enable_prefix_caching, "speculates": speculative is not None}
+        options = engine_options(*sizes, kv_cache_dtype, kv_cache_memory, **switches)
+        self._service = start(model, tokenizer, options, activations, speculative, loading)
+        self._numbers = itertools.count()
         if not quiet:
             print(plain(f"qsdk: {self._service.description}"), file=sys.stderr)
 
@@ -72,7 +74,12 @@ class LLM:
         return self._service.context
 
     def get_tokenizer(self) -> Any:
-        return self._service.tokenizer
+        """transformers'."""
+        return self._whole_tokenizer
+
+    @functools.cached_property
+    def _whole_tokenizer(self) -> Any:
+        return in_transformers(self._service.tokenizer)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The model's own. If it has none, decoding is greedy."""

@@ -11,7 +11,7 @@ from qsdk._checkpoints.pooling import Pooling
 from qsdk._compat.transformers import context_length
 from qsdk._errors import ContextLengthError, InvalidValueError
 from qsdk._integrations.transformers.tokenizer import check_known
-from qsdk._llm.service import describe_weights
+from qsdk._llm.loaded import describe_weights
 
 _BATCH = 1024  # tokens in a pass, padding included
 _OTHER_TOKENS = "send texts, which LangChain does with check_embedding_ctx_length=False"

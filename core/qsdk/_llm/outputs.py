@@ -72,7 +72,7 @@ class Answer:
             raise InvalidValueError("stop strings need a tokenizer, which this model lacks; use stop_token_ids")
         if self._tokenizer:
             hidden = service.template.hidden if expected else service.special_tokens
-            goes_on = (continues or params.structured_outputs) and not service.model.config.is_encoder_decoder
+            goes_on = (continues or params.structured_outputs) and not service.is_encoder_decoder
             self._words = Detokenizer(
                 self._tokenizer, hidden if params.skip_special_tokens else (), prompt if goes_on else ()
             )

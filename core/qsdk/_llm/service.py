@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import gc
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,77 +10,41 @@ import torch
 
 from qsdk._chat.encoding import check_length
 from qsdk._chat.template import Template
-from qsdk._compat.transformers import context_length, is_causal
+from qsdk._compat.transformers import is_causal
 from qsdk._dispatch.choice import FallbackWarning
-from qsdk._dispatch.registry import registry
-from qsdk._dispatch.selection import applied, best_accelerator, current, use_backend
+from qsdk._dispatch.selection import applied, current
 from qsdk._engine import checking
 from qsdk._engine.engine import Engine, Stepper
-from qsdk._engine.families import Unsupported
 from qsdk._engine.guide import Vocabulary
 from qsdk._engine.params import SamplingParams, structure_of
 from qsdk._engine.request import Request
 from qsdk._engine.sizing import Options, make_batcher
-from qsdk._errors import BackendError, ContextLengthError, InvalidTypeError, InvalidValueError, describe, warn
+from qsdk._errors import ContextLengthError, InvalidTypeError, InvalidValueError, warn
 from qsdk._files import check_text
 from qsdk._integrations.transformers.one_at_a_time import OneAtATime
-from qsdk._integrations.transformers.stock import decoder_of
-from qsdk._models.packed import packed_layers
-from qsdk._models.prepare import prepare
-from qsdk._ops import explain
+from qsdk._llm.loaded import Loaded
 from qsdk._spec.format import dtype_name
-from qsdk.nn import QuantizedLinear
 
-AUTO = "auto"
-INT8_BITS = 6  # with no more than this, a weight's own error is far above that of int8 activations
 _FILTERS = {"top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}  # with transformers' defaults
 _OTHER_FILTERS = {"typical_p": 1.0, "epsilon_cutoff": 0.0, "eta_cutoff": 0.0, "top_h": None}  # and what turns each off
-# Of a generation config. Only transformers' own loop obeys these.
-_RULES = (
-    "no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "min_length",
-    "min_new_tokens", "forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty",
-    "watermarking_config",
-)  # fmt: skip
-
-
-def load_service(
-    load: Callable[[], Any], tokenizer: Any, options: Options, activations: str, placed: bool
-) -> "Service":
-    """`load` puts the model on the default device. Unless it is `placed`, that is the best that passes its check."""
-
-    def start() -> Service:
-        model = load()
-        for _, layer in packed_layers(model) if activations == AUTO else ():
-            if getattr(layer._format, "bits", 9) <= INT8_BITS:
-                layer._allow("int8")
-        return Service(prepare(model), tokenizer, options)
-
-    if not placed and (name := best_accelerator()):
-        try:
-            with use_backend(name):
-                return start()
-        except (BackendError, torch.OutOfMemoryError) as error:
-            warn(f"the CPU is used in place of {name}, because {describe(error)}", FallbackWarning)
-        gc.collect()  # the first copy of the model
-    return start()
 
 
 class Service:
-    def __init__(self, model: Any, tokenizer: Any, options: Options, int8_bits: int = 0) -> None:
-        check_writes_text(model)
-        self.model, self.tokenizer, self.settings = model, tokenizer, model.generation_config
-        self.vocabulary, self.context = model.get_input_embeddings().num_embeddings, context_length(model.config)
+    def __init__(self, loaded: Loaded, tokenizer: Any, options: Options, draft: Loaded | None = None) -> None:
+        self.model, self.tokenizer, self.settings = loaded.model, tokenizer, loaded.settings
+        self.vocabulary, self.context = loaded.vocabulary, loaded.context
+        self.is_encoder_decoder = loaded.model is not None and loaded.model.config.is_encoder_decoder
         if (options.max_model_len or 0) > self.context:
             raise InvalidValueError(
                 f"a context of {options.max_model_len} is more than the {self.context} tokens that the model holds"
             )
-        stops = self.settings.eos_token_id
+        stops = self.settings.get("eos_token_id")
         self.stops = {stops} if isinstance(stops, int) else set(stops or ())
         if tokenizer and tokenizer.chat_template:  # a turn ends with its token, which the settings may not have
             self.stops |= {tokenizer.eos_token_id} - {None}
         with applied(current()), torch.inference_mode():  # the engine's thread keeps this choice of backend
-            self.engine = Engine(self._stepper(options, int8_bits))
-            self.description = f"{describe_weights(model)} | {self._how}"
+            self.engine = Engine(self._stepper(loaded, options, draft))
+            self.description = f"{loaded.describe()} | {self._how}"
 
     @functools.cached_property
     def template(self) -> Template:
@@ -107,35 +70,41 @@ class Service:
         check_length(self.tokenizer, text, self.context)
         return self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False).input_ids
 
-    def _stepper(self, options: Options, int8_bits: int) -> Stepper:
-        try:
-            decoder = decoder_of(self.model, int8_bits)
-            for name in (name for name in _RULES if getattr(self.settings, name, None)):
-                raise Unsupported(f"its generation config has {name}")
-        except Unsupported as reason:
-            warn(f"this model runs through transformers, one request at a time, because {reason}", FallbackWarning)
-            _check_own_code(self.model)
+    def _stepper(self, loaded: Loaded, options: Options, draft: Loaded | None) -> Stepper:
+        if isinstance(decoder := loaded.decoder, str):
+            if draft:
+                raise InvalidValueError(f"this model cannot have a draft, because {decoder}")
+            warn(f"this model runs through transformers, one request at a time, because {decoder}", FallbackWarning)
+            _check_own_code(loaded.model)
             self.context, self.at_once = options.max_model_len or self.context, 1
             self._how = f"context: {self.context:,} tokens | one request at a time"
-            return OneAtATime(self.model, options.enable_prefix_caching)
-        sized = make_batcher(decoder, self.context, options)
+            return OneAtATime(loaded.model, options.enable_prefix_caching)
+        if draft and isinstance(draft.decoder, str):
+            raise InvalidValueError(f"the draft cannot run in the engine, because {draft.decoder}")
+        drafting = (draft.decoder, draft.context) if draft and not isinstance(draft.decoder, str) else None
+        sized = make_batcher(decoder, self.context, options, drafting)
+        mapped = [each.files for each in (loaded, draft) if each and each.files]
+        sized.batcher.checks = [files.check_unchanged for files in mapped]
         if decoder.device.type != "cpu":
             checking.check_decoder(decoder, sized.cache_dtype)
         self.context, self.at_once = sized.context, options.max_num_seqs
         self._how = f"context: {self.context:,} tokens | cache: {dtype_name(sized.cache_dtype)}"
         self._how += f", up to {sized.budget / 1e6:,.0f} MB"
+        self._how += f" | draft: {draft.memory / 1e6:.0f} MB" if draft else ""
         return sized.batcher
 
     def params(self, temperature: float | None = None, **given: Any) -> SamplingParams:
         """The model's own settings stand in for None, here and in the filters. If it has none, decoding is greedy."""
-        settings = self.settings
-        if temperature is None and settings.do_sample is not False:  # a GGUF file has only the temperature
-            temperature = float(bool(settings.do_sample)) if settings.temperature is None else settings.temperature
-        unknown = [name for name, off in _OTHER_FILTERS.items() if getattr(settings, name, None) not in (None, off)]
+        setting = self.settings.get
+        if temperature is None and setting("do_sample") is not False:  # a GGUF file has only the temperature
+            temperature = (
+                float(bool(setting("do_sample"))) if setting("temperature") is None else setting("temperature")
+            )
+        unknown = [name for name, off in _OTHER_FILTERS.items() if setting(name) not in (None, off)]
         if temperature and unknown:
             warn(f"the model's generation config has {unknown[0]}, which qsdk's sampler lacks; model.generate has it")
         for name, usual in _FILTERS.items():
-            given[name] = next(v for v in (given.get(name), getattr(settings, name, None), usual) if v is not None)
+            given[name] = next(v for v in (given.get(name), setting(name), usual) if v is not None)
         return SamplingParams(temperature=0 if temperature is None else temperature, **given)
 
     def room_after(self, prompt: Sequence[int]) -> int:
@@ -173,15 +142,6 @@ class Service:
                 raise InvalidValueError(f"{name} has token {token}, outside the vocabulary of {self.vocabulary}")
 
 
-def check_writes_text(model: Any) -> None:
-    kind = f"{model.name_or_path or 'the model'} is a {type(model).__name__}"
-    if not model.can_generate():
-        raise InvalidValueError(f"{kind}, which does not generate text")
-    if model.main_input_name != "input_ids":
-        way_out = "load it with qsdk.load_pretrained, and give it its processor's output"
-        raise InvalidValueError(f"{kind}, which takes {model.main_input_name} and not a text prompt; {way_out}")
-
-
 def _check_own_code(model: Any) -> None:
     if model.device.type in ("cpu", "meta"):
         return
@@ -189,11 +149,3 @@ def _check_own_code(model: Any) -> None:
     ids = (7 + 7919 * torch.arange(length, device=model.device))[None] % model.get_input_embeddings().num_embeddings
     more = {} if is_causal(model) else {"decoder_input_ids": ids}
     checking.compare(model.device, lambda _: model(ids, **more).logits[0])
-
-
-def describe_weights(model: Any) -> str:
-    weights = {m._format.text: m.qweight for _, m in packed_layers(model) if isinstance(m, QuantizedLinear)}
-    served = {explain(torch.empty(w.shape[1], dtype=w.dtype, device=w.device), w).backend for w in weights.values()}
-    memory = sum(parameter.nbytes for parameter in model.parameters())
-    backends = " and ".join(registry().find(name).title for name in sorted(served)) or f"none, on {model.device}"
-    return f"backend: {backends} | memory: {memory / 1e6:.0f} MB of weights"

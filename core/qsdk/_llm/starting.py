@@ -1,5 +1,6 @@
 """From the arguments of `LLM` to a service. All that can be wrong with them shows before the weights are read."""
 
+import functools
 import numbers
 import os
 from pathlib import Path
@@ -10,11 +11,15 @@ from torch import nn
 
 from qsdk._checkpoints.files import FILE_OPTIONS
 from qsdk._checkpoints.reading import open_model
+from qsdk._checkpoints.source import Checkpoint
 from qsdk._engine.sizing import Options
 from qsdk._errors import CheckpointError, InvalidTypeError, InvalidValueError, NoTokenizerError, require, unknown, warn
-from qsdk._integrations.transformers.tokenizer import load_tokenizer, tokenizer_source
-from qsdk._llm.service import AUTO, INT8_BITS, Service, load_service
-from qsdk._loading.pretrained import load_pretrained
+from qsdk._integrations.transformers.tokenizer import quick_tokenizer, tokenizer_source
+from qsdk._llm.direct import Direct
+from qsdk._llm.loaded import Loaded
+from qsdk._llm.opening import AUTO, INT8_BITS, DraftModel, load_model, meanwhile, open_service
+from qsdk._llm.service import Service
+from qsdk._loading.pretrained import load_pretrained, named_dtype
 from qsdk._models.packed import packed_layers
 from qsdk._spec.decoder import CACHE_DTYPES
 from qsdk._spec.format import dtype_name
@@ -24,7 +29,7 @@ MAX_SEQUENCES = 4096
 
 
 def engine_options(
-    length: int | None, sequences: int, tokens: int | None, dtype: Any, memory: int | str | None, shares: bool = True
+    length: int | None, sequences: int, tokens: int | None, dtype: Any, memory: int | str | None, **switches: bool
 ) -> Options:
     dtypes = {AUTO: None, **{dtype_name(own): own for own in CACHE_DTYPES}}
     if (name := dtype_name(dtype) if isinstance(dtype, torch.dtype) else str(dtype)) not in dtypes:
@@ -36,7 +41,7 @@ def engine_options(
         None if tokens is None else _count("max_num_batched_tokens", tokens, 1, 2**20),
         dtypes[name],
         None if memory is None else _count("kv_cache_memory", memory, 1, 2**44),
-        shares,
+        **switches,
     )
 
 
@@ -56,38 +61,44 @@ def size_in_bytes(name: str, text: str) -> int:
         raise InvalidValueError(f"{name} {text} is not a size; write it as 80MB, 1.5GiB or a number of bytes") from None
 
 
-def loading_activations(activations: str) -> str:
-    """What to load the model with. `load_service` then does the rest."""
+def check_asked_activations(activations: str) -> None:
     if activations != AUTO:
         check_activations(activations)
-    return "float" if activations == AUTO else activations
 
 
-def start(model: Any, tokenizer: Any, options: Options, activations: str, loading: dict[str, Any]) -> Service:
-    require("transformers", "LLM")
-    loaded_with = loading_activations(activations)
+def start(
+    model: Any, tokenizer: Any, options: Options, activations: str, speculative: Any, loading: dict[str, Any]
+) -> Service:
+    check_asked_activations(activations)
+    draft = None if speculative in (AUTO, None) else DraftModel(speculative)
     if isinstance(tokenizer, str | os.PathLike):
-        tokenizer = load_tokenizer(os.fspath(tokenizer), "name another")
+        tokenizer = quick_tokenizer(os.fspath(tokenizer), "name another")
     if isinstance(model, nn.Module):
-        return _around(model, tokenizer, options, activations, loading)
+        load = functools.partial(Loaded.of, model, _check_given(model, activations, loading))
+        words = (
+            tokenizer if tokenizer is not None or not model.name_or_path else _tokenizer_if_any(str(model.name_or_path))
+        )
+        return open_service(load, meanwhile(lambda: words, apart=False), options, draft, placed=True)
     if not isinstance(model, str | os.PathLike):
         raise InvalidTypeError(f"LLM takes a path, a hub id or a model, not {type(model).__name__}")
     if "tp_plan" in loading:
         raise InvalidValueError("LLM runs in one process; for tp_plan use load_pretrained, and the model's generate")
-    if tokenizer is None:
-        where = {name: loading[name] for name in FILE_OPTIONS if loading.get(name) is not None}
-        tokenizer = _tokenizer_if_any(tokenizer_source(open_model(model, **where)))
     if not (loading.get("calibration") or loading.get("bits")) and (seed := loading.pop("seed", None)) is not None:
         torch.manual_seed(seed)  # as in vLLM. Requests with no seed of their own draw theirs from it.
+    given = {name: value for name, value in loading.items() if value is not None}
+    checkpoint = open_model(model, **{name: given[name] for name in FILE_OPTIONS if name in given})
+    is_plain = given.keys() <= {*FILE_OPTIONS, "dtype"}
+    direct = Direct.of(checkpoint, named_dtype(given.get("dtype"))) if is_plain else None
 
-    def load() -> Any:
-        return load_pretrained(model, activations=loaded_with, **loading)
+    def words_of() -> Any:
+        return _tokenizer_if_any(tokenizer_source(checkpoint), checkpoint) if tokenizer is None else tokenizer
 
-    return load_service(load, tokenizer, options, activations, placed=loading.get("device_map") is not None)
+    load = functools.partial(load_model, direct, functools.partial(load_pretrained, model, **loading), activations)
+    return open_service(load, meanwhile(words_of, apart=bool(direct)), options, draft, placed="device_map" in given)
 
 
-def _around(model: Any, tokenizer: Any, options: Options, activations: str, loading: dict[str, Any]) -> Service:
-    """The caller's model stays as it is."""
+def _check_given(model: Any, activations: str, loading: dict[str, Any]) -> int:
+    """The caller's model stays as it is. Gives the most bits of a weight that is allowed int8 activations."""
     if loading:
         raise InvalidValueError(f"{', '.join(loading)} is for loading, and this model is loaded already")
     if not hasattr(model, "can_generate"):
@@ -97,14 +108,12 @@ def _around(model: Any, tokenizer: Any, options: Options, activations: str, load
         raise InvalidValueError(
             f"the model has other activations; call qsdk.prepare(model, activations={activations!r})"
         )
-    if tokenizer is None and model.name_or_path:
-        tokenizer = _tokenizer_if_any(model.name_or_path)
-    return Service(model, tokenizer, options, {AUTO: INT8_BITS, "int8": 8}.get(activations, 0))
+    return {AUTO: INT8_BITS, "int8": 8}.get(activations, 0)
 
 
-def _tokenizer_if_any(source: str | Path) -> Any:
+def _tokenizer_if_any(source: str | Path, checkpoint: Checkpoint | None = None) -> Any:
     try:
-        return load_tokenizer(source, "pass tokenizer=")
+        return quick_tokenizer(source, "pass tokenizer=", checkpoint)
     except NoTokenizerError:
         return None
     except CheckpointError as error:

@@ -55,6 +55,8 @@ class Metrics:
             scheduler = batcher.scheduler
             gauge("answers_running", "Answers in the batch.", lambda: len(scheduler.running))
             gauge("answers_waiting", "Answers that wait for a place in it.", lambda: len(scheduler.waiting))
+            gauge("guessed_tokens", "Tokens that were guessed, so far.", lambda: batcher.guessed)
+            gauge("guessed_tokens_accepted", "Those of them that were right.", lambda: batcher.guessed_right)
             gauge("preemptions", "Times that the cache was full, so far.", lambda: scheduler.preemptions)
             gauge(
                 "kv_cache_used_bytes", "Of the blocks that running answers hold.", lambda: scheduler.cache.bytes_in_use

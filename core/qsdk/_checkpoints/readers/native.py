@@ -23,13 +23,13 @@ def read_layer(source: Source, name: str) -> StoredWeight:
     parts = {part: source.take(f"{name}.{part}").expect(shape, dtype) for part, shape, dtype in format.stored}
     source.take_if_present(marker_name(name, format))
     if not format.experts:
-        return StoredLayer(format, functools.partial(_read, format, parts), header)
+        return StoredLayer(format, functools.partial(_read, format, parts), header, parts)
 
     def expert(index: int) -> StoredLayer:
         own = {part: tensor.entry(index) for part, tensor in parts.items()}
         return StoredLayer(one_expert(format), functools.partial(_read, one_expert(format), own), header)
 
-    return StoredStack(format, expert, header)
+    return StoredStack(format, expert, header, parts)
 
 
 def _read(format: Format, parts: dict[str, Stored], window: Window) -> dict[str, Tensor]:

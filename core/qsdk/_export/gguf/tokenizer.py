@@ -5,13 +5,13 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from qsdk._chat import gguf_tokenizer as kinds
 from qsdk._checkpoints.readers.gguf.architecture import Config
 from qsdk._checkpoints.readers.gguf.container import read_container
 from qsdk._checkpoints.readers.gguf.model import SAMPLING, STOP_TEXTS
 from qsdk._errors import InvalidValueError
 from qsdk._export.gguf.keys import as_read
-from qsdk._integrations.transformers import gguf_tokenizer as kinds
-from qsdk._integrations.transformers.tokenizer import load_tokenizer
+from qsdk._integrations.transformers.tokenizer import in_transformers, load_tokenizer
 
 _TEXT = (
     "It's I'LL CamelCaseWord,  12345 6.78 1/2 a.b\n\n\tif x<=y:\r\n  //\n/ end?! naïve नमस्ते 你好 ½ 🙂  "
@@ -100,7 +100,7 @@ def _with_vocabulary(own: Config, tokenizer: Any, model: Config, known: dict[int
             f"tokenizer.ggml.{name}": value for name, value in {**own, "tokens": tokens, "token_type": types}.items()
         }
         keys |= {"general.name": "phi3"} if strips and own["model"] == "llama" else {}
-        written = kinds.build_tokenizer(as_read(keys))
+        written = in_transformers(kinds.build_tokenizer(as_read(keys)))
         if len(set(tokens)) < rows or written.encode(_TEXT) != tokenizer.encode(_TEXT):
             return None
         return Written(keys, _differences(written, tokenizer, [spellings.get(n, known[n]) for n in added]))

@@ -96,7 +96,7 @@ class Session:
             for holding, pad in zip(self._holdings, self._pads, strict=True):
                 holding.computed = max(0, stop - pad)
                 if not (self._shown or short):  # or else what a window has passed may still be asked for
-                    self._blocks.advance(holding, holding.computed)
+                    self._blocks.advance(holding, (), holding.computed)
             if stop == end:
                 return logits
 

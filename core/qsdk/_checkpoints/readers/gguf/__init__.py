@@ -53,7 +53,7 @@ def open_gguf(file: Path) -> Checkpoint:
             else:
                 raise tensor.error("is quantized, but is no weight")
     method = "gguf" if layers else "dense"
-    return Checkpoint(file, method, config, sizes.most_common(1)[0][0], layers, dense, files, [], is_gguf=True)
+    return Checkpoint(file, method, config, sizes.most_common(1)[0][0], layers, dense, files, [], header=settings)
 
 
 def _placed(record: Record, architecture: Architecture, config: Config) -> Iterator[tuple[str, Record, Move]]:

@@ -52,7 +52,17 @@ class _Cursor:
             return array.array(code, self.stream.read(self.need(count * struct.calcsize(code))))
         if element != _STRING:
             raise self.damaged(f"is an array of type {element}")
-        return [self.text() for _ in range(self.need(8 * count) // 8)]
+        return self.texts(self.need(8 * count) // 8)
+
+    def texts(self, count: int) -> list[str]:
+        """As `text`, but quick enough for a vocabulary."""
+        read, left, texts = self.stream.read, self.limit - self.stream.tell(), []
+        for _ in range(count):
+            length = int.from_bytes(read(8), "little")
+            if (left := left - 8 - length) < 0:
+                raise self.damaged(f"runs past byte {self.limit}")
+            texts.append(read(length).decode(errors="replace"))
+        return texts
 
 
 def read_container(file: Path) -> tuple[dict[str, Any], dict[str, Record]]:

@@ -2,11 +2,10 @@
 
 import array
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from qsdk._chat.encoding import OPENS_CHAT
-from qsdk._checkpoints.readers.gguf.container import read_container
+from qsdk._chat.tokenizer import Tokenizer
 from qsdk._checkpoints.settings import Settings
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # tokenizer.ggml.token_type
@@ -55,15 +54,12 @@ SPLITTINGS = {
 }
 
 
-def read_tokenizer(file: Path) -> Any:
-    """None if the file has none."""
-    settings = Settings(read_container(file)[0], file)
-    return None if settings.get("tokenizer.ggml.model") in (None, "none", "no_vocab") else build_tokenizer(settings)
+def has_tokenizer(settings: Settings) -> bool:
+    return settings.get("tokenizer.ggml.model") not in (None, "none", "no_vocab")
 
 
-def build_tokenizer(settings: Settings) -> Any:
+def build_tokenizer(settings: Settings) -> Tokenizer:
     from tokenizers import AddedToken, processors
-    from transformers import PreTrainedTokenizerFast
 
     kind = settings.word("tokenizer.ggml.model", among=("gpt2", "llama", "gemma4"))
     pieces = kind != "gpt2"
@@ -101,13 +97,10 @@ def build_tokenizer(settings: Settings) -> Any:
         pair=[*before, "$A", *after, *before, "$B", *after],
         special_tokens=[(text, vocabulary[text]) for text in ends.values()],
     )
-    return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer,
-        chat_template=_templates(settings),
-        clean_up_tokenization_spaces=False,
-        **{OPENS_CHAT: True} if "bos" in ends else {},
-        **{f"{role}_token": text for role, text in roles.items() if text},
-    )
+    named = {f"{role}_token": text for role, text in roles.items() if text}
+    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    tokenizer.add_special_tokens([text for text in dict.fromkeys(named.values()) if text not in known])
+    return Tokenizer(tokenizer, _templates(settings), named, **{OPENS_CHAT: True} if "bos" in ends else {})
 
 
 def _listed(settings: Settings, name: str, kind: type, default: list[Any] | None = None) -> Sequence[Any]:
@@ -132,9 +125,10 @@ def pre_tokenizer(splitting: Splitting) -> Any:
 
 
 def _of_bytes(settings: Settings, vocabulary: dict[str, int], splitting: Splitting) -> Any:
-    from tokenizers import Tokenizer, decoders, models, normalizers
+    import tokenizers
+    from tokenizers import decoders, models, normalizers
 
-    tokenizer = Tokenizer(models.BPE(vocabulary, _merges(settings), ignore_merges=splitting.whole_words))
+    tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, _merges(settings), ignore_merges=splitting.whole_words))
     if settings.flag("tokenizer.ggml.normalizer.nfc"):
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizer(splitting), decoders.ByteLevel()
@@ -143,7 +137,8 @@ def _of_bytes(settings: Settings, vocabulary: dict[str, int], splitting: Splitti
 
 def _of_pieces(settings: Settings, vocabulary: dict[str, int], types: Sequence[int]) -> Any:
     """SentencePiece's. It joins the neighbours that make the best piece, which is BPE with merges in that order."""
-    from tokenizers import Tokenizer, decoders, models, normalizers
+    import tokenizers
+    from tokenizers import decoders, models, normalizers
 
     if settings.get("tokenizer.ggml.model") == "llama":
         scores = _listed(settings, "scores", array.array, [0.0] * len(types))
@@ -155,7 +150,7 @@ def _of_pieces(settings: Settings, vocabulary: dict[str, int], types: Sequence[i
     else:
         merges = _merges(settings)
     unknown = next((text for text, number in vocabulary.items() if types[number] == UNKNOWN), None)
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True))
+    tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True))
     prefixed = settings.flag("tokenizer.ggml.add_space_prefix", default=settings.get("tokenizer.ggml.model") == "llama")
     tokenizer.normalizer = normalizers.Sequence(
         [*[normalizers.Prepend(SPACE)] * prefixed, normalizers.Replace(" ", SPACE)]
