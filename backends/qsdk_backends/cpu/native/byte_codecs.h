@@ -2,6 +2,7 @@
 #pragma once
 #include "codecs.h"
 #include "inputs.h"
+#include "processor.h"
 
 namespace qsdk {
 namespace {
@@ -56,6 +57,29 @@ struct SpreadCodec {
   INLINE Words lanes(Words bytes, int j) const { return bytes >> (BITS * j) & ((1 << BITS) - 1) * 0x01010101; }
 };
 
+#if defined(QSDK_AVX512_VNNI) && !defined(QSDK_EMULATED)
+#define QSDK_PICKS_FIELDS
+// The same bytes in half the instructions, with VBMI. As assembly, so that the compiler uses it nowhere else.
+template <int BITS>
+struct PickingCodec : SpreadCodec<ByteMath, BITS> {
+  INLINE Words fetch(const uint32_t* codes, uint64_t step) const {
+    constexpr int WIDTH = 8 / BITS * BITS;  // of what goes into one byte
+    const uint64_t word = step * 4 * WIDTH / 32;
+    uint32_t first = step * 4 * WIDTH % 32;
+    Words source = load<Words>(codes + word * TILE), bytes;
+    if (first + 4 * WIDTH > 32) {
+      const Words next = load<Words>(codes + (word + 1) * TILE);
+      asm("vpshrdvd %2, %1, %0" : "+v"(source) : "v"(next), "v"(Words{} + first));
+      first = 0;
+    }
+    // A byte's first bit, within a pair of lanes.
+    const uint64_t places = (0x03020100u * WIDTH + 0x01010101u * first) * 0x100000001 + (0x20202020ull << 32);
+    asm("vpmultishiftqb %2, %1, %0" : "=v"(bytes) : "v"(_mm512_set1_epi64(places)), "v"(source));
+    return bytes;
+  }
+};
+#endif
+
 // Whether a codec may be given a lattice's codes.
 template <class Codec>
 constexpr bool LOOKS_UP = false;
@@ -77,6 +101,10 @@ Status with_byte_codec(const Grouped& weight, const Body& body) {
   if (!weight.table)
     return with_constant<2, 8>(weight.call.bits, [&](auto bits) {
       constexpr int BITS = decltype(bits)::value;
+#if defined(QSDK_PICKS_FIELDS)
+      if constexpr (ROUNDED && (BITS == 3 || BITS == 5 || BITS == 6))
+        if (has_vbmi()) return body(PickingCodec<BITS>{}, folding);
+#endif
       if constexpr (BITS == 4) return body(NibbleCodec<NarrowMath, false>{}, folding);
       else if constexpr (BITS < 4) return body(SpreadCodec<NarrowMath, BITS>{}, folding);
       else if constexpr (BITS < 8) {

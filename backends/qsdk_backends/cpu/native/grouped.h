@@ -84,7 +84,7 @@ struct Grouped {
       prefetch(fields, 8 * TILE + shift * 8);
       return times([&](int i) INLINED { return to_floats((Ints)(load<Words>(fields + i) >> shift & 15) * 2 + 1); });
     }
-    prefetch(part, index + AHEAD * TILE);
+    prefetch(part, index + 3 * AHEAD * TILE);
     if (call.float_scales) times([&](int i) INLINED { return load_e4m3((const uint8_t*)part + index + i); });
     else times([&](int i) INLINED { return to_floats(widen((const int8_t*)part + index + i)); });
   }
@@ -103,8 +103,8 @@ class Terms {
   INLINE bool advance(int64_t column, float* scale, float* shift) {
     if (column != next || column >= call.k) return false;
     if (weight.super_groups && column == next_wide) {
-      Grouped::read_reals(call.scale_type, call.tensors[SUPER_SCALES], wide_index, wide[0], 2);
-      if (weight.has_offsets) Grouped::read_reals(call.scale_type, call.tensors[SUPER_OFFSETS], wide_index, wide[1], 2);
+      Grouped::read_reals(call.scale_type, call.tensors[SUPER_SCALES], wide_index, wide[0], 4);
+      if (weight.has_offsets) Grouped::read_reals(call.scale_type, call.tensors[SUPER_OFFSETS], wide_index, wide[1], 4);
       next_wide += call.super_size, wide_index += TILE;
     }
     read(call.tensors[SCALES], wide[0], scale);

@@ -40,6 +40,7 @@ Status by_bytes(const Grouped& weight, const Codec& codec, const Folding& foldin
   return for_each_chunk<ByteMath>(
       &weight.call, 1, folding, true,
       [&](const auto& chunk, const uint32_t* codes, uint32_t* panel, int64_t first_row, int rows, float* totals) {
+        read_factors(chunk, 0, chunk.columns);
         store_lanes(codec, codes, chunk.columns, panel);
         add_bytes(chunk, panel, first_row, rows, totals);
       });

@@ -16,6 +16,11 @@
 namespace qsdk {
 namespace {
 
+#if defined(__x86_64__)
+// Every processor with AVX-512 VNNI has these, but for Cascade Lake and Cooper Lake.
+inline bool has_vbmi() { return __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vbmi2"); }
+#endif
+
 struct Processor {
   bool portable = true, neon = true, neon_dotprod = false, neon_i8mm = false, neon_bf16 = false;
   bool avx2 = false, avx_vnni = false, avx512 = false, avx512_vnni = false, avx512_bf16 = false, amx = false;

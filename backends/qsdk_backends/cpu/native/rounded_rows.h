@@ -8,11 +8,11 @@
 namespace qsdk {
 namespace {
 
-// With ALONE, there is one row.
+// With ALONE, there is one row. If it `reads` the factors, it does so bit by bit, or memory would be idle meanwhile.
 template <int SPAN, bool ALONE, class Codec>
 __attribute__((noinline)) void add_spans(const Codec codec, const uint32_t* codes,
                                          const Chunk<typename Codec::Math>& chunk, int64_t first_row, int count,
-                                         float* totals) {
+                                         bool reads, float* totals) {
   using Math = typename Codec::Math;
   constexpr int DEPTH = SPAN / Math::COLUMNS, PER_STEP = Codec::STEP / Math::COLUMNS, SPANS = CHUNK / SPAN;
   constexpr int VECTORS = ALONE ? 4 : REGISTERS / 2 / DEPTH, TOGETHER = ALONE ? 1 : max(2, 4 / VECTORS);
@@ -23,7 +23,8 @@ __attribute__((noinline)) void add_spans(const Codec codec, const uint32_t* code
   const float *x = chunk.x.at(first_row, chunk.index), *scales = chunk.factors.scale[0];
   const SpanInput* inputs = chunk.x.span_inputs(first_row, chunk.index);
 
-  ROLLED_FOR (int left = chunk.columns; left; left -= 32, codes += WORDS)
+  ROLLED_FOR (int column = 0; column < chunk.columns; column += 32, codes += WORDS) {
+    if (reads) read_factors(chunk, column, column + 32);
     UNROLLED_FOR (int s = 0; s < 32 / SPAN; s++, x += DEPTH, scales += TILE, inputs++)
       ROLLED_FOR (int i = 0; i < TILE; i += VECTORS * LANES) {
         const int64_t ahead = DISTANCE + s * 4 * WORDS * SPAN / 32 + i / (VECTORS * LANES) * SHARE;
@@ -58,6 +59,7 @@ __attribute__((noinline)) void add_spans(const Codec codec, const uint32_t* code
         if (TOGETHER > 2 && rows & 2) add_rows(row, Constant<2>{}), row += 2;
         if (TOGETHER > 1 && rows & 1) add_rows(row, Constant<1>{});
       }
+  }
 }
 
 template <class Codec>
@@ -69,7 +71,7 @@ Status rounded_rows(const Call* calls, int count, const Codec& codec, const Fold
                              : (halves ? add_spans<16, false, Codec> : add_spans<32, false, Codec>);
     for (int first = 0; first < rows; first += MOST) {
       const int size = min(MOST, rows - first);
-      kernel(codec, codes, chunk, first_row + first, size, totals + first * TILE);
+      kernel(codec, codes, chunk, first_row + first, size, !first, totals + first * TILE);
       for (int row = first; chunk.x.folding.shifts && row < first + size; row++)
         add_extras(codec, codes, chunk, first_row + row, totals + row * TILE);
     }

@@ -45,7 +45,8 @@ struct ChunkFactors {
 template <class Math>
 struct Chunk {
   const Activations<Math>& x;
-  const ChunkFactors& factors;
+  ChunkFactors& factors;
+  Terms& terms;
   int64_t index;
   int columns;  // a multiple of 32
 };
@@ -159,12 +160,16 @@ INLINE void add_rows(const Codec& codec, const uint32_t* codes, const Chunk<type
     for (int row = 0; row < rows; row++) add_extras(codec, codes, chunk, first_row + row, totals + row * TILE);
 }
 
-INLINE void read_factors(Terms& terms, int64_t first, int columns, int span, ChunkFactors& to) {
-  for (int s = 0; s * span < columns; s++)
-    if (!terms.advance(first + s * span, to.scale[s], to.shift[s])) {  // the group goes on, perhaps from the last chunk
-      const int before = s ? s - 1 : CHUNK / span - 1;
-      memcpy(to.scale[s], to.scale[before], sizeof to.scale[s]),
-          memcpy(to.shift[s], to.shift[before], sizeof to.shift[s]);
+// For the chunk's columns from `first` to `end`. They must be read in order.
+template <class Math>
+__attribute__((noinline)) void read_factors(const Chunk<Math>& chunk, int first, int end) {
+  const int span = chunk.x.folding.span;
+  ChunkFactors& to = chunk.factors;
+  for (int s = first >> __builtin_ctz(span); s * span < end; s++)
+    if (!chunk.terms.advance(chunk.index * CHUNK + s * span, to.scale[s], to.shift[s])) {
+      const int before = s ? s - 1 : CHUNK / span - 1;  // the group goes on, perhaps from the last chunk
+      memcpy(to.scale[s], to.scale[before], sizeof to.scale[s]);
+      memcpy(to.shift[s], to.shift[before], sizeof to.shift[s]);
     }
 }
 
@@ -192,7 +197,7 @@ INLINE void store_lanes(const Codec& codec, const uint32_t* codes, int columns, 
     }
 }
 
-// Calls add(chunk, codes, panel, first_row, rows, totals), with the chunk's factors read.
+// Calls add(chunk, codes, panel, first_row, rows, totals), which must read the chunk's factors.
 template <class Math, class Add>
 Status for_each_chunk(const Call* calls, int count, Folding folding, bool with_panel, const Add& add) {
   constexpr bool ROUNDED = Math::INPUT == Input::ROUNDED;
@@ -207,9 +212,8 @@ Status for_each_chunk(const Call* calls, int count, Folding folding, bool with_p
     Terms terms(weight, tile);
     Expanded room;
     for (int64_t index = 0; index < x.chunks; index++) {
-      const Chunk<Math> chunk = {x, factors, index, int(round_up(min(CHUNK, call.k - index * CHUNK), 32))};
+      const Chunk<Math> chunk = {x, factors, terms, index, int(round_up(min(CHUNK, call.k - index * CHUNK), 32))};
       const uint32_t* codes = weight.codes(tile, index * CHUNK, chunk.columns, room);
-      read_factors(terms, index * CHUNK, chunk.columns, folding.span, factors);
       add(chunk, codes, (uint32_t*)scratch + FACTOR_FLOATS, first_row, rows, totals);
     }
   };
@@ -224,6 +228,7 @@ Status scale_after(const Grouped& weight, const Codec& codec, const Folding& fol
   using Stored = std::conditional_t<Shape<Codec>::INTEGER, PlainCodec<Math>, PanelCodec<Codec::STEP>>;
   auto add = [&](const auto& chunk, const uint32_t* codes, uint32_t* panel, int64_t first_row, int rows,
                  float* totals) {
+    read_factors(chunk, 0, chunk.columns);
     if constexpr (MAY_STORE)
       if (rows > MOST_STREAMED) {
         store_lanes(codec, codes, chunk.columns, panel);
