@@ -11,7 +11,7 @@ import qsdk
 from chatting import TEMPLATE, chat_model, chat_tokenizer, save_chat_model, user
 from families import FAMILIES, IDS, build, greedy, packed
 from qsdk._chat.rendering import render
-from qsdk._chat.tokenizer import Tokenizer
+from qsdk._chat.tokenizer import QWEN2_WORDS, Tokenizer
 from qsdk._checkpoints.reading import open_model
 from qsdk._engine.families import FAMILIES as IN_THE_ENGINE
 from qsdk._integrations.transformers.tokenizer import quick_tokenizer
@@ -157,6 +157,24 @@ def test_a_folders_tokenizer_is_that_of_transformers(kind, tmp_path):
         assert ours(text).input_ids == (tokens := theirs(text).input_ids) and ours.decode(tokens) == theirs.decode(
             tokens
         )
+
+
+@pytest.mark.parametrize("kind", ["GPT2Tokenizer", "Qwen2Tokenizer", "PreTrainedTokenizerFast", "LlamaTokenizer"])
+@pytest.mark.parametrize("rule", ["digits", "qwen2"])
+def test_an_older_folders_text_is_split_as_transformers_splits_it(kind, rule, tmp_path):
+    t, text = pytest.importorskip("tokenizers"), "the   12 user's\n\n345 e\u0301"
+    words, steps = t.Tokenizer(t.models.BPE()), t.pre_tokenizers
+    words.pre_tokenizer = steps.ByteLevel(False, use_regex=False)  # so that merges cross every split
+    words.train_from_iterator([text, "  ", "\n\n"], t.trainers.BpeTrainer(special_tokens=["<|endoftext|>"]))
+    first = steps.Digits(True) if rule == "digits" else steps.Split(t.Regex(QWEN2_WORDS), "isolated")
+    words.pre_tokenizer = steps.Sequence([first, steps.ByteLevel(False, use_regex=rule == "digits")])
+    words.normalizer = t.normalizers.NFC() if rule == "qwen2" else None
+    words.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": kind}))
+    ours, theirs = quick_tokenizer(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert ours(text).input_ids == theirs(text).input_ids
+    usual = {"digits": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer"}[rule]
+    assert isinstance(ours, Tokenizer) == (kind in (usual, "PreTrainedTokenizerFast"))
 
 
 @pytest.mark.parametrize(

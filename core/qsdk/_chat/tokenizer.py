@@ -1,5 +1,6 @@
 """A tokenizer on the tokenizers library alone, since importing transformers takes seconds."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,7 +9,10 @@ from qsdk._chat.encoding import OPENS_CHAT
 from qsdk._checkpoints.stored import read_json
 from qsdk._files import read_text
 
-_AS_IN_THE_FILE = ("TokenizersBackend", "PreTrainedTokenizerFast", "GemmaTokenizer", "GemmaTokenizerFast")
+QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_AS_IN_THE_FILE = ("TokenizersBackend", "PreTrainedTokenizer")
 _CHANGES = ("add_prefix_space", "split_special_tokens", "fix_mistral_regex", "from_slow", "auto_map")
 _FLAGS = ("content", "lstrip", "rstrip", "single_word", "normalized", "special")
 
@@ -57,9 +61,7 @@ def read_folder(folder: Path) -> Tokenizer | None:
     backend, settings = Backend.from_str(read_text(files[0])), read_json(files[1])
     older = read_json(files[2]) if files[2].is_file() and "added_tokens_decoder" not in settings else {}
     settings |= older
-    is_final = settings.get("tokenizer_class") in _AS_IN_THE_FILE or settings.get("backend") == "tokenizers"
-    is_bpe = type(backend.model).__name__ == "BPE"
-    if not (is_bpe and (is_final or "ByteLevel" in repr(backend.pre_tokenizer))) or any(map(settings.get, _CHANGES)):
+    if type(backend.model).__name__ != "BPE" or any(map(settings.get, _CHANGES)) or not _split_alike(backend, settings):
         return None
     added, named = backend.get_added_tokens_decoder(), dict(_named(settings))
     for number, token in settings.get("added_tokens_decoder", {}).items():
@@ -72,6 +74,21 @@ def read_folder(folder: Path) -> Tokenizer | None:
     if not wanted <= {token.content for token in added.values()}:
         return None
     return Tokenizer(backend, _templates(folder, settings), named, **{OPENS_CHAT: settings.get(OPENS_CHAT)})
+
+
+def _split_alike(backend: Any, settings: Mapping[str, Any]) -> bool:
+    """Makes it split a text as its class does in transformers, if that is known. Every loader then gives one result."""
+    from tokenizers import pre_tokenizers
+
+    kind = str(settings.get("tokenizer_class")).removesuffix("Fast")
+    if kind in _AS_IN_THE_FILE or settings.get("backend") == "tokenizers":
+        return True
+    splitter = json.loads(backend.pre_tokenizer.__getstate__())
+    steps = [step.get("pattern", {}).get("Regex", step["type"]) for step in splitter.get("pretokenizers", [splitter])]
+    if kind == "GPT2Tokenizer" and steps in (["ByteLevel"], ["Digits", "ByteLevel"]) and not backend.normalizer:
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)  # that class drops the digits' step
+        return True
+    return kind == "Qwen2Tokenizer" and steps == [QWEN2_WORDS, "ByteLevel"] and repr(backend.normalizer) == "NFC()"
 
 
 def _text(token: Any) -> Any:
