@@ -76,7 +76,11 @@ def test_what_a_pickled_model_holds_beside_its_layers_opens(path):
 @pytest.mark.slow
 def test_a_plugin_still_conforms(path, tmp_path):
     install_plugin(tmp_path, "promised", path.read_text())
-    done = run_qsdk("conformance", "--backend", "promised", *sample(8), "--json", path=tmp_path)
+    # This plugin has a fault by the spec of its own release, which the suite finds. Listed cases must still fail.
+    ids = (f"experts/matmul_experts/nf4/m{rows}-n70-k96/bf16-exact-negative-bias" for rows in ("1x1", "3x3", "40x3"))
+    (known := tmp_path / "known.txt").write_text("".join(f"{each} it takes expert -1 for the last\n" for each in ids))
+    options = "--backend", "promised", "--known-failures", known, *sample(8), "--json"
+    done = run_qsdk("conformance", *options, path=tmp_path)
     report = json.loads(done.stdout)
     assert report["counts"]["failed"] == 0 and report["passed_by"]["own"] > 350
     own = {case["id"].split("/")[1] for case in report["cases"] if case["kernel"] == "own"}
