@@ -154,9 +154,10 @@ def test_a_folders_tokenizer_is_that_of_transformers(kind, tmp_path):
     assert isinstance(ours, Tokenizer) and ours.chat_template == TEMPLATE and len(ours) == len(theirs)
     assert (ours.special_tokens_map, ours.eos_token_id) == (theirs.special_tokens_map, theirs.eos_token_id)
     for text in ("", " the  user\n12 é", "a<|im_end|> hen"):
-        assert ours(text).input_ids == (tokens := theirs(text).input_ids) and ours.decode(tokens) == theirs.decode(
-            tokens
-        )
+        tokens = theirs(text).input_ids
+        assert ours(text).input_ids == tokens
+        assert ours.decode(tokens) == theirs.decode(tokens)
+        assert ours.decode(tokens, skip_special_tokens=True) == theirs.decode(tokens, skip_special_tokens=True)
 
 
 @pytest.mark.parametrize("kind", ["GPT2Tokenizer", "Qwen2Tokenizer", "PreTrainedTokenizerFast", "LlamaTokenizer"])

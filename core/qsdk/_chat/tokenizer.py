@@ -44,8 +44,10 @@ class Tokenizer:
         (encoding,) = self.backend_tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return Encoded(encoding.ids)
 
-    def decode(self, tokens: Sequence[int], clean_up_tokenization_spaces: bool = False) -> str:
-        return self.backend_tokenizer.decode(list(tokens), skip_special_tokens=False)
+    def decode(
+        self, tokens: Sequence[int], skip_special_tokens: bool = False, clean_up_tokenization_spaces: bool = False
+    ) -> str:
+        return self.backend_tokenizer.decode(list(tokens), skip_special_tokens=skip_special_tokens)
 
     def get_vocab(self) -> dict[str, int]:
         return self.backend_tokenizer.get_vocab()
