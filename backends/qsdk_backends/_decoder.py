@@ -19,22 +19,26 @@ class KernelDecoder(ComposedDecoder):
         self._launch = launch
 
     def add_and_norm(
-        self, x: Tensor, update: Tensor | None, post_norm: spec.Norm | None, norm: spec.Norm
+        self, x: Tensor, update: Tensor | None, post_norm: spec.Norm | None, norm: spec.Norm | None
     ) -> tuple[Tensor, Tensor]:
+        if update is None and norm is None:
+            return x, x
         summed, normed, width = None if update is None else torch.empty_like(x), torch.empty_like(x), x.shape[-1]
         tensors = x, update, _weight(post_norm), _weight(norm), summed, normed
         reals = _reals("post", post_norm) | _reals("norm", norm)
         self._launch("add_and_norm", (x.numel() // width, 1), tensors, {"width": width}, reals)
         return x if summed is None else summed, normed
 
-    def rotate(self, step: spec.Attention, queries: Tensor, keys: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
+    def rotate(self, step: spec.Attention, queries: Tensor, keys: Tensor | None, angles: Tensor) -> tuple[Tensor, ...]:
+        key_heads = 0 if keys is None else step.key_heads
+        keys = queries[:, :1] if keys is None else keys  # which is then never read
         turned = queries.new_empty(queries.shape), keys.new_empty(keys.shape)
         tensors = memory_of(queries), memory_of(keys), _weight(step.query_norm), _weight(step.key_norm), angles, *turned
-        sizes = {"heads": step.heads, "key_heads": step.key_heads, "size": step.head_size, "pairs": angles.shape[2]}
+        sizes = {"heads": step.heads, "key_heads": key_heads, "size": step.head_size, "pairs": angles.shape[2]}
         sizes |= {"query_stride": queries.stride(0), "key_stride": keys.stride(0)}
         reals = _reals("query", step.query_norm) | _reals("key", step.key_norm)
-        self._launch("rotate_heads", (len(queries), step.heads + step.key_heads), tensors, sizes, reals)
-        return turned
+        self._launch("rotate_heads", (len(queries), step.heads + key_heads), tensors, sizes, reals)
+        return turned if key_heads else turned[:1]
 
     def gate(self, gate: spec.Gate, g: Tensor, up: Tensor) -> Tensor:
         out, width, rows = g.new_empty(g.shape), g.shape[-1], g.view(-1, g.shape[-1])
@@ -47,9 +51,7 @@ class KernelDecoder(ComposedDecoder):
 
 def other_dtypes(decoder: Decoder) -> str | None:
     """A reason to decline, since the kernels read every dense tensor in one dtype."""
-    names = ("norm", "post_norm", "query_norm", "key_norm")
-    norms = (own for step in decoder.steps for own in (step, *(getattr(step, name, None) for name in names)))
-    alike = all(norm.weight.dtype == decoder.dtype for norm in norms if isinstance(norm, spec.Norm))
+    alike = all(norm.weight.dtype == decoder.dtype for norm in spec.parts_of(decoder, spec.Norm))
     return None if alike else "one of its norms is of another dtype"
 
 

@@ -43,7 +43,8 @@ class Remote:
 class ArmBackend(CpuBackend):
     # Addresses mean nothing to another process.
     bind, matmul_experts = Backend.bind, Backend.matmul_experts  # type: ignore[assignment]
-    new_cache, bind_decoder = Backend.new_cache, Backend.bind_decoder  # type: ignore[assignment]
+    new_cache, new_state = Backend.new_cache, Backend.new_state  # type: ignore[assignment]
+    bind_decoder = Backend.bind_decoder  # type: ignore[assignment]
 
     def __init__(self) -> None:
         self._remote: Any = Remote()

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import qsdk
 import writers
-from families import FAMILIES, IDS, as_rows, build, exact_llm, greedy, packed
+from families import FAMILIES, GEMMA4_EXPERTS, IDS, TOWERS, as_rows, build, exact_llm, greedy, packed
 from qsdk._engine import families
 from samples import INDEX, error, sample
 from support import ROOT, relative_error
@@ -28,12 +29,21 @@ def assert_own_logits(model, tolerance=1e-4, **options):
 
 
 def test_every_family_is_tested():
-    assert FAMILIES.keys() == families.FAMILIES.keys()
+    assert {*FAMILIES, *(f"{kind}_text" for kind in TOWERS)} == families.FAMILIES.keys()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | TOWERS)
 def test_unequal_prompts_in_one_batch_get_the_models_own_logits(family, backend):
     assert_own_logits(packed(family))
+
+
+def test_gemma_4_with_experts_and_its_keys_as_values_runs(backend):
+    assert_own_logits(packed("gemma4_text", **GEMMA4_EXPERTS))
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_5_moe_text", "deepseek_v3"])
+def test_dense_experts_run(family, backend):
+    assert_own_logits(build(family))
 
 
 @pytest.mark.parametrize(
@@ -58,9 +68,12 @@ def test_each_kind_of_weight_runs(writer, tmp_path):
     assert_own_logits(qsdk.load_pretrained(tmp_path))
 
 
-@pytest.mark.parametrize("name", ["llama-merged", "gemma3", "phi3", "gpt-oss", "mixtral", "qwen2moe"])
-def test_a_gguf_file_runs(name):
-    assert_own_logits(qsdk.load_pretrained(ROOT / "tests" / "data" / "gguf" / f"{name}.gguf", torch.float32))
+@pytest.mark.parametrize("file", sorted((ROOT / "tests" / "data" / "gguf").glob("*.gguf")), ids=lambda file: file.stem)
+def test_a_gguf_file_gives_the_logits_of_the_model_that_was_converted(file):
+    llm, expected = exact_llm(file, dtype=torch.float32), load_file(file.with_suffix(".safetensors"))
+    (result,) = llm.generate(expected["input_ids"][0].tolist(), greedy(1, prompt_logprobs=-1))
+    assert ("cache:" in repr(llm)) == (file.stem != "gpt-oss-dense")  # whose experts would have to be copied
+    assert relative_error(as_rows(result.prompt_logprobs), expected["logits"][0, :-1].log_softmax(-1)) < 1e-5
 
 
 def test_dense_layers_and_heads_of_any_even_size_run(backend):
@@ -127,5 +140,5 @@ def test_each_sample_checkpoint_runs_in_the_engine(name):
     llm = exact_llm(path, dtype=torch.float32)
     (result,) = llm.generate(expected["input_ids"][0].tolist(), greedy(1, prompt_logprobs=-1))
     got, wanted = as_rows(result.prompt_logprobs), expected["logits"][0, :-1].float()
-    assert ("cache:" in repr(llm)) == ("qwen35" not in name)
+    assert "cache:" in repr(llm)
     assert error(got + wanted.logsumexp(-1, True), wanted) < INDEX[name]["logit_tol"]

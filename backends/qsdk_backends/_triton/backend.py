@@ -12,7 +12,7 @@ import torch
 import triton
 from torch import Tensor
 
-from qsdk.backend import Backend, Cache, Call, Decoder, Format, Limits, QuantizedWeight, Runner
+from qsdk.backend import Backend, Cache, Call, Decoder, Format, Limits, QuantizedWeight, Runner, State
 from qsdk.backend import steps as spec
 from qsdk_backends._decoder import other_dtypes
 from qsdk_backends._triton import NARROW_DOTS, launch, tiles, version
@@ -21,6 +21,7 @@ from qsdk_backends._triton.cache import MAX_HEAD_SIZE, TritonCache
 from qsdk_backends._triton.decoder import MAX_GRAPHED, MAX_WIDTH, CudaGraphs, EmulatedGraphs, TritonDecoder
 from qsdk_backends._triton.gpu import Gpu
 from qsdk_backends._triton.replay import replayer
+from qsdk_backends._triton.state import MAX_KEY_SIZE, MAX_TAPS, TritonState
 
 Result = TypeVar("Result")
 
@@ -116,8 +117,8 @@ class TritonBackend(Backend):
         return on_its_device
 
     def new_cache(self, step: spec.Attention, dtype: torch.dtype, blocks: int, /) -> Cache | str:
-        device = step.norm.weight.device
-        if self._lacks(dtype, device) or self._lacks(step.norm.weight.dtype, device):
+        device = step.device
+        if self._lacks(dtype, device) or self._lacks(step.output.weight.dtype, device):
             return "this GPU has no bfloat16"
         if step.head_size > MAX_HEAD_SIZE:
             return f"its kernels take heads up to {MAX_HEAD_SIZE}"
@@ -125,12 +126,21 @@ class TritonBackend(Backend):
             step, dtype, blocks, self.gpu(device), lambda: self._on(device)
         )
 
+    def new_state(self, step: spec.DeltaRule, slots: int, /) -> State | str:
+        device = step.device
+        if self._lacks(step.output.weight.dtype, device):
+            return "this GPU has no bfloat16"
+        if step.key_size > MAX_KEY_SIZE or step.convolution.shape[1] > MAX_TAPS:
+            return f"its kernels take keys up to {MAX_KEY_SIZE}, and up to {MAX_TAPS} taps"
+        return self.gpu(device).unsupported or TritonState(step, slots, lambda: self._on(device))
+
     def bind_decoder(self, decoder: Decoder, cache_dtype: torch.dtype, limits: Limits, /) -> Runner | str:
         device = decoder.device
         if self._lacks(decoder.dtype, device):
             return "this GPU has no bfloat16"
-        if decoder.width > MAX_WIDTH or any(step.head_size > MAX_HEAD_SIZE for step in decoder.attention):
-            return f"its kernels take a width up to {MAX_WIDTH}, and heads up to {MAX_HEAD_SIZE}"
+        norms = (len(norm.weight) for norm in spec.parts_of(decoder, spec.Norm))
+        if max(decoder.width, *norms, *(step.head_size for step in decoder.attention), 0) > MAX_WIDTH:
+            return f"its kernels take rows up to {MAX_WIDTH}"
         graphs = EmulatedGraphs if self.emulated else CudaGraphs
         most = self._most_without_waiting(decoder) if self.runtime is torch.cuda else 0
         refusal = self.gpu(device).unsupported or other_dtypes(decoder)
@@ -141,8 +151,9 @@ class TritonBackend(Backend):
         most = MAX_GRAPHED
         for step in (step for step in decoder.steps if isinstance(step, spec.FeedForward) and step.routing):
             for stack in (own.weight for own in (*step.network.inputs, step.network.output)):
-                assert isinstance(stack, QuantizedWeight) and step.routing
-                most = min(most, _most_routed(stack.format) // step.routing.top)
+                assert step.routing
+                rows = _most_routed(stack.format) if isinstance(stack, QuantizedWeight) else 0
+                most = min(most, rows // step.routing.top)
         return most
 
     def matmul_backward(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:

@@ -12,6 +12,7 @@ from qsdk_backends._decoder import GATED_COLUMNS, KernelDecoder
 from qsdk_backends._triton import step_kernels
 from qsdk_backends._triton.cache import OnDevice, TritonCache
 from qsdk_backends._triton.launch import Launch
+from qsdk_backends._triton.state import TritonState
 
 MAX_WIDTH = 2**14  # one program holds a whole row
 MAX_GRAPHED = 128  # sequences. With more, a pass takes longer than its launches do.
@@ -62,7 +63,7 @@ class TritonDecoder(KernelDecoder):
     ) -> None:
         """A batch of up to `most_graphed` sequences, with one token each, is replayed from its second time on."""
         super().__init__(decoder, cache_dtype, limits, launch_step)
-        own_caches = all(isinstance(cache, TritonCache) for cache in self.caches)
+        own_caches = all(isinstance(cache, TritonCache | TritonState) for cache in (*self.caches, *self.states))
         self._on_device, self._new_graphs = on_device, new_graphs
         self._most_graphed = min(most_graphed, limits.sequences, MAX_GRAPHED) * own_caches
         self._sizes_of_caches: list[int] | None = None
@@ -72,7 +73,8 @@ class TritonDecoder(KernelDecoder):
             count = len(batch.spans)
             if not count == batch.token_count == batch.wanted_count <= self._most_graphed:
                 return super().compute(batch)
-            if (sizes := [cache.blocks for cache in self.caches]) != self._sizes_of_caches:  # they have moved
+            sizes = [cache.blocks for cache in self.caches] + [state.slots for state in self.states]
+            if sizes != self._sizes_of_caches:  # they have moved
                 self._sizes_of_caches, self._replays, self._graphs = sizes, dict[Any, Any](), self._new_graphs()
                 shape = self._most_graphed, self.decoder.outputs
                 self._logits = torch.empty(shape, dtype=torch.float32, device=self.decoder.device)

@@ -2,7 +2,9 @@
 
 from ctypes import Structure, c_double, c_int64, c_void_p
 
-DEQUANTIZE, PRODUCT, BACKWARD, EXPERTS, DECODE, ROWS, MOVES, FIT, WRITE_CACHE, ATTEND = range(10)  # `Operation`
+# `Operation`
+DEQUANTIZE, PRODUCT, BACKWARD, EXPERTS, DECODE, ROWS, MOVES, FIT, WRITE_CACHE, ATTEND, ADVANCE = range(11)
+NORM, SCALE, ATTENTION, DELTA_RULE, FEED_FORWARD = range(5)  # `Kind`
 REALS = ("float32", "bfloat16", "float16", "e8m0")  # `Type`, in order
 INT8 = len(REALS)  # the `Type` after those
 PARTS = 8
@@ -30,12 +32,12 @@ class Stack(Structure):
     _fields_ = (("experts", c_int64), ("strides", c_int64 * PARTS), ("sharing", c_int64), ("chosen", c_void_p))
 
 
-class Projection(Structure):
-    _fields_ = (("call", Call), ("stack", Stack), ("dense", c_void_p))
-
-
 class Norm(Structure):
     _fields_ = (("weight", c_void_p), *_each(c_double, "epsilon offset"))
+
+
+class Projection(Structure):
+    _fields_ = (("call", Call), ("stack", Stack), ("dense", c_int64), ("scale", c_double), ("norm", Norm))
 
 
 class Gate(Structure):
@@ -43,7 +45,7 @@ class Gate(Structure):
 
 
 class Network(Structure):
-    _fields_ = (("inputs", Projection * 3), ("output", Projection), ("gate", Gate))
+    _fields_ = (("inputs", Projection * 4), ("output", Projection), ("gate", Gate))
 
 
 class Rope(Structure):
@@ -59,34 +61,66 @@ class Cache(Structure):
     )
 
 
+class State(Structure):
+    _fields_ = (
+        ("memory", c_void_p),
+        *_each(c_int64, "heads key_heads key_size size taps"),
+        *_each(c_void_p, "convolution log_rates time_biases"),
+    )
+
+
+class Latent(Structure):
+    _fields_ = (("norm", Norm), *_each(Projection, "keys values queries"), ("interleaved", c_int64))
+
+
+class Routing(Structure):
+    _fields_ = (
+        *_each(Projection, "router shared_gate"),
+        ("shared", Network),
+        *_each(c_int64, "top normalized sigmoid groups top_groups"),
+        *_each(c_void_p, "bias gains"),
+        *_each(Norm, "router_norm shared_norm post_norm"),
+    )
+
+
 class Step(Structure):
     _fields_ = (
+        ("kind", c_int64),
         *_each(Norm, "norm post_norm"),
         ("main", Network),
         ("cache", Cache),
         ("rope", c_int64),
-        *_each(Norm, "query_norm key_norm"),
-        *_each(c_int64, "top normalized"),
-        *_each(Projection, "router shared_gate"),
-        ("shared", Network),
+        *_each(Norm, "query_norm key_norm value_norm"),
+        *_each(c_int64, "gated shares query_period"),
+        ("query_gain", c_double),
+        ("latent", Latent),
+        ("state", State),
+        ("routing", Routing),
+        ("layer_input", c_int64),
     )
+
+
+class Embedding(Structure):
+    _fields_ = (("table", Projection), ("scale", c_double))
 
 
 class Decoder(Structure):
     _fields_ = (
-        *_each(Projection, "embedding head"),
-        *_each(c_double, "embedding_scale softcap"),
+        *_each(Embedding, "embedding layer_embedding"),
+        *_each(Projection, "head layer_projection"),
+        ("layer_norm", Norm),
+        ("softcap", c_double),
         *_each(c_void_p, "steps ropes"),
-        *_each(c_int64, "step_count rope_count"),
+        *_each(c_int64, "step_count remembering_steps rope_count layer_input_size"),
     )
 
 
 class Batch(Structure):
     _fields_ = (
-        *_each(c_void_p, "tokens positions sequences long_rope starts wanted tables"),
+        *_each(c_void_p, "tokens positions sequences long_rope starts wanted tables carries snapshots"),
         *_each(c_int64, "sequence_count wanted_count width"),
     )
 
 
 class Pass(Structure):
-    _fields_ = (("call", Call), ("batch", Batch), *_each(c_void_p, "decoder cache values"))
+    _fields_ = (("call", Call), ("batch", Batch), *_each(c_void_p, "decoder cache state"), ("others", c_void_p * 2))

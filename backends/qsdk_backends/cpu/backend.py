@@ -8,11 +8,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from qsdk.backend import Backend, Cache, Decoder, GroupedFormat, Limits, QuantizedWeight, Runner, steps
+from qsdk.backend import Backend, Cache, Decoder, GroupedFormat, Limits, QuantizedWeight, Runner, State, steps
 from qsdk_backends.cpu import abi, calls
 from qsdk_backends.cpu.cache import CpuCache
 from qsdk_backends.cpu.decoder import CpuRunner
 from qsdk_backends.cpu.library import INSTALLED, Library, why_missing
+from qsdk_backends.cpu.state import CpuState
 
 _FAILURES = {
     1: (MemoryError, "the cpu backend could not allocate its working memory"),
@@ -92,6 +93,9 @@ class CpuBackend(Backend):
 
     def new_cache(self, step: steps.Attention, dtype: torch.dtype, blocks: int) -> Cache:
         return CpuCache(self._call, self._isa_index, step, dtype, blocks)
+
+    def new_state(self, step: steps.DeltaRule, slots: int) -> State:
+        return CpuState(self._call, self._isa_index, step, slots)
 
     def bind_decoder(self, decoder: Decoder, cache_dtype: torch.dtype, limits: Limits) -> Runner:
         return CpuRunner(self._call, self._isa_index, decoder, cache_dtype, limits)

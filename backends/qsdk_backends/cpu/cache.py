@@ -15,19 +15,28 @@ Run = Callable[[ctypes.Structure], object]
 
 def describe_batch(batch: Batch) -> abi.Batch:
     parts = (batch.tokens, batch.positions, batch.sequences, batch.long, batch.starts, batch.wanted, batch.tables)
-    return abi.Batch(*map(Tensor.data_ptr, parts), len(batch.spans), batch.wanted_count, batch.width)
+    return abi.Batch(
+        *map(Tensor.data_ptr, (*parts, batch.carries, batch.snapshots)),
+        len(batch.spans),
+        batch.wanted_count,
+        batch.width,
+    )
+
+
+def untouched(size: int) -> Tensor:
+    """Bytes, for which the system gives a page when that is first written."""
+    return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=torch.uint8)  # a fork gets its own
 
 
 class CpuCache(Cache):
-    """It maps all of its blocks at once, and the system gives it a page when that is first written."""
+    """It maps all of its blocks at once."""
 
     def __init__(self, run: Run, isa: int, step: steps.Attention, dtype: torch.dtype, blocks: int) -> None:
         super().__init__(step, dtype, blocks)
         self._run, self._isa, self._columns = run, isa, -(-step.head_size // 16) * 16
         self._halves = 2 * BLOCK * self._columns * dtype.itemsize
         record = self._halves + 2 * BLOCK * 4 * (dtype == torch.int8)
-        memory = mmap.mmap(-1, blocks * step.key_heads * record, access=mmap.ACCESS_COPY)  # a fork gets its own
-        self._records = torch.frombuffer(memory, dtype=torch.uint8).view(blocks, step.key_heads, record)
+        self._records = untouched(blocks * step.key_heads * record).view(blocks, step.key_heads, record)
 
     def grow(self, blocks: int) -> None:
         pass
@@ -61,4 +70,4 @@ class CpuCache(Cache):
         cache = self.describe(batch.windows.index(self.step.window), calls.address(sinks))
         call = abi.Call(self._isa, operation=operation, type=calls.TYPES[x.dtype], rows=len(x))
         call = calls.with_buffers(call, x, out)
-        self._run(abi.Pass(call, describe_batch(batch), None, ctypes.addressof(cache), calls.address(values)))
+        self._run(abi.Pass(call, describe_batch(batch), None, ctypes.addressof(cache), None, (calls.address(values),)))

@@ -15,6 +15,7 @@ import torch
 
 from qsdk._bench import random_models, worker
 from qsdk._bench.layers import QSDK, QSDK_FLOAT, QSDK_GENERATE
+from qsdk._checkpoints.readers.gguf.architectures import ARCHITECTURES
 from qsdk._checkpoints.reading import open_model
 from qsdk._errors import BackendError, InvalidValueError, require
 
@@ -28,13 +29,23 @@ SHAPES: dict[str, dict[str, Any]] = {
         **_LLAMA, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9,
         "num_key_value_heads": 3, "vocab_size": 49152,
     },
+    "qwen3.5-0.8b": {
+        "model_type": "qwen3_5_text", "tie_word_embeddings": True, "hidden_size": 1024, "intermediate_size": 3584,
+        "num_hidden_layers": 24, "num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16,
+    },
+    "gemma-4-e2b": {
+        "model_type": "gemma4_text", "hidden_size": 1536, "intermediate_size": 6144, "num_hidden_layers": 35,
+        "num_key_value_heads": 1, "num_kv_shared_layers": 20, "use_double_wide_mlp": True,
+        "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7, "final_logit_softcapping": 30.0,
+    },
+    "qwen1.5-moe-a2.7b": {"model_type": "qwen2_moe"},  # transformers' defaults are this model's
 }  # fmt: skip
 MODEL_PEERS = {"float": QSDK_FLOAT, "generate": QSDK_GENERATE} | {n: n for n in ("dense", "bitsandbytes", "llama.cpp")}
 
 
 @dataclass(frozen=True)
 class Job:
-    scheme: str | None  # None: the model's own GGUF file, or else Q4_0 for a Llama and nf4 for any other
+    scheme: str | None  # None: the model's own GGUF file, or else Q4_0 if it has a GGUF form, and else nf4
     dtype: str | None  # None: as the file loads, or bfloat16
     backend: str | None
     prompt_tokens: int
@@ -73,7 +84,7 @@ def bench_model(model: str, libraries: Sequence[str], job: Job, rounds: int) -> 
             elif name.startswith(QSDK):
                 raise BackendError(f"{name} could not run this model: {answer}")
             else:
-                timings[name].note = answer if job.file or name != "llama.cpp" else "only a Llama is written as GGUF"
+                timings[name].note = answer if job.file or name != "llama.cpp" else "qsdk writes no GGUF file of this model"
 
         def medians(*question: object, turns: int = rounds) -> dict[str, float]:
             answers = [[_answer(process, name, question) for name, process in workers.items()] for _ in range(turns)]
@@ -106,17 +117,18 @@ def _prepared(model: str, job: Job, libraries: Sequence[str]) -> Job:
     context, room = config.get("max_position_embeddings") or 0, 2 * worker.DECODED_TOKENS
     own_file = checkpoint and checkpoint.is_gguf and not job.scheme
     needed = max(job.depth + room, job.prompt_tokens + room, worker.LONGEST_REQUEST)
-    Path(job.folder, "config.json").write_text(json.dumps({**config, "max_position_embeddings": max(context, needed)}))
+    Path(job.folder, "config.json").write_text(json.dumps({**config, "max_position_embeddings": max(context, needed + 2048)}))
     if checkpoint and own_file:
         most = max(1, (context or needed) - room)
         return replace(
             job, file=str(checkpoint.where), depth=min(job.depth, most), prompt_tokens=min(job.prompt_tokens, most)
         )
-    scheme, is_llama = job.scheme, config.get("model_type") == "llama"
-    if scheme in random_models.MIXES and not is_llama:
-        raise InvalidValueError(f"only a Llama is written as {scheme}; name a GGUF file, and leave out --scheme")
-    job = replace(job, scheme=scheme or ("q4_0" if is_llama else "nf4"))
-    if job.scheme not in random_models.MIXES and not (is_llama and "llama.cpp" in libraries):
+    scheme, kind = job.scheme, config.get("model_type")
+    has_gguf = any(kind == each.model_type for each in ARCHITECTURES)
+    if (scheme == "q4_0" and not has_gguf) or (scheme == "q4_k_m" and kind != "llama"):
+        raise InvalidValueError(f"a {kind} is not written as {scheme}; name a GGUF file, and leave out --scheme")
+    job = replace(job, scheme=scheme or ("q4_0" if has_gguf else "nf4"))
+    if job.scheme not in random_models.MIXES and not (has_gguf and "llama.cpp" in libraries):
         return job
     file, mix = Path(job.folder, "model.gguf"), job.scheme if job.scheme in random_models.MIXES else "q4_0"
     random_models.write_gguf(Path(job.folder), file, str(mix), max(job.depth, job.prompt_tokens) + 2048)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from qsdk._bench import contenders, ggml
 from qsdk._dispatch.selection import default_device
 from qsdk._errors import InvalidValueError, require
+from qsdk._export import export
 from qsdk._integrations.transformers.fusing import set_fusing
 from qsdk._models.carry_out import carry_out
 from qsdk._models.choosing import plan_quantizing
@@ -79,10 +80,8 @@ def dense(folder: Path, dtype: torch.dtype) -> Any:
     return _fill(_skeleton(folder, dtype))
 
 
-def _block_type(mix: str, name: str, depth: int) -> str:
-    """Q4_0 is for every matrix here, the head too. Q4_K_M is llama.cpp's own mix."""
-    if mix == "q4_0":
-        return "Q4_0"
+def _block_type(name: str, depth: int) -> str:
+    """In llama.cpp's own mix, Q4_K_M."""
     index = int(name.split(".")[1]) if name.startswith("blk.") else 0
     favoured = index < depth // 8 or index >= 7 * depth // 8 or (index - depth // 8) % 3 == 2
     return (
@@ -91,6 +90,10 @@ def _block_type(mix: str, name: str, depth: int) -> str:
 
 
 def write_gguf(folder: Path, file: Path, mix: str, context: int) -> None:
+    """Q4_0 is for every matrix, the head too, and for any architecture that qsdk writes. Q4_K_M is for a Llama."""
+    if mix == "q4_0":
+        export(packed(folder, torch.float32, "int4"), file, tokenizer="none")
+        return
     gguf, model = require("gguf", "writing a GGUF file"), _skeleton(folder, torch.float32)
     config, writer = model.config, gguf.GGUFWriter(file, "llama")
     writer.add_block_count(config.num_hidden_layers)
@@ -111,10 +114,10 @@ def write_gguf(folder: Path, file: Path, mix: str, context: int) -> None:
             writer.add_tensor(name, torch.ones(empty.shape).numpy())
         else:
             rows, repeated = _random_rows(empty.shape, torch.float32)
-            kind = gguf.GGMLQuantizationType[_block_type(mix, name, config.num_hidden_layers)]
+            kind = gguf.GGMLQuantizationType[_block_type(name, config.num_hidden_layers)]
             if rows.shape[1] % (size := gguf.GGML_QUANT_SIZES[kind][0]):
                 raise InvalidValueError(f"{kind.name} needs widths that are multiples of {size}, and {key} has none")
-            blocks = gguf.quantize(rows.numpy(), kind) if mix == "q4_0" else ggml.quantize(kind.name, rows).numpy()
+            blocks = ggml.quantize(kind.name, rows).numpy()
             writer.add_tensor(name, blocks[repeated.numpy()], raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -1,9 +1,13 @@
-"""Tensors that stay in their files' pages. They need no time to load, and processes share them."""
+"""Tensors that stay in their files' pages. They need no time to load, and processes share them.
+
+The system reads a page when it is first used, and may drop it again, so a model may be larger than the memory.
+"""
 
 import dataclasses
 import mmap
 import os
 import threading
+import warnings
 import weakref
 from pathlib import Path
 
@@ -19,7 +23,11 @@ class _File:
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         self.as_mapped = self.state()
-        self.memory = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_COPY)
+        # A mapping that could be written to would count as the process's own memory, all of it at once.
+        memory = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given buffer is not writable")
+            self.bytes = torch.frombuffer(memory, dtype=torch.uint8)
 
     def state(self) -> tuple[int, int]:
         status = os.fstat(self._descriptor)
@@ -38,8 +46,7 @@ class MappedFiles:
         with self._lock:
             if stored.file not in self._files:
                 self._files[stored.file] = _File(stored.file)
-        memory = self._files[stored.file].memory
-        data = torch.frombuffer(memory, dtype=torch.uint8, count=stored.nbytes, offset=stored.offset)
+        data = self._files[stored.file].bytes[stored.offset : stored.offset + stored.nbytes]
         return dataclasses.replace(stored, read=lambda: data.view(stored.dtype).view(stored.shape))
 
     def layer(self, layer: StoredWeight) -> StoredWeight:

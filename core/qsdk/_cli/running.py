@@ -33,6 +33,8 @@ from qsdk._models.prepare import prepare
 
 _ACTIVATIONS = "auto is int8, which is faster, for weights of 6 bits or fewer. Or int8, float, or exact."
 _CONTEXT = "The most tokens of prompt and answer. [default: the model's, or what the cache holds]"
+_CPU_BLOCKS = "Beside an accelerator, how many blocks stay on the CPU: a number, all, or auto for as few as must."
+_CPU_EXPERTS = "Likewise, how many blocks keep only their experts on the CPU."
 _EMBEDDING_SCHEMES = "int8", None  # such models are small, and 4 bits would move their vectors
 _SPECULATIVE = "auto guesses tokens from a request's own text, and none turns that off. Or a draft model."
 _THREADS = "How many threads run the model on the CPU. [default: one for each physical core]"
@@ -61,6 +63,8 @@ class Loading:
     max_num_batched_tokens: Annotated[int | None, typer.Option(min=1, help="Tokens of prompts in a pass.")] = None
     kv_cache_dtype: Annotated[str, typer.Option(help="auto for 16 bits, float32, float16, bfloat16 or int8.")] = AUTO
     kv_cache_memory: Annotated[str | None, typer.Option(help=_MEMORY)] = None
+    cpu_experts: Annotated[str, typer.Option(help=_CPU_EXPERTS)] = AUTO
+    cpu_blocks: Annotated[str, typer.Option(help=_CPU_BLOCKS)] = AUTO
     speculative: Annotated[str, typer.Option(help=_SPECULATIVE)] = AUTO
     threads: Annotated[int | None, typer.Option(min=1, max=1024, help=_THREADS)] = None
     tokenizer: Annotated[str | None, typer.Option(help="Where the tokenizer is, if not with the model.")] = None
@@ -72,7 +76,8 @@ class Loading:
         check_asked_activations(self.activations)
         sizes = self.context, self.max_num_seqs, self.max_num_batched_tokens
         switches = {"responsive": serving, "speculates": self.speculative.lower() != "none"}
-        self._options = engine_options(*sizes, self.kv_cache_dtype, self.kv_cache_memory, **switches)
+        cache, on_host = (self.kv_cache_dtype, self.kv_cache_memory), (self.cpu_experts, self.cpu_blocks)
+        self._options = engine_options(*sizes, *cache, *on_host, **switches)
         self._draft = None if self.speculative.lower() in (AUTO, "none") else DraftModel(self.speculative)
         if self.threads:
             torch.set_num_threads(self.threads)
@@ -104,7 +109,7 @@ class Loading:
             raise InvalidValueError(f"{self.model} has no chat template; {way_out}")
 
     def service(self) -> Service:
-        load = functools.partial(load_model, self._direct, self._load, self.activations)
+        load = functools.partial(load_model, self._direct, self._load, self.activations, self._options)
         return open_service(load, self._words, self._options, self._draft, placed=False)
 
     def embedder(self) -> Embedder:
@@ -112,8 +117,8 @@ class Loading:
         activations = "float" if self.activations == AUTO else self.activations
         return Embedder(prepare(self._load(), activations=activations), self.words, self.pooling, self.context)
 
-    def _load(self) -> Any:
-        network, _ = load_checkpoint(self._checkpoint, self._dtype, **self._quantizing)
+    def _load(self, **where: Any) -> Any:
+        network, _ = load_checkpoint(self._checkpoint, self._dtype, **self._quantizing, **where)
         if hasattr(network, "quantization_report"):
             note(network.quantization_report)
         return network

@@ -19,10 +19,11 @@ FIT_BIAS = "_adjust_bias"  # to the weight, after each tensor is tied
 
 
 # With only text, these give the logits of the language model within them.
-WITH_TOWERS = ("Gemma3ForConditionalGeneration", "LlavaForConditionalGeneration", "Mistral3ForConditionalGeneration")
 _DECODER_FUNCTIONS = (
     "apply_rotary_pos_emb", "rotate_half", "repeat_kv", "eager_attention_forward",
-    "create_causal_mask", "create_sliding_window_causal_mask",
+    "create_causal_mask", "create_sliding_window_causal_mask", "create_recurrent_attention_mask",
+    "apply_rotary_pos_emb_interleave", "apply_rotary_emb", "get_llama_4_attn_scale", "l2norm", "causal_conv1d_forward",
+    "causal_conv1d_fn", "causal_conv1d_update", "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule",
 )  # fmt: skip
 
 

@@ -7,19 +7,21 @@ from torch import Tensor
 
 from qsdk._conformance.outcome import Failure
 from qsdk._conformance.state import same_bits
-from qsdk._spec.decoder import BLOCK, Batch, Span
+from qsdk._spec.decoder import BLOCK, MOST_PENDING, NO_SLOT, Batch, Carry, Span
 from qsdk._spec.packing import ceil_div
 from qsdk._spec.runner import Runner
 
 
 class Layout:
-    """The blocks are scattered, and start full of NaN. Block 0 is nobody's."""
+    """The blocks are scattered, and start full of NaN. Block 0 is nobody's. Slots are likewise, three to a sequence."""
 
     def __init__(self, starts: Sequence[int], tokens: int, windows: Sequence[int], draws: torch.Generator) -> None:
         """Each sequence has `starts` earlier tokens, and room for `tokens` more."""
         sizes = [ceil_div(start + tokens, BLOCK) for start in starts]
         self.starts, self.windows, self.count = starts, windows, 1 + sum(sizes)
         self._blocks = [part.tolist() for part in (1 + torch.randperm(sum(sizes), generator=draws)).split(sizes)]
+        self.slot_count = 1 + 3 * len(starts)
+        self.slots_of = (1 + torch.randperm(self.slot_count - 1, generator=draws)).view(-1, 3).tolist()
 
     def span(self, sequence: int, tokens: Sequence[int], start: int, wanted: int = 0, long: bool = False) -> Span:
         blocks, tables = self._blocks[sequence][: ceil_div(start + len(tokens), BLOCK)], {}
@@ -42,6 +44,16 @@ class Layout:
             for sequence, start in enumerate(self.starts):
                 contents[:, self.slots(sequence, 0, start)] = past[:, sequence, past.shape[2] - start :]
             cache.write(contents[0].to(device), contents[1].to(device), everything.to(device))
+
+    def spoil_states(self, runner: Runner) -> None:
+        carries = (Carry(NO_SLOT, slot, pending=MOST_PENDING) for slot in range(self.slot_count))
+        blocks = dict.fromkeys(self.windows, (0, 0))
+        batch = Batch([Span([0] * (8 + MOST_PENDING), 0, blocks, carry=carry) for carry in carries])
+        runner.reserve(batch)
+        for state in runner.states:
+            like = state.step.convolution
+            inputs = (like.new_full((batch.token_count, n), torch.nan) for n in (len(like), *[state.step.heads] * 2))
+            state.advance(next(inputs), next(inputs), next(inputs), batch.to(like.device))
 
     def contents(self, runner: Runner) -> list[Tensor]:
         """For each cache, [2, slots, key_heads, head_size], on the host."""

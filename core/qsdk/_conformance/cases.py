@@ -118,6 +118,7 @@ def _standard() -> Iterator[Case]:
     yield from _encodings()
     yield from _state()
     yield from _steps()
+    yield from _other_steps()
     yield from _cache()
     for name in LIFECYCLE:
         weights = ["nf4", "int4"] if name in ("compile", "export") else [*SCHEMES, "gptq", "vptq"]
@@ -267,6 +268,59 @@ def _steps() -> Iterator[Case]:
     yield from invariant(routing=["invariant+experts+shared", "invariant+beside-dense+clamped+int8"])
     scenes = ["invariant+uneven", "invariant+uneven+window300+sinks+softcap", "invariant+heads7+keys1+size40+window21"]
     yield from invariant(routing=scenes, n=[245, 760], lead=(3, 21), k=32)
+
+
+def _other_steps() -> Iterator[Case]:
+    steps = functools.partial(grid, "steps", weight="int4", k=88, n=37, data="random", layout="fenced")
+    both = functools.partial(steps, lead=[(1, 1), (2, 27)], dtype=["bf16", "fp32"], bias=True)
+    kinds = ["gated+head-norms+part-turned", "gated+joined+uneven", "keys-as-values+head-norms+value-norm+window"]
+    kinds += [
+        "no-norm+whole-norms+post-norm",
+        "scaled+period16+uneven",
+        "latent24+uneven",
+        "latent40+low32+interleaved",
+    ]
+    yield from both(operator="attention", routing=kinds)
+    yield from steps(operator="attention", routing="latent512+size64+heads3", lead=[(2, 1), (1, 9)], k=32, dtype="fp32")
+    kinds = ["no-norm+post-norm+scaled", "experts+own-norms+scaled", "experts+beside-dense", "experts+sigmoid"]
+    kinds += ["experts12+groups4+kept2+top3+inner8", "experts12+groups3+kept2+top3+sigmoid+shared+inner8"]
+    yield from both(operator="feed_forward", routing=kinds)
+    yield from steps(
+        operator="feed_forward",
+        routing="experts+inner320",
+        lead=[(1, 1), (1, 9)],
+        k=200,
+        weight=["gptq", "dense"],
+        dtype="fp32",
+        bias=True,
+    )
+
+    yield from both(operator="delta_rule", routing=["plain", "uneven+post-norm+beside-dense"])
+    yield from steps(operator="delta_rule", routing=["growing", "guessing"], lead=(3, 21), dtype=["fp16", "fp32"])
+    advance = functools.partial(steps, operator="advance", k=32)
+    yield from advance(routing=["plain", "uneven+guessing"], lead=[(3, 1), (2, 30)], dtype=list(DTYPES))
+    yield from advance(routing=["plain", "guessing", "repeating"], lead=[(1, 150), (20, 2)], dtype="fp32")
+    yield from advance(routing="plain", data=["loud", "silent"], lead=(2, 9), dtype=["fp16", "fp32"])
+    shapes = [
+        "heads1+keys1+taps1",
+        "heads6+keys2+taps2",
+        "heads18+keys1+size8+values8",
+        "heads3+keys3+size40+values72+taps7",
+    ]
+    shapes += ["heads2+keys1+size128+values128", "heads1+keys1+size256+values256"]
+    yield from advance(routing=[f"{shape}+guessing" for shape in shapes], lead=(2, 7), dtype="fp32")
+
+    decoder = functools.partial(steps, operator="decoder", k=32, n=13, bias=True, dtype=["bf16", "fp32"])
+    kinds = ["shared-keys+uneven", "shared-keys+window5+head-norms+gated+inputs40+head", "recurrent+uneven+inputs8"]
+    yield from decoder(routing=[f"growing+{kind}" for kind in kinds], lead=(3, 7))
+    yield from decoder(routing="growing+inputs40", weight="dense", lead=(3, 2))
+    yield from decoder(routing=["guessing+recurrent", "guessing+shared-keys+window5"], lead=(2, 21))
+    scenes = ["rewritten", "twins", "threads"]
+    yield from decoder(
+        routing=[f"{scene}+recurrent+shared-keys+inputs8" for scene in scenes], lead=(1, 2), dtype="fp32"
+    )
+    kinds = ["recurrent+int8", "recurrent+size40+taps2", "shared-keys+inputs40+gated", "latent24+low32"]
+    yield from decoder(routing=[f"invariant+{kind}" for kind in (*kinds, "experts+sigmoid+own-norms")], lead=(2, 45))
 
 
 def _cache() -> Iterator[Case]:

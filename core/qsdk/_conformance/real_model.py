@@ -19,7 +19,7 @@ from qsdk._conformance.state import because
 from qsdk._conformance.target import Target
 from qsdk._dispatch.registry import REFERENCE
 from qsdk._dispatch.selection import use_backend
-from qsdk._engine.families import Unsupported
+from qsdk._engine.traits import Unsupported
 from qsdk._errors import InvalidValueError
 from qsdk._integrations.transformers.stock import decoder_of
 from qsdk._models.packed import packed_layers

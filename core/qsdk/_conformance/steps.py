@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -16,9 +16,10 @@ from qsdk._conformance.blocks import Layout, check_only_written
 from qsdk._conformance.case import DTYPES, Case
 from qsdk._conformance.memory import Arena
 from qsdk._conformance.outcome import Failure, NotRun
+from qsdk._conformance.passes import WRONG_GUESS, Pass, Passes
 from qsdk._conformance.state import Kept, at_once, because, same_bits
 from qsdk._conformance.step_operands import Maker, mapped, named_tensors
-from qsdk._conformance.step_oracle import Past, expected_and_bounds
+from qsdk._conformance.step_oracle import Past, advanced, expected_and_bounds
 from qsdk._conformance.target import Target
 from qsdk._dispatch.interface import implements
 from qsdk._dispatch.registry import REFERENCE
@@ -26,14 +27,13 @@ from qsdk._dispatch.selection import current
 from qsdk._ops.decoder import bind_decoder
 from qsdk._spec.cache import Cache
 from qsdk._spec.decoder import Batch, Decoder, Limits
+from qsdk._spec.recurrent import State
 from qsdk._spec.runner import Runner
-from qsdk._spec.steps import Step
 
-CACHE_OPERATORS = ("write_cache", "attend")
-STEP_OPERATORS = ("attention", "feed_forward", "decoder", *CACHE_OPERATORS)
-_SCENES = ("growing", "rewritten", "twins", "threads", "invariant")
+_KEEPING = {"write_cache": "cache", "attend": "cache", "advance": "state"}  # the operators of each
+STEP_OPERATORS = ("attention", "delta_rule", "feed_forward", "decoder", *_KEEPING)
+_SCENES = ("growing", "guessing", "rewritten", "twins", "threads", "invariant")
 _CACHE_DTYPES = {f"in-{name}": dtype for name, dtype in {**DTYPES, "int8": torch.int8}.items()}
-Plan = Sequence[dict[int, int]]  # for each pass, how many more tokens each of its sequences takes
 
 
 def step_tensors(case: Case) -> dict[str, Tensor]:
@@ -42,13 +42,13 @@ def step_tensors(case: Case) -> dict[str, Tensor]:
 
 def check_steps(case: Case, target: Target) -> str:
     """Gives who served it."""
-    entry, of_cache = current().requested[0], case.operator in CACHE_OPERATORS
-    methods = ["new_cache"] + ["bind_decoder"] * (not of_cache)
+    entry, kept = current().requested[0], _KEEPING.get(case.operator)
+    methods = [f"new_{kept}"] if kept else ["new_cache", "new_state", "bind_decoder"]
     if entry.name != REFERENCE and not any(implements(entry.backend, method) for method in methods):
-        raise NotRun(f"the backend has no {'cache' if of_cache else 'decoder'} of its own")
+        raise NotRun(f"the backend has no {kept or 'decoder'} of its own")
     scene = _Scene(case, target)
     try:
-        getattr(scene, case.operator if of_cache else min(case.words.intersection(_SCENES), default="alone"))()
+        getattr(scene, case.operator if kept else min(case.words.intersection(_SCENES), default="alone"))()
     except Failure as failure:
         failure.tensors.update(scene.operands.tensors())
         raise
@@ -60,9 +60,7 @@ class _Operands:
 
     def __init__(self, case: Case) -> None:
         self.maker = maker = Maker(case)
-        makers: list[Callable[[], Step]] = [maker.feed_forward if case.operator == "feed_forward" else maker.attention]
-        makers = [maker.attention, maker.feed_forward] * 2 if case.operator == "decoder" else makers
-        steps = (*(make() for make in makers), maker.norm(case.k))
+        steps = (*maker.steps(), maker.norm(case.k))
         if "head" in maker.has:
             table = maker.weight(case.weight, case.rows, case.k)
             self.decoder = Decoder(table, steps, maker.projection(70, case.k), 4.0, 2.5)
@@ -70,17 +68,22 @@ class _Operands:
         else:
             self.x = maker.x(steps[0])
             self.decoder = Decoder(self.x.flatten(0, 1), steps)
+        if "inputs" in maker.has:
+            self.decoder = dataclasses.replace(self.decoder, layer_inputs=maker.layer_inputs())
         self.pasts = tuple(map(maker.past, self.decoder.attention))
 
     def tensors(self) -> dict[str, Tensor]:
-        return named_tensors(steps=self.decoder.steps, head=self.decoder.head, x=self.x, cache=self.pasts)
+        decoder = self.decoder
+        return named_tensors(
+            steps=decoder.steps, head=decoder.head, inputs=decoder.layer_inputs, x=self.x, cache=self.pasts
+        )
 
     def expected(self, decoder: Decoder) -> list[list[tuple[Tensor, Tensor]]]:
         starts, pasts = torch.tensor(self.maker.starts()), []
         for step, past in zip(decoder.attention, self.pasts, strict=False):
             frequencies = [step.rope.for_length(self.maker.is_long(sequence)) for sequence in range(len(starts))]
             pasts.append(Past(past[0], past[1], starts, torch.stack(frequencies)))
-        return expected_and_bounds(decoder.steps, self.x, pasts, decoder.head, decoder.softcap)
+        return expected_and_bounds(decoder.steps, self.x, pasts, decoder.head, decoder.softcap, decoder.layer_inputs)
 
 
 class _Scene:
@@ -92,6 +95,10 @@ class _Scene:
         self.maker, self.placed = self.operands.maker, mapped(_fields(self.operands.decoder), self._place)
         self.counts = self.maker.counts()
         self.layout = Layout(self.maker.starts(), case.lead[1], self.operands.decoder.windows, self.maker.draws)
+        self.passes, self.pick = (
+            Passes(self.layout, case.lead[1], self.counts, self.maker.is_long),
+            random.Random(case.id),
+        )
         self.cache_dtype = next((kind for word, kind in _CACHE_DTYPES.items() if word in case.words), self.maker.dtype)
 
     def _place(self, name: str, own: Any) -> Any:
@@ -101,9 +108,8 @@ class _Scene:
         decoder = Decoder(*self.placed)
         decoder = dataclasses.replace(decoder, steps=decoder.steps[which])
         blocks, length = dict.fromkeys(self.layout.windows, self.layout.count), self.case.n + self.case.lead[1]
-        bound = bind_decoder(
-            decoder, self.cache_dtype, Limits(self.case.lead[0], self.case.rows, length, blocks, invariant)
-        )
+        limits = Limits(self.case.lead[0], self.case.rows, length, blocks, invariant, self.layout.slot_count)
+        bound = bind_decoder(decoder, self.cache_dtype, limits)
         self.is_own = bound.composed is None
         self.fill(bound.runner)
         return bound.runner
@@ -111,38 +117,31 @@ class _Scene:
     def fill(self, runner: Runner) -> None:
         if runner.caches:
             self.layout.fill(runner, self.operands.pasts)
+        if runner.states:
+            self.layout.spoil_states(runner)
 
-    def passes(self, plan: Plan, wants_all: bool = True) -> Iterator[tuple[Batch, list[int]]]:
-        """Each batch, with the rows of x that it wants."""
-        done = [0] * self.case.lead[0]
-        for counts in plan:
-            spans, rows = [], list[int]()
-            for sequence, count in counts.items():
-                first = sequence * self.case.lead[1] + done[sequence]
-                tokens, wanted = range(first, first + count), count if wants_all else min(count, sequence % 3)
-                start = self.layout.starts[sequence] + done[sequence]
-                spans.append(self.layout.span(sequence, tokens, start, wanted, self.maker.is_long(sequence)))
-                rows += tokens[count - wanted :]
-                done[sequence] += count
-            yield Batch(spans), rows
+    def run(self, runner: Runner, passes: Iterable[Pass] | None = None) -> tuple[Tensor, Tensor]:
+        return self._results(runner.run, runner.decoder.outputs, torch.float32, passes or self.passes.planned())
 
-    def run(self, runner: Runner, plan: Plan = (), wants_all: bool = True) -> tuple[Tensor, Tensor]:
-        """The results and their rows, in the order of those. By default it is one pass."""
+    def _results(
+        self, run: Callable[[Batch], Tensor], width: int, dtype: torch.dtype, passes: Iterable[Pass]
+    ) -> tuple[Tensor, Tensor]:
+        """With their rows, and in the order of those."""
         kept, results, rows = Kept(), [], []
-        for batch, own in self.passes(plan or [dict(enumerate(self.counts))], wants_all):
-            got = kept.add(runner.run(batch))
-            if (got.shape, got.dtype) != (wanted := ((len(own), runner.decoder.outputs), torch.float32)):
+        for batch, own in passes:
+            got = kept.add(run(batch))
+            if (got.shape, got.dtype) != (wanted := ((len(own), width), dtype)):
                 raise Failure(f"the result is {got.dtype} {list(got.shape)}, not {wanted[1]} {list(wanted[0])}")
             results.append(got.cpu())
             rows += own
         kept.verify()
         places, order = torch.tensor(rows, dtype=torch.int64).sort()
-        return torch.cat(results)[order], places
+        return torch.cat(results)[order[places != WRONG_GUESS]], places[places != WRONG_GUESS]
 
-    def check(self, runner: Runner, expected: Any, plan: Plan = (), wants_all: bool = True) -> Tensor:
+    def check(self, runner: Runner, expected: Any, passes: Iterable[Pass] | None = None) -> Tensor:
         before = self.layout.contents(runner)
         with self.target.guarded(self.arena):
-            got, rows = self.run(runner, plan, wants_all)
+            got, rows = self.run(runner, passes)
         slots, new_rows = (
             self.new_slots(),
             torch.cat([s * self.case.lead[1] + torch.arange(c) for s, c in enumerate(self.counts)]),
@@ -173,10 +172,13 @@ class _Scene:
         turns = [[0] * s + [min(3, count)] + [1] * (count - 3) for s, count in enumerate(self.counts)]
         plan = [{s: c for s, c in enumerate(counts) if c} for counts in itertools.zip_longest(*turns)]
         runner, expected = self.bind(), self.operands.expected(self.operands.decoder)
-        self.check(runner, expected, list(filter(None, plan)))
+        self.check(runner, expected, self.passes.planned(list(filter(None, plan))))
         self.fill(runner)
         with because("in blocks that were used before, and with only some tokens wanted"):
-            self.check(runner, expected, wants_all=False)
+            self.check(runner, expected, self.passes.planned(wants_all=False))
+
+    def guessing(self) -> None:
+        self.check(self.bind(), self.operands.expected(self.operands.decoder), self.passes.with_guesses(self.pick))
 
     def rewritten(self) -> None:
         runner = self.bind()
@@ -214,24 +216,40 @@ class _Scene:
             raise NotRun("the backend is not batch invariant")
         whole = self.check(runner, self.operands.expected(self.operands.decoder))
         singly = [{sequence: 1} for sequence, count in enumerate(self.counts) for _ in range(count)]
-        for words, plan in (("one at a time", singly), ("in uneven chunks", self._chunks())):
+        ways = {"one at a time": self.passes.planned(singly), "in uneven chunks": self.passes.in_chunks(self.pick)}
+        ways["beside guesses, or from a snapshot"] = self.passes.with_guesses(self.pick)
+        for words, passes in ways.items():
             self.fill(runner)
-            if not same_bits(whole, got := self.run(runner, plan)[0]):
+            got, rows = self.run(runner, passes)
+            if not same_bits(expected := whole[rows.unique(return_inverse=True)[1]], got):
                 message = f"it says that it is batch invariant, but the tokens gave other bits {words}"
-                raise Failure(message, {"expected": whole, "actual": got})
+                raise Failure(message, {"expected": expected, "actual": got})
 
-    def _chunks(self) -> Plan:
-        pick, left, plan = random.Random(self.case.id), dict(enumerate(self.counts)), []
-        while left:
-            chosen = pick.sample(list(left), pick.randint(1, len(left)))
-            plan.append({sequence: min(left[sequence], pick.choice((1, 2, 3, 5, 9, 19))) for sequence in chosen})
-            left = {sequence: rest for sequence, count in left.items() if (rest := count - plan[-1].get(sequence, 0))}
-        return plan
+    def advance(self) -> None:
+        runner, step = self.bind(slice(1)), self.operands.decoder.recurrent[0]
+        state, gain = runner.states[0], 30 if self.case.data == "loud" else 1
+        self.is_own = type(state) is not State
+        inputs = [
+            self.maker.noise(*self.case.lead, n, size=gain) for n in (len(step.convolution), step.heads, step.heads)
+        ]
+        if self.case.data == "silent":
+            inputs[0][:, : self.case.lead[1] // 2] = 0
+        elif "repeating" in self.case.words:  # each key is then like the last, and its correction undoes that one's
+            inputs[0] = inputs[0][:, :1] + inputs[0] / 64
+
+        def run(batch: Batch) -> Tensor:
+            mixed, *others = (self.arena.place("an input", own.flatten(0, 1)[batch.tokens]) for own in inputs)
+            with self.target.guarded(self.arena):
+                return state.advance(mixed, others[0], others[1], batch.to(self.target.device)).flatten(1)
+
+        passes = self.passes.with_guesses(self.pick) if "guessing" in self.case.words else self.passes.planned()
+        got, rows = self._results(run, step.heads * step.value_size, self.maker.dtype, passes)
+        _expect("the result", got, *(part.flatten(0, 1)[rows] for part in advanced(step, *inputs)))
 
     def write_cache(self) -> tuple[Cache, Batch, Tensor]:
         """The cache, the batch on its device, and what the cache now holds."""
         runner, step = self.bind(slice(1)), self.operands.decoder.attention[0]
-        ((batch, _),), cache = self.passes([dict(enumerate(self.counts))]), runner.caches[0]
+        ((batch, _),), cache = self.passes.planned(), runner.caches[0]
         self.is_own, batch = type(cache) is not Cache, batch.to(self.target.device)
         # As from one projection, so their tokens lie apart. Each token and head has a size of its own.
         sizes = 2.0 ** torch.randint(-3, 2, (sum(self.counts), 2, step.key_heads, 1), generator=self.maker.draws)

@@ -13,8 +13,9 @@ from torch import Tensor
 from qsdk._spec.cache import Cache
 from qsdk._spec.decoder import Decoder, Limits
 from qsdk._spec.format import Format, GroupedFormat
+from qsdk._spec.recurrent import State
 from qsdk._spec.runner import Runner
-from qsdk._spec.steps import Attention
+from qsdk._spec.steps import Attention, DeltaRule
 from qsdk._spec.weight import SLAB_ELEMENTS, QuantizedWeight
 
 API_VERSION = 1
@@ -136,6 +137,10 @@ class Backend:
 
     def new_cache(self, step: Attention, dtype: torch.dtype, blocks: int, /) -> Cache | str:
         """A subclass of `Cache` that writes and attends with its own kernels, or the reason for declining."""
+        raise NotImplementedError
+
+    def new_state(self, step: DeltaRule, slots: int, /) -> State | str:
+        """A subclass of `State` that advances with its own kernels, or the reason for declining."""
         raise NotImplementedError
 
     def bind_decoder(self, decoder: Decoder, cache_dtype: torch.dtype, limits: Limits, /) -> Runner | str:

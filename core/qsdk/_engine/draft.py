@@ -21,7 +21,7 @@ class Draft:
 
     @staticmethod
     def new_odds() -> Odds:
-        return Odds(dict(_USUAL.items()))
+        return Odds(dict(_USUAL))
 
     def forget(self, request: Request) -> None:
         if holding := self._holdings.pop(request, None):
@@ -32,8 +32,8 @@ class Draft:
         spans, left = {}, self._limits.tokens
         for request in (request for request in requests if len(request.tokens) < self._limits.length):
             if request not in self._holdings:
-                reusable = (len(request.tokens) - 1) * self._shares
-                self._holdings[request] = self.cache.open(request.tokens, False, reusable, request.salt)
+                reusable, length = (len(request.tokens) - 1) * self._shares, request.prompt_length * self._shares
+                self._holdings[request] = self.cache.open(request.tokens, False, reusable, request.salt, length)
             count = min(self._unread(request) - 1, left)
             if self._unread(request) > slack and (span := self._span(request, count, (), wanted=0)):
                 spans[request], left = span, left - count
@@ -68,8 +68,9 @@ class Draft:
         end = start + len(tokens)
         if not (start < end <= self._limits.length and self.cache.extend(holding, request.tokens, end)):
             return None
+        carry = self.cache.carry(holding, request.tokens, start, end)
         # The large model may have more rows of padding. Any token does for those, since this is only a guess.
-        return Span([token % self._own_vocabulary for token in tokens], start, holding.blocks, wanted)
+        return Span([token % self._own_vocabulary for token in tokens], start, holding.blocks, wanted, carry=carry)
 
     def _advance(self, spans: Mapping[Request, Span]) -> None:
         """Guesses never count as read. Those that were right are read again, with the token after them."""

@@ -1,187 +1,220 @@
-"""From a config and named weights to a decoder. A test holds each family to transformers' own model."""
+"""The families of models that the engine runs. A test holds each to transformers' own model.
+
+An entry reads a config with `[]`, so that a key which is missing is never guessed.
+"""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor
+from qsdk._engine.traits import Config, Mixture, Norms, Traits, Unsupported
+from qsdk._spec.steps import Gate
 
-from qsdk._engine.ropes import RULES, make_rope
-from qsdk._spec.decoder import Decoder
-from qsdk._spec.format import FLOAT_DTYPES
-from qsdk._spec.steps import Attention, FeedForward, Gate, Network, Norm, Projection, Rope, Routing, Step
-from qsdk._spec.weight import QuantizedWeight
-
-Weights = Mapping[str, QuantizedWeight | Tensor]  # by the names in transformers' state dict
-_GELU = Gate(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
-_GATES = {"silu": Gate(), "swish": Gate(), "gelu_pytorch_tanh": _GELU, "gelu_new": _GELU}
+_FOUR_NORMS = Norms(
+    "input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"
+)
+_NORMS_AFTER = Norms(None, "post_attention_layernorm", None, "post_feedforward_layernorm")
 
 
-class Unsupported(Exception):
-    """The reason why a model, or one call of it, takes the model's own code."""
+def _blocks(c: Config) -> range:
+    return range(c["num_hidden_layers"])
 
 
-@dataclass(frozen=True)
-class Family:
-    """What its weights do not show. Biases, norms on heads, joined projections and experts are seen from those."""
-
-    windows: str | None = None  # "all" layers have the config's sliding window, or those that its "layer_types" say
-    gemma: bool = False  # its norms add one to their weights, and its embedding is scaled
-    activation: str = "hidden_act"  # the key
-    scalar: str = "head_dim"  # the key whose root divides the scores
-    caps: tuple[str, ...] = ()  # the keys of its soft caps
-    partial_rope: bool = False
-    clamped_experts: bool = False
-    # What a checkpoint must have. A live model has these by its class.
-    biases: str = ""  # the letters of attention's projections that have one whatever the config says
-    head_norms: bool = False
-    four_norms: bool = False
+def _blocks_of(c: Config, kind: str) -> list[int]:
+    return [index for index in _blocks(c) if c["layer_types"][index] == kind]
 
 
-_LATER_GEMMA: dict[str, Any] = {"gemma": True, "activation": "hidden_activation", "scalar": "query_pre_attn_scalar"}
-_LATER_GEMMA |= {"four_norms": True}
-FAMILIES = {
-    "llama": Family(),
-    "mistral": Family("all"),
-    "mixtral": Family("all"),
-    "qwen2": Family("layer_types", biases="qkv"),
-    "qwen2_moe": Family("layer_types", biases="qkv"),
-    "qwen3": Family("layer_types", head_norms=True),
-    "qwen3_moe": Family("all", head_norms=True),
-    "phi3": Family("all", partial_rope=True),
-    "gemma": Family(gemma=True),
-    "gemma2": Family("layer_types", caps=("attn_logit_softcapping", "final_logit_softcapping"), **_LATER_GEMMA),
-    "gemma3_text": Family("layer_types", caps=("final_logit_softcapping",), head_norms=True, **_LATER_GEMMA),
-    "gpt_oss": Family("layer_types", clamped_experts=True, biases="qkvo"),
+def _windows(c: Config) -> list[int | None]:
+    return [c["sliding_window"] if c["layer_types"][index] == "sliding_attention" else None for index in _blocks(c)]
+
+
+def _one_window(c: Config) -> list[int | None]:
+    return [c["sliding_window"]] * c["num_hidden_layers"]
+
+
+def _biases(c: Config, letters: str = "qkvo") -> str:
+    return letters if c.get("attention_bias") else ""
+
+
+def _plain(c: Config, **traits: Any) -> Traits:
+    return Traits(c["hidden_act"], **traits)
+
+
+def _llama(c: Config, **traits: Any) -> Traits:
+    return _plain(c, biases=_biases(c), network_bias=bool(c.get("mlp_bias")), **traits)
+
+
+def _mixtral(c: Config) -> Mixture:
+    return Mixture(c["num_local_experts"], c["num_experts_per_tok"], c["intermediate_size"])
+
+
+def _ministral3(c: Config) -> Traits:
+    rope = c["rope_parameters"]
+    gain, period = rope["llama_4_scaling_beta"], rope["original_max_position_embeddings"]
+    return _plain(c, windows=_one_window(c), query_gain=gain, query_period=period)
+
+
+def _granite(c: Config) -> Traits:
+    scales = {"embedding_scale": c["embedding_multiplier"], "residual_scale": c["residual_multiplier"]}
+    return _llama(c, score_scale=c["attention_multiplier"], logit_scale=1 / c["logits_scaling"], **scales)
+
+
+def _smollm3(c: Config) -> Traits:
+    unturned = [index for index in _blocks(c) if not c["no_rope_layers"][index]]  # the key's name says the opposite
+    return _llama(c, unturned_blocks=unturned, windows=_windows(c))
+
+
+def _olmo2(c: Config, **traits: Any) -> Traits:
+    return _plain(c, biases=_biases(c), norms=_NORMS_AFTER, head_norms="together", **traits)
+
+
+def _qwen3(c: Config, **traits: Any) -> Traits:
+    return _plain(c, biases=_biases(c), head_norms="each", **traits)
+
+
+def _qwen35(c: Config, **traits: Any) -> Traits:
+    recurrent = _blocks_of(c, "linear_attention")
+    return _qwen3(c, norm_offset=1.0, gated=True, partial_rope=True, recurrent_blocks=recurrent, **traits)
+
+
+def _qwen_experts(c: Config, normalized: bool = True, shared: bool = False) -> Mixture:
+    sparse = _blocks(c)[(step := c.get("decoder_sparse_step", 1)) - 1 :: step]
+    plain = {*_blocks(c)} - {*sparse} | {*(c.get("mlp_only_layers") or ())}
+    count = c.get("num_local_experts") or c["num_experts"]
+    mixture = Mixture(count, c["num_experts_per_tok"], c["moe_intermediate_size"], normalized, plain)
+    if not shared:
+        return mixture
+    return replace(mixture, shared="shared_expert", shared_size=c["shared_expert_intermediate_size"], shared_gate=True)
+
+
+def _gemma(c: Config, activation: str, **traits: Any) -> Traits:
+    return Traits(activation, embedding_scale=math.sqrt(c["hidden_size"]), biases=_biases(c), **traits)
+
+
+def _later_gemma(c: Config, **traits: Any) -> Traits:
+    cap = c["final_logit_softcapping"]
+    return _gemma(c, c["hidden_activation"], norms=_FOUR_NORMS, windows=_windows(c), logit_cap=cap, **traits)
+
+
+def _gemma2(c: Config, **traits: Any) -> Traits:
+    return _later_gemma(c, norm_offset=1.0, score_scale=c["query_pre_attn_scalar"] ** -0.5, **traits)
+
+
+def _gemma4(c: Config) -> Traits:
+    sharing, mixture = c["num_kv_shared_layers"], None
+    settings = {int(index): dict(own) for index, own in c["per_layer_config"].items()}
+    if any(own.keys() - {"head_dim", "num_key_value_heads"} for own in settings.values()):
+        raise Unsupported("its layers have settings of their own")
+    if c["hidden_size_per_layer_input"] and c["vocab_size_per_layer_input"] != c["vocab_size"]:
+        raise Unsupported("only some of its tokens have inputs for each layer")
+    for index in _blocks(c)[len(_blocks(c)) - sharing :] if c["use_double_wide_mlp"] else ():
+        settings.setdefault(index, {})["intermediate_size"] = 2 * c["intermediate_size"]
+    if c.get("enable_moe_block"):
+        mixture = Mixture(c["num_experts"], c["top_k_experts"], c["moe_intermediate_size"], beside_network=True)
+    return _later_gemma(
+        c, score_scale=1.0, head_norms="each", value_norm=True, block_scales=True, block_settings=settings,
+        layer_input_size=c["hidden_size_per_layer_input"], sharing_blocks=sharing, mixture=mixture,
+        keys_as_values=_blocks_of(c, "full_attention") if c["attention_k_eq_v"] else (),
+    )  # fmt: skip
+
+
+def _gpt_oss(c: Config) -> Traits:
+    gate = Gate(c["swiglu_alpha"], limit=c["swiglu_limit"], offset=1.0, interleaved=True)
+    mixture = replace(_mixtral(c), router="router", biased=True, gate=gate)
+    return Traits("silu", biases="qkvo" * c["attention_bias"], windows=_windows(c), sinks=True, mixture=mixture)
+
+
+def _deepseek_experts(c: Config, **traits: Any) -> Mixture:
+    size = c["moe_intermediate_size"]
+    return Mixture(
+        c["n_routed_experts"], c["num_experts_per_tok"], size, float32_router=True, scale=c["routed_scaling_factor"],
+        shared="shared_experts", shared_size=size * c["n_shared_experts"], **traits,
+    )  # fmt: skip
+
+
+def _sigmoid_experts(c: Config, plain_blocks: list[int] | None = None) -> Mixture:
+    plain = range(c["first_k_dense_replace"]) if plain_blocks is None else plain_blocks
+    groups = {"groups": c["n_group"], "top_groups": c["topk_group"]}
+    return _deepseek_experts(c, sigmoid=True, normalized=bool(c["norm_topk_prob"]), plain_blocks=plain, **groups)
+
+
+def _latent(c: Config, mixture: Mixture, interleaved: bool, **traits: Any) -> Traits:
+    """Its YaRN scales all of a score, and not only the part that turns."""
+    rope, scale = c["rope_parameters"], (c["qk_nope_head_dim"] + c["qk_rope_head_dim"]) ** -0.5
+    if rope["rope_type"] != "default" and rope.get("mscale_all_dim"):
+        scale *= (1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1))) ** 2
+    order = "interleaved" if interleaved else "halves"
+    return _plain(c, biases=_biases(c), latent=order, score_scale=scale, mixture=mixture, **traits)
+
+
+def _deepseek_v2(c: Config) -> Traits:
+    groups = {} if c["topk_method"] == "greedy" else {"groups": c["n_group"], "top_groups": c["topk_group"]}
+    mixture = _deepseek_experts(c, normalized=False, plain_blocks=range(c["first_k_dense_replace"]), **groups)
+    return _latent(c, mixture, interleaved=True, network_bias=bool(c.get("mlp_bias")))
+
+
+def _glm4_moe(c: Config) -> Traits:
+    norms = "each" if c["use_qk_norm"] else None
+    return _plain(c, biases=_biases(c, "qkv"), head_norms=norms, partial_rope=True, mixture=_sigmoid_experts(c))
+
+
+def _glm4_moe_lite(c: Config) -> Traits:
+    plain = [index for index in _blocks(c) if c["mlp_layer_types"][index] != "sparse"]
+    return _latent(c, _sigmoid_experts(c, plain), c["rope_interleave"])
+
+
+FAMILIES: dict[str, Callable[[Config], Traits]] = {
+    "llama": _llama,
+    "mistral": lambda c: _plain(c, windows=_one_window(c)),
+    "mixtral": lambda c: _plain(c, windows=_one_window(c), mixture=_mixtral(c)),
+    "ministral3": _ministral3,
+    "phi3": lambda c: _plain(c, windows=_one_window(c), partial_rope=True),
+    "granite": _granite,
+    "smollm3": _smollm3,
+    "olmo2": _olmo2,
+    "olmo3": lambda c: _olmo2(c, windows=_windows(c)),
+    "qwen2": lambda c: _plain(c, biases="qkv", windows=_windows(c)),
+    "qwen2_moe": lambda c: _plain(
+        c, biases="qkv" * c.get("qkv_bias", True), windows=_windows(c),
+        mixture=_qwen_experts(c, c["norm_topk_prob"], shared=True),
+    ),
+    "qwen3": lambda c: _qwen3(c, windows=_windows(c)),
+    "qwen3_moe": lambda c: _qwen3(c, windows=_one_window(c), mixture=_qwen_experts(c, c["norm_topk_prob"])),
+    "qwen3_vl_text": _qwen3,  # for text, every section of its rope turns by the same position
+    "qwen3_vl_moe_text": lambda c: _qwen3(c, mixture=_qwen_experts(c)),
+    "qwen3_5_text": _qwen35,
+    "qwen3_5_moe_text": lambda c: _qwen35(c, mixture=replace(_qwen_experts(c, shared=True), plain_blocks=())),
+    "gemma": lambda c: _gemma(c, c["hidden_act"], norm_offset=1.0),
+    "gemma2": lambda c: _gemma2(c, score_cap=c["attn_logit_softcapping"]),
+    "gemma3_text": lambda c: _gemma2(c, head_norms="each"),
+    "gemma4_text": _gemma4,
+    "gpt_oss": _gpt_oss,
+    "deepseek_v2": _deepseek_v2,
+    "deepseek_v3": lambda c: _latent(c, _sigmoid_experts(c), c["rope_interleave"]),
+    "glm4_moe": _glm4_moe,
+    "glm4_moe_lite": _glm4_moe_lite,
+}  # fmt: skip
+
+# The classes that have a tower for images or sound beside one of those, and whether each applies its cap to the logits.
+WITH_TOWERS = {
+    "Gemma3ForConditionalGeneration": False,
+    "Gemma4ForConditionalGeneration": True,
+    "LlavaForConditionalGeneration": False,
+    "Mistral3ForConditionalGeneration": False,
+    "Qwen3VLForConditionalGeneration": False,
+    "Qwen3VLMoeForConditionalGeneration": False,
+    "Qwen3_5ForConditionalGeneration": False,
+    "Qwen3_5MoeForConditionalGeneration": False,
 }
 
 
-def make_decoder(config: Mapping[str, Any], weights: Weights) -> Decoder:
-    """`config` has every key, as transformers writes it. Every weight must find its place."""
+def traits_of(config: Config) -> Traits:
     if config["model_type"] not in FAMILIES:
         raise Unsupported(f"{config['model_type']} is not among the families that qsdk's decoder has")
-    if not config.get("is_causal", True) or config.get("use_bidirectional_attention"):
+    if not config.get("is_causal", True) or config.get("use_bidirectional_attention") not in (None, False, "vision"):
         raise Unsupported("its attention is not causal")
-    if config.get("per_layer_config"):
+    traits = FAMILIES[config["model_type"]](config)
+    if config.get("per_layer_config") and not traits.block_settings:
         raise Unsupported("its layers have settings of their own")
-    return _Builder(config, weights).decoder()
-
-
-class _Builder:
-    def __init__(self, config: Mapping[str, Any], weights: Weights) -> None:
-        self._family, self._left = FAMILIES[config["model_type"]], dict(weights)
-        size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-        self._config, self._ropes, self._short_length = {**config, "head_dim": size}, dict[Any, Rope](), 0
-        self._embedding = self._take("model.embed_tokens.weight")
-        self._dtype, self._device = self._embedding.dtype, self._embedding.device
-        if self._dtype not in FLOAT_DTYPES or any(weight.device != self._device for weight in weights.values()):
-            raise Unsupported("it is not all on one device, in a dtype that qsdk runs")
-
-    def decoder(self) -> Decoder:
-        steps = [step for index in range(self._config["num_hidden_layers"]) for step in self._block(index)]
-        steps.append(self._norm("model.norm"))
-        head = self._projection("lm_head")
-        for name in self._left:
-            raise Unsupported(f"{name} has no place in a {self._config['model_type']} decoder")
-        scale = math.sqrt(self._config["hidden_size"]) if self._family.gemma else 1
-        rounded = torch.tensor(scale, dtype=self._dtype, device="cpu").item()
-        cap = self._cap("final_logit_softcapping")
-        return Decoder(self._embedding, tuple(steps), head, rounded, cap, self._short_length)
-
-    def _take(self, name: str) -> Any:
-        if name not in self._left:
-            raise Unsupported(f"it has no {name}")
-        return self._left.pop(name)
-
-    def _has(self, module: str) -> bool:
-        return f"{module}.weight" in self._left
-
-    def _cap(self, key: str) -> float:
-        return (key in self._family.caps and self._config[key]) or 0.0
-
-    def _norm(self, name: str) -> Norm:
-        return Norm(self._take(f"{name}.weight"), self._config["rms_norm_eps"], float(self._family.gemma))
-
-    def _norm_if_any(self, name: str) -> Norm | None:
-        return self._norm(name) if self._has(name) else None
-
-    def _projection(self, name: str) -> Projection:
-        weight = self._take(f"{name}.weight")
-        bias = self._left.pop(f"{name}.bias", self._left.pop(f"{name}_bias", None))  # the second is a stack's
-        if any(isinstance(part, Tensor) and part.dtype != self._dtype for part in (weight, bias)):
-            raise Unsupported(f"{name} is not of the embedding's dtype")
-        return Projection(weight, bias)  # type: ignore[arg-type]
-
-    def _inputs(self, parent: str, joined: str, *apart: str) -> tuple[Projection, ...]:
-        names = (joined,) if self._has(f"{parent}.{joined}") else apart
-        return tuple(self._projection(f"{parent}.{name}") for name in names)
-
-    def _block(self, index: int) -> tuple[Step, Step]:
-        name = f"model.layers.{index}"
-        first, second = self._norm(f"{name}.input_layernorm"), self._norm(f"{name}.post_attention_layernorm")
-        third, fourth = (self._norm_if_any(f"{name}.{place}_feedforward_layernorm") for place in ("pre", "post"))
-        attention = self._attention(f"{name}.self_attn", index, first, second if third else None)
-        mlp = f"{name}.mlp"
-        network, routing = (self._network(mlp), None) if self._has(f"{mlp}.down_proj") else self._experts(mlp)
-        return attention, FeedForward(third or second, network, routing, fourth)
-
-    def _attention(self, name: str, index: int, norm: Norm, post_norm: Norm | None) -> Attention:
-        config, windows = self._config, self._family.windows
-        kind = config["layer_types"][index] if windows == "layer_types" else None
-        step = Attention(
-            norm, self._inputs(name, "qkv_proj", "q_proj", "k_proj", "v_proj"), self._projection(f"{name}.o_proj"),
-            config["num_attention_heads"], config["num_key_value_heads"], config[self._family.scalar] ** -0.5,
-            self._rope(kind),
-            window=((windows == "all" or kind == "sliding_attention") and config["sliding_window"]) or 0,
-            softcap=self._cap("attn_logit_softcapping"),
-            sinks=self._left.pop(f"{name}.sinks", None),  # type: ignore[arg-type]
-            query_norm=self._norm_if_any(f"{name}.q_norm"), key_norm=self._norm_if_any(f"{name}.k_norm"),
-            post_norm=post_norm,
-        )  # fmt: skip
-        widths = sum(part.weight.shape[0] for part in step.inputs), step.output.weight.shape[1]
-        if widths != ((step.heads + 2 * step.key_heads) * config["head_dim"], step.heads * config["head_dim"]):
-            raise Unsupported(f"{name} does not have the config's heads")
-        return step
-
-    def _rope(self, kind: str | None) -> Rope:
-        settings = self._config["rope_parameters"]
-        kind = kind if kind in settings else None
-        if kind not in self._ropes:
-            settings = settings[kind] if kind else settings
-            share = settings.get("partial_rotary_factor", 1)
-            if settings["rope_type"] not in RULES or (share != 1 and not self._family.partial_rope):
-                raise Unsupported(f"its rope is {settings['rope_type']}, on {share:.0%} of a head")
-            if settings["rope_type"] == "longrope":
-                self._short_length = settings["original_max_position_embeddings"]
-            columns, context = int(self._config["head_dim"] * share), self._config["max_position_embeddings"]
-            self._ropes[kind] = make_rope(settings, columns, context, self._device)
-        return self._ropes[kind]
-
-    def _network(self, name: str, gate: Gate | None = None) -> Network:
-        if not gate and (activation := self._config[self._family.activation]) not in _GATES:
-            raise Unsupported(f"its activation is {activation}")
-        inputs = self._inputs(name, "gate_up_proj", "gate_proj", "up_proj")
-        return Network(inputs, self._projection(f"{name}.down_proj"), gate or _GATES[activation])
-
-    def _experts(self, name: str) -> tuple[Network, Routing]:
-        config, gate = self._config, None
-        if f"{name}.experts.down_proj" in self._left:
-            raise Unsupported("its experts are dense")
-        if self._family.clamped_experts:
-            joined = self._has(f"{name}.experts.gate_up_proj")
-            if not joined and (bias := self._left.pop(f"{name}.experts.gate_up_proj_bias", None)) is not None:
-                assert isinstance(bias, Tensor)  # a GGUF file has two stacks, whose biases the model keeps in turn
-                self._left[f"{name}.experts.gate_proj_bias"] = bias[:, 0::2]
-                self._left[f"{name}.experts.up_proj_bias"] = bias[:, 1::2]
-            gate = Gate(config["swiglu_alpha"], limit=config["swiglu_limit"], offset=1.0, interleaved=joined)
-        shares = self._has(f"{name}.shared_expert_gate")
-        routing = Routing(
-            self._projection(f"{name}.router" if self._has(f"{name}.router") else f"{name}.gate"),
-            config["num_experts_per_tok"],
-            config["norm_topk_prob"] if config["model_type"].startswith("qwen") else True,
-            self._network(f"{name}.shared_expert") if shares else None,
-            self._projection(f"{name}.shared_expert_gate") if shares else None,
-        )
-        return self._network(f"{name}.experts", gate), routing
+    return traits

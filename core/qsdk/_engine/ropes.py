@@ -59,6 +59,13 @@ def _longrope(powers: Tensor, settings: Settings, context: int) -> Rope:
     return Rope(short, settings.get("attention_factor") or math.sqrt(1 + growth), long)
 
 
+def _proportional(powers: Tensor, settings: Settings, context: int) -> Rope:
+    """Only the first pairs turn, but they are spread over the whole head."""
+    frequencies = 1 / powers / settings.get("factor", 1)
+    frequencies[int(settings.get("partial_rotary_factor", 1) * len(powers)) :] = 0
+    return Rope(frequencies)
+
+
 RULES: dict[str, Callable[[Tensor, Settings, int], Rope]] = {
     "default": _plain,
     "dynamic": _plain,  # it changes only past the context
@@ -66,6 +73,7 @@ RULES: dict[str, Callable[[Tensor, Settings, int], Rope]] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
 }
 
 

@@ -62,7 +62,8 @@ class Scheduler:
             self.cache.trim(holding, length)
             return span
         self._left -= len(guesses)
-        return span._replace(tokens=[*span.tokens, *guesses], wanted=1 + len(guesses))
+        carry = self.cache.carry(holding, request.tokens, span.start, length + len(guesses))
+        return span._replace(tokens=[*span.tokens, *guesses], wanted=1 + len(guesses), carry=carry)
 
     def advance(self, spans: dict[Request, Span], computed: Mapping[Request, int]) -> None:
         """After their pass, and after the requests were given their tokens. `computed` leaves out wrong guesses."""
@@ -114,8 +115,11 @@ class Scheduler:
             self._stop(youngest := next(reversed(self.running)))
             if youngest is request:
                 return None
+        if not count:
+            return None
         wanted = count if scoring else int(start + count == len(tokens))
-        return Span(tokens[start : start + count], start, holding.blocks, wanted, holding.long) if count else None
+        carry = self.cache.carry(holding, tokens, start, start + count)
+        return Span(tokens[start : start + count], start, holding.blocks, wanted, holding.long, carry)
 
     def _admit(self) -> Request | None:
         while self.waiting and self.waiting[0].finish_reason:
@@ -128,7 +132,8 @@ class Scheduler:
             if self._unread(request) > self._longest:
                 return None
         holding = self._open(request)
-        if self.running and not self.cache.has_room(holding, len(request.tokens), self._pace.prompt_tokens):
+        has_room = self.cache.has_room(holding, len(request.tokens), self._pace.prompt_tokens)
+        if self.running and (holding.early or not has_room):
             self.cache.close(holding)
             return None
         if not request.written:
@@ -141,7 +146,8 @@ class Scheduler:
         # The last token is always computed, for its logits. So is every one whose logits are still wanted.
         reusable = len(request.prompt_logprobs if request.lacks_prompt_logprobs else request.tokens) - 1
         reusable *= self._shares and request.borrows
-        return self.cache.open(request.tokens, self._is_long(request), reusable, request.salt)
+        prompt_length = request.prompt_length * self._shares
+        return self.cache.open(request.tokens, self._is_long(request), reusable, request.salt, prompt_length)
 
     def _stop(self, request: Request, spoiled: bool = False) -> None:
         """Unless it has ended, it goes back to the head of the queue, and keeps its answer so far."""

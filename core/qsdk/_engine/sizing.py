@@ -1,24 +1,25 @@
 """From a decoder and a user's options to a batcher whose cache fits its budget."""
 
 import bisect
-import contextlib
 import dataclasses
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
 from qsdk._engine.batcher import Batcher
-from qsdk._engine.cache import BlockCache, block_bytes, blocks_for
+from qsdk._engine.cache import BlockCache, block_bytes, blocks_for, slot_bytes
 from qsdk._engine.draft import Draft
 from qsdk._engine.scheduler import Pace, Scheduler
 from qsdk._engine.speculation import Speculator
-from qsdk._errors import InvalidValueError, require
+from qsdk._engine.states import StateSlots
+from qsdk._errors import InvalidValueError
+from qsdk._memory import free_memory
 from qsdk._ops.decoder import Bound, bind_decoder
 from qsdk._spec.decoder import BLOCK, Decoder, Limits
 
 IDLE_TOKENS = 8192  # of finished requests that stay cached, unless a budget is given
+IDLE_STATES = 16  # snapshots of a recurrent state, likewise
 # Tokens of prompts in a pass: alone, and beside answers. The second is the least that keeps the products efficient.
 _CPU_CHUNKS, _DEVICE_CHUNKS = (512, 128), (2048, 512)
 
@@ -35,6 +36,8 @@ class Options:
     enable_prefix_caching: bool = True
     speculates: bool = True
     responsive: bool = False  # a request may come at any time, so no pass is long
+    cpu_experts: int | None = None  # beside an accelerator, how many of the first blocks keep their experts on the host
+    cpu_blocks: int | None = None  # and how many stay there whole
 
 
 @dataclass(frozen=True)
@@ -46,24 +49,12 @@ class Sized:
     budget: int
 
 
-def free_memory(device: torch.device) -> int:
-    if ask := getattr(getattr(torch, device.type, None), "mem_get_info", None):
-        return ask(device)[0]
-    free, group = require("psutil", "sizing the cache").virtual_memory().available, Path("/sys/fs/cgroup")
-    with contextlib.suppress(OSError, ValueError):  # a container may have less
-        stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        free = min(free, int((group / "memory.max").read_text()) - int(stat["anon"]))
-    return free
-
-
 def make_batcher(decoder: Decoder, context: int, options: Options, draft: tuple[Decoder, int] | None = None) -> Sized:
     """`context` is the model's own. By default the result has as much of it as the budget holds.
 
     `draft` is a draft model and its context. The two share the budget by the sizes of their blocks.
     """
-    usual = _CPU_CHUNKS if decoder.device.type == "cpu" else _DEVICE_CHUNKS
-    chunk = options.max_num_batched_tokens or (usual[1] if options.responsive else None)
-    pace = Pace(options.max_num_seqs, *((chunk, chunk) if chunk else usual))
+    pace = _pace(decoder.device, options)
     dtype, free = _cache_dtype(decoder, options), free_memory(decoder.device)
     budget, drafts_budget = min(options.kv_cache_memory or free // 2, free), 0
     if draft:
@@ -82,13 +73,25 @@ def make_batcher(decoder: Decoder, context: int, options: Options, draft: tuple[
     return Sized(batcher, bound, limits.length, dtype, budget + drafts_budget)
 
 
+def request_bytes(decoder: Decoder, device: torch.device, length: int, options: Options) -> int:
+    """The cache that one request of this length needs, with its recurrent state."""
+    sizes, chunk = block_bytes(decoder, _cache_dtype(decoder, options)), _pace(device, options).prompt_tokens
+    return sum(size * blocks_for(window, length, chunk) for window, size in sizes.items()) + slot_bytes(decoder)
+
+
+def _pace(device: torch.device, options: Options) -> Pace:
+    usual = _CPU_CHUNKS if device.type == "cpu" else _DEVICE_CHUNKS
+    chunk = options.max_num_batched_tokens or (usual[1] if options.responsive else None)
+    return Pace(options.max_num_seqs, *((chunk, chunk) if chunk else usual))
+
+
 def _cache_dtype(decoder: Decoder, options: Options) -> torch.dtype:
     return options.kv_cache_dtype or (torch.bfloat16 if decoder.dtype == torch.bfloat16 else torch.float16)
 
 
 def _fit(decoder: Decoder, context: int, options: Options, pace: Pace, budget: int) -> tuple[BlockCache, Limits, int]:
     """A cache, the limits that go with it, and how much of the budget it may come to take."""
-    sizes = block_bytes(decoder, _cache_dtype(decoder, options))
+    sizes, slot = block_bytes(decoder, _cache_dtype(decoder, options)), slot_bytes(decoder)
 
     def assured(length: int) -> dict[int, int]:
         return {window: blocks_for(window, length, pace.prompt_tokens) for window in sizes}
@@ -97,13 +100,19 @@ def _fit(decoder: Decoder, context: int, options: Options, pace: Pace, budget: i
         return sum(sizes[window] * count for window, count in assured(length).items())
 
     wanted = options.max_model_len or min(BLOCK, context)
-    if needed(wanted) > budget:
+    if (least := needed(wanted) + slot) > budget:
         raise InvalidValueError(
-            f"a request of {wanted} tokens needs {needed(wanted):,} bytes of cache, and the budget is {budget:,}; "
+            f"a request of {wanted} tokens needs {least:,} bytes of cache, and the budget is {budget:,}; "
             "raise kv_cache_memory, lower max_model_len, or pass kv_cache_dtype='int8'"
         )
+    # Recurrent states get up to half, and for good, since memory that the blocks have taken never comes back.
+    slots = max(1, min(budget // 2, budget - needed(wanted)) // slot) if slot else 0
+    slots = slots if options.kv_cache_memory else min(slots, pace.sequences + IDLE_STATES)
+    states = StateSlots(slot, slots, math.inf if options.kv_cache_memory else IDLE_STATES) if slots else None
+    budget -= slots * slot
     length = options.max_model_len or bisect.bisect(range(1, context + 1), budget, key=needed)
     if not options.kv_cache_memory:
         budget = min(budget, pace.sequences * needed(length) + IDLE_TOKENS // BLOCK * sum(sizes.values()))
-    cache = BlockCache(sizes, assured(length), budget, math.inf if options.kv_cache_memory else IDLE_TOKENS)
-    return cache, Limits(pace.sequences, pace.sequences + pace.prompt_tokens, length, cache.most_blocks, True), budget
+    cache = BlockCache(sizes, assured(length), budget, math.inf if options.kv_cache_memory else IDLE_TOKENS, states)
+    limits = Limits(pace.sequences, pace.sequences + pace.prompt_tokens, length, cache.most_blocks, True, slots)
+    return cache, limits, budget + slots * slot

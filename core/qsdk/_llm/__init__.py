@@ -44,6 +44,8 @@ class LLM:
         enable_prefix_caching: bool = True,
         speculative: str | os.PathLike[str] | None = AUTO,
         activations: str = AUTO,
+        cpu_experts: int | str = AUTO,
+        cpu_blocks: int | str = AUTO,
         quiet: bool = False,
         **loading: Any,
     ) -> None:
@@ -57,10 +59,12 @@ class LLM:
         kv_cache_memory: the most that the cache may take, in bytes or as "2GB". By default, half of the free memory.
         speculative: "auto" guesses tokens from a request's own text, and None turns that off. Or a draft model's path.
         activations: "auto" is "int8" for weights of 6 bits or fewer, and "float" for the others.
+        cpu_experts, cpu_blocks: beside an accelerator, how many blocks keep their experts on the CPU, or stay there
+            whole. Each is a number or "all". With both "auto", as few as the device's memory calls for.
         """
         sizes = max_model_len, max_num_seqs, max_num_batched_tokens
         switches = {"enable_prefix_caching": enable_prefix_caching, "speculates": speculative is not None}
-        options = engine_options(*sizes, kv_cache_dtype, kv_cache_memory, **switches)
+        options = engine_options(*sizes, kv_cache_dtype, kv_cache_memory, cpu_experts, cpu_blocks, **switches)
         self._service = start(model, tokenizer, options, activations, speculative, loading)
         self._numbers = itertools.count()
         if not quiet:

@@ -5,8 +5,8 @@ It takes only a checkpoint that has just the tensors that its config calls for. 
 """
 
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -20,17 +20,23 @@ from qsdk._checkpoints.stored import Stored, read_json
 from qsdk._compat.transformers import stretched
 from qsdk._dispatch.prepare import prepare_weight
 from qsdk._dispatch.selection import default_device
-from qsdk._engine.configs import completed, tensor_shapes
-from qsdk._engine.families import FAMILIES, Unsupported, make_decoder
+from qsdk._engine.building import make_decoder
+from qsdk._engine.configs import completed
+from qsdk._engine.families import traits_of
+from qsdk._engine.placement import names_on_host
+from qsdk._engine.sizing import Options
+from qsdk._engine.traits import Config, Unsupported
+from qsdk._engine.weights import CHOICE_BIAS, EMBEDDING, HEAD, LAYER_EMBEDDING
 from qsdk._errors import warn
 from qsdk._llm.loaded import Loaded, check_no_rules
-from qsdk._memory import release_freed_memory
-from qsdk._spec.format import GroupedFormat
+from qsdk._memory import free_memory, release_freed_memory
 from qsdk._spec.weight import QuantizedWeight, empty_weight
 
 Sources = dict[str, StoredWeight | Stored]
 Activations = Callable[[Any], str]  # for a weight of this format
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_HOST = torch.device("cpu")
+# Of a model with towers, in the names of transformers 5 and of earlier releases.
+_TEXT_PREFIXES = {"model.language_model.": "model.", "language_model.": "", "lm_head.": "lm_head."}
 
 
 class Direct:
@@ -39,11 +45,19 @@ class Direct:
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype | None) -> None:
         if checkpoint.adapter or not checkpoint.config:
             raise Unsupported("it has an adapter, or no config")
-        self._checkpoint, self._dtype = checkpoint, dtype or checkpoint.dtype
-        self._config = completed(checkpoint.config, checkpoint.is_gguf)
-        self._sources, self._settings = _sources(checkpoint, self._config), _generation_settings(checkpoint)
-        _check_shapes(self._sources, self._config)
-        make_decoder(self._config, {name: _empty(source, self._dtype) for name, source in self._sources.items()})
+        self._checkpoint, self._config = checkpoint, completed(checkpoint.config, checkpoint.is_gguf)
+        self._sources, self._settings = (
+            _sources(checkpoint, self._config),
+            _generation_settings(checkpoint, self._config),
+        )
+        mixture, dtype = traits_of(self._config).mixture, dtype or checkpoint.dtype
+        wide = (f".{mixture.router}.weight", CHOICE_BIAS) if mixture and mixture.float32_router else ()
+        self._empty = {
+            name: _empty(source, torch.float32 if name.endswith(wide) and isinstance(source, Stored) else dtype)
+            for name, source in self._sources.items()
+        }
+        self.empty_decoder = make_decoder(self._config, self._empty)
+        self.context = stretched(self._config["max_position_embeddings"], self._config["rope_parameters"])
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, dtype: torch.dtype | None) -> "Direct | None":
@@ -52,43 +66,90 @@ class Direct:
         except (Unsupported, LookupError, TypeError, ValueError, AttributeError, ArithmeticError):  # any odd config
             return None
 
-    def load(self, activations: Activations) -> Loaded:
-        """Onto the default device."""
+    @property
+    def maps(self) -> bool:
+        """Whether the weights that stay on the host stay in their files."""
+        return self._checkpoint.method == "qsdk"
+
+    def load(self, activations: Activations, options: Options) -> Loaded:
+        """Onto the default device, but for what the options or its memory leave on the host."""
         for message in self._checkpoint.warnings:
             warn(message)
-        device, files = default_device(), MappedFiles()
-        maps = self._checkpoint.method == "qsdk" and device.type == "cpu"
-        read = functools.partial(_read, dtype=self._dtype, files=files if maps else None, device=device)
-        distinct = {id(source): source for source in self._sources.values()}
-        largest_first = sorted(distinct, key=lambda key: -torch.Size(_shape(distinct[key])).numel())
-        tensors = dict(zip(largest_first, _on_all_threads(read, [distinct[key] for key in largest_first]), strict=True))
-        for key, weight in tensors.items():
+        device, sources, files = default_device(), self._sources, MappedFiles()
+        tied = sources[HEAD] is sources[EMBEDDING]
+        on_host = set(sources) if device == _HOST else names_on_host(self._config, self._empty, device, options, tied)
+        # Names of one tensor on one device share it, under the first of them.
+        firsts = dict[tuple[int, bool], str]()
+        owners = {name: firsts.setdefault((id(source), name in on_host), name) for name, source in sources.items()}
+        largest_first = sorted(firsts.values(), key=lambda name: -self._empty[name].nbytes)
+        self._check_room(sum(self._empty[name].nbytes for name in largest_first if name in on_host))
+
+        def read(name: str) -> Any:
+            source, dtype, place = sources[name], self._empty[name].dtype, _HOST if name in on_host else device
+            mapped = self.maps and name in on_host
+            if isinstance(source, Stored):
+                return (files.tensor(source) if mapped else source).checked(dtype).read().to(place, dtype)
+            return (files.layer(source) if mapped else source).load(dtype).to(place)
+
+        tensors = dict(zip(largest_first, _on_all_threads(read, largest_first), strict=True))
+        tables = {owners.get(name) for name in (EMBEDDING, LAYER_EMBEDDING)}
+        for name, weight in tensors.items():
             if isinstance(weight, QuantizedWeight):
                 format = dataclasses.replace(weight.format, activations=activations(weight.format))
                 weight = QuantizedWeight(format, weight.tensors, weight.dtype)
-                tensors[key] = weight if distinct[key] is self._sources[_EMBEDDING] else prepare_weight(weight)
+                tensors[name] = weight if name in tables else prepare_weight(weight)
         release_freed_memory()
-        decoder = make_decoder(self._config, {name: tensors[id(source)] for name, source in self._sources.items()})
-        context = stretched(self._config["max_position_embeddings"], self._config["rope_parameters"])
+        decoder = make_decoder(self._config, {name: tensors[owner] for name, owner in owners.items()})
         memory = sum(weight.nbytes for weight in tensors.values())
-        return Loaded(decoder, self._settings, decoder.embedding.shape[0], context, memory, files=files)
+        return Loaded(decoder, self._settings, decoder.embedding.shape[0], self.context, memory, files=files)
+
+    def _check_room(self, needed: int) -> None:
+        """The system may yet find room, in swap. If not it ends the process, which then can say nothing."""
+        if not self.maps and needed > (free := free_memory(_HOST)):
+            way_out = "qsdk convert writes a folder in qsdk's format, whose weights are read only as they are used"
+            warn(f"its weights take {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free; {way_out}")
 
 
-def _sources(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Sources:
-    """By the names of a model's tensors. A stack's bias is named as any other."""
-    sources: Sources = {f"{name}.weight": layer for name, layer in checkpoint.layers.items()}
-    sources |= {name.replace("_proj_bias", "_proj.bias"): tensor for name, tensor in checkpoint.dense.items()}
-    if len(sources) < len(checkpoint.layers) + len(checkpoint.dense):
+def _sources(checkpoint: Checkpoint, config: Config) -> Sources:
+    """By the names of a plain causal model's tensors."""
+    given: Sources = {**{f"{name}.weight": layer for name, layer in checkpoint.layers.items()}, **checkpoint.dense}
+    has_towers, unused = "text_config" in (checkpoint.config or {}), _unused(config)
+    named = [(_of_text(name) if has_towers else name, source) for name, source in given.items()]
+    named = [(_own_name(name), source) for name, source in named if name and not unused.match(name)]
+    sources = dict(named)
+    if len(given) < len(checkpoint.layers) + len(checkpoint.dense) or len(sources) < len(named):
         raise Unsupported("it holds a tensor twice")
-    if config.get("tie_word_embeddings", FAMILIES[config["model_type"]].gemma):
-        sources.setdefault(_HEAD, sources[_EMBEDDING])
-    return {name.replace(".block_sparse_moe.", ".mlp."): source for name, source in sources.items()}
+    if any(isinstance(source, Stored) and len(source.shape) == 3 and ".experts." in name for name, source in named):
+        raise Unsupported("its experts are dense, and publishers differ on the order of their sides")
+    if config["tie_word_embeddings"]:
+        sources.setdefault(HEAD, sources[EMBEDDING])
+    return sources
 
 
-def _generation_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+def _of_text(name: str) -> str:
+    """Empty for a tensor of a tower."""
+    return next((own + name.removeprefix(start) for start, own in _TEXT_PREFIXES.items() if name.startswith(start)), "")
+
+
+def _own_name(name: str) -> str:
+    name = name.replace(".block_sparse_moe.", ".mlp.")
+    return name.replace("_proj.bias", "_proj_bias") if ".experts." in name else name
+
+
+def _unused(config: Config) -> re.Pattern[str]:
+    """What publishers leave in, and transformers drops: layers that predict further tokens, and keys that are shared."""
+    blocks, patterns = config["num_hidden_layers"], [r"mtp\."]
+    if config.get("num_nextn_predict_layers") or config.get("num_mtp_layers"):
+        patterns.append(rf"model\.layers\.{blocks}\.")
+    for index in range(max(0, blocks - traits_of(config).sharing_blocks), blocks):
+        patterns.append(rf"model\.layers\.{index}\.self_attn\.[kv]_(proj|norm)\.")
+    return re.compile("|".join(patterns))
+
+
+def _generation_settings(checkpoint: Checkpoint, config: Config) -> dict[str, Any]:
     file = checkpoint.where.with_name("generation_config.json")
     has_own = file.is_file() and not checkpoint.is_gguf
-    settings = read_json(file) if has_own else dict(checkpoint.config or {})
+    settings = read_json(file) if has_own else dict(config)
     stops = settings.get("eos_token_id") if has_own else settings["eos_token_id"]
     if not all(type(stop) is int for stop in (stops if isinstance(stops, list) else [stops or 0])):
         raise Unsupported("its stop tokens are no numbers")
@@ -96,38 +157,10 @@ def _generation_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     return settings
 
 
-def _shape(source: StoredWeight | Stored) -> tuple[int, ...]:
-    if isinstance(source, Stored):
-        return source.shape
-    return (source.format.experts, *source.format.shape) if source.format.experts else source.format.shape
-
-
-def _check_shapes(sources: Sources, config: dict[str, Any]) -> None:
-    left = dict(sources)
-    for name, shape in tensor_shapes(config, sources):
-        source = left.pop(name)
-        is_packed = not isinstance(source, Stored)
-        may_be_packed = name.endswith(".weight") and len(shape) > 1
-        if _shape(source) != shape or (is_packed and not may_be_packed) or (len(shape) == 3 and not is_packed):
-            raise Unsupported(f"{name} is not as the config has it")
-    for name, source in left.items():  # a packed layer may have a bias that the config does not
-        weight = sources[name.removesuffix(".bias") + ".weight"]
-        if isinstance(weight, Stored) or not isinstance(source, Stored) or source.shape != _shape(weight)[:-1]:
-            raise Unsupported(f"{name} has no place")
-    if not isinstance(embedding := sources[_EMBEDDING], Stored) and not isinstance(embedding.format, GroupedFormat):
-        raise Unsupported("its embedding is a codebook")
-
-
 def _empty(source: StoredWeight | Stored, dtype: torch.dtype) -> QuantizedWeight | Tensor:
     if isinstance(source, Stored):
         return torch.empty(source.shape, dtype=dtype, device="meta")
     return empty_weight(source.format, dtype, "meta")
-
-
-def _read(source: StoredWeight | Stored, dtype: torch.dtype, files: MappedFiles | None, device: torch.device) -> Any:
-    if isinstance(source, Stored):
-        return (files.tensor(source) if files else source).checked(dtype).read().to(device, dtype)
-    return (files.layer(source) if files else source).load(dtype).to(device)
 
 
 def _on_all_threads(work: Callable[[Any], Any], items: list[Any]) -> list[Any]:

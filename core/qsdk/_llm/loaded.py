@@ -1,20 +1,26 @@
 """What a service needs to know of a model, whether or not transformers has built it."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from qsdk._checkpoints.mapping import MappedFiles
 from qsdk._compat.transformers import context_length
+from qsdk._dispatch.prepare import prepare_weight
 from qsdk._dispatch.registry import registry
-from qsdk._engine.families import Unsupported
+from qsdk._engine.building import make_decoder
+from qsdk._engine.placement import names_on_host
+from qsdk._engine.sizing import Options
+from qsdk._engine.traits import Unsupported
+from qsdk._engine.weights import EMBEDDING, HEAD, LAYER_EMBEDDING
 from qsdk._errors import InvalidValueError
-from qsdk._integrations.transformers.stock import decoder_of
+from qsdk._integrations.transformers.stock import contents_of, decoder_of
 from qsdk._models.packed import packed_layers
 from qsdk._ops import explain
 from qsdk._spec.decoder import Decoder
+from qsdk._spec.steps import Attention, DeltaRule, FeedForward
 from qsdk._spec.weight import QuantizedWeight
 from qsdk.nn import QuantizedLinear
 
@@ -50,12 +56,38 @@ class Loaded:
         vocabulary = model.get_input_embeddings().num_embeddings
         return cls(decoder, settings, vocabulary, context_length(model.config), _memory(model), model)
 
+    def beside(self, device: torch.device, options: Options) -> "Loaded":
+        """From the host to that device, but for what the options or its memory leave behind."""
+        config, weights = contents_of(self.model)
+        tied = _address(weights[HEAD]) == _address(weights[EMBEDDING])
+        on_host, moved = names_on_host(config, weights, device, options, tied), dict(weights)
+        for name in sorted(weights.keys() - on_host, key=lambda name: name != EMBEDDING):
+            if name == HEAD and tied and EMBEDDING not in on_host:
+                moved[name] = moved[EMBEDDING]
+                continue
+            moved[name] = weight = weights[name].to(device)
+            if isinstance(weight, QuantizedWeight) and name not in (EMBEDDING, LAYER_EMBEDDING):
+                moved[name] = prepare_weight(weight)
+        return replace(self, decoder=make_decoder(config, moved), model=None)
+
     def describe(self) -> str:
         if isinstance(self.decoder, str):
             return describe_weights(self.model)
         weights = (own.weight for own in self.decoder.projections())
         packed = (weight for weight in weights if isinstance(weight, QuantizedWeight) and not weight.format.experts)
-        return _described(packed, self.memory, self.decoder.device)
+        return _described(packed, self.memory, self.decoder.device) + _left_on_host(self.decoder)
+
+
+def _address(weight: QuantizedWeight | torch.Tensor) -> int:
+    return (weight if isinstance(weight, torch.Tensor) else next(iter(weight.tensors.values()))).data_ptr()
+
+
+def _left_on_host(decoder: Decoder) -> str:
+    steps = [step for step in decoder.steps if step.device != decoder.device]
+    blocks = sum(isinstance(step, Attention | DeltaRule) for step in steps)
+    experts = sum(isinstance(step, FeedForward) for step in steps) - blocks
+    parts = [f"{blocks} blocks"] * bool(blocks) + [f"the experts of {experts} blocks"] * bool(experts)
+    return f" | on the CPU: {', and '.join(parts)}" if parts else ""
 
 
 def check_no_rules(settings: Mapping[str, Any]) -> None:
@@ -82,7 +114,7 @@ def _memory(model: Any) -> int:
 
 
 def _described(weights: Iterable[QuantizedWeight], memory: int, device: torch.device) -> str:
-    kinds = {weight.format.text: weight for weight in weights}.values()
+    kinds = {(weight.format.text, weight.device): weight for weight in weights}.values()
     served = {explain(torch.empty(w.shape[1], dtype=w.dtype, device=w.device), w).backend for w in kinds}
     backends = " and ".join(registry().find(name).title for name in sorted(served)) or f"none, on {device}"
     return f"backend: {backends} | memory: {memory / 1e6:.0f} MB of weights"

@@ -11,7 +11,7 @@ import torch
 
 from qsdk._checkpoints.reading import open_model
 from qsdk._dispatch.choice import FallbackWarning
-from qsdk._dispatch.selection import best_accelerator, use_backend
+from qsdk._dispatch.selection import best_accelerator, default_device, use_backend
 from qsdk._engine.sizing import Options
 from qsdk._errors import (
     BackendError,
@@ -43,14 +43,29 @@ def activations_for(format: Any, asked: str) -> str:
     return "int8" if getattr(format, "bits", 9) <= INT8_BITS else "float"
 
 
-def load_model(direct: Direct | None, build: Callable[[], Any], activations: str) -> Loaded:
-    """Onto the default device. Unless it goes `direct`, `build` gives transformers' model."""
+def load_model(direct: Direct | None, build: Callable[..., Any], activations: str, options: Options) -> Loaded:
+    """Onto the default device, or beside it. Unless it goes `direct`, `build` gives transformers' model."""
     if direct:
-        return direct.load(lambda format: activations_for(format, activations))
-    model = build()
-    for _, layer in packed_layers(model):
-        layer._allow(activations_for(layer._format, activations))
-    return Loaded.of(prepare(model))
+        return direct.load(lambda format: activations_for(format, activations), options)
+
+    def built(**where: Any) -> Loaded:
+        model = build(**where)
+        for _, layer in packed_layers(model):
+            layer._allow(activations_for(layer._format, activations))
+        return Loaded.of(prepare(model))
+
+    if (device := default_device()).type == "cpu":
+        return built()
+    if not (options.cpu_experts or options.cpu_blocks):
+        try:
+            return built()
+        except torch.OutOfMemoryError:
+            if (options.cpu_experts, options.cpu_blocks) != (None, None):
+                raise
+    gc.collect()  # what the device had been given so far
+    if isinstance((loaded := built(device_map="cpu")).decoder, str):
+        raise BackendError(f"the model cannot be parted between {device} and the CPU, because {loaded.decoder}")
+    return loaded.beside(device, options)
 
 
 def meanwhile(work: Callable[[], Any], apart: bool) -> "Future[Any]":
@@ -78,10 +93,12 @@ class DraftModel:
         """For a model with these."""
         checkpoint = self._checkpoint
         self._check_tokens(tokenizer_source(checkpoint), tokenizer, vocabulary)
-        dense = {"quantize": QuantizationConfig(_DRAFT_SCHEME, embeddings=True)} if not checkpoint.layers else {}
+        dense: Any = {"quantize": QuantizationConfig(_DRAFT_SCHEME, embeddings=True)} if not checkpoint.layers else {}
         direct = None if dense else Direct.of(checkpoint, None)
         with concerning("the draft model"):
-            return load_model(direct, lambda: load_checkpoint(checkpoint, **dense)[0], "int8")  # type: ignore[arg-type]
+            return load_model(
+                direct, lambda **where: load_checkpoint(checkpoint, **dense, **where)[0], "int8", Options()
+            )
 
     def _check_tokens(self, source: str | Path, tokenizer: Any, vocabulary: int) -> None:
         """With other tokens it would never be right, and nothing would say so."""

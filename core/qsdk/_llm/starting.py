@@ -1,5 +1,6 @@
 """From the arguments of `LLM` to a service. All that can be wrong with them shows before the weights are read."""
 
+import dataclasses
 import functools
 import numbers
 import os
@@ -26,10 +27,18 @@ from qsdk._spec.format import dtype_name
 from qsdk._spec.handling import check_activations
 
 MAX_SEQUENCES = 4096
+_MOST_BLOCKS = 10_000
 
 
 def engine_options(
-    length: int | None, sequences: int, tokens: int | None, dtype: Any, memory: int | str | None, **switches: bool
+    length: int | None,
+    sequences: int,
+    tokens: int | None,
+    dtype: Any,
+    memory: int | str | None,
+    cpu_experts: int | str,
+    cpu_blocks: int | str,
+    **switches: bool,
 ) -> Options:
     dtypes = {AUTO: None, **{dtype_name(own): own for own in CACHE_DTYPES}}
     if (name := dtype_name(dtype) if isinstance(dtype, torch.dtype) else str(dtype)) not in dtypes:
@@ -41,8 +50,19 @@ def engine_options(
         None if tokens is None else _count("max_num_batched_tokens", tokens, 1, 2**20),
         dtypes[name],
         None if memory is None else _count("kv_cache_memory", memory, 1, 2**44),
+        cpu_experts=_blocks("cpu_experts", cpu_experts),
+        cpu_blocks=_blocks("cpu_blocks", cpu_blocks),
         **switches,
     )
+
+
+def _blocks(name: str, value: int | str) -> int | None:
+    words = {AUTO: None, "all": _MOST_BLOCKS}
+    if not isinstance(value, str) or value.isdecimal():
+        return _count(name, int(value) if isinstance(value, str) else value, 0, _MOST_BLOCKS)
+    if value.lower() not in words:
+        raise InvalidValueError(f'{name} is a number of blocks, "all" or "auto", not {value!r:.40}')
+    return words[value.lower()]
 
 
 def _count(name: str, value: object, low: int, high: int) -> int:
@@ -70,6 +90,10 @@ def start(
     model: Any, tokenizer: Any, options: Options, activations: str, speculative: Any, loading: dict[str, Any]
 ) -> Service:
     check_asked_activations(activations)
+    if isinstance(model, nn.Module) or loading.get("device_map") is not None:
+        if options.cpu_experts or options.cpu_blocks:
+            raise InvalidValueError("cpu_experts and cpu_blocks place a model, so pass its path, and no device_map")
+        options = dataclasses.replace(options, cpu_experts=0, cpu_blocks=0)
     draft = None if speculative in (AUTO, None) else DraftModel(speculative)
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = quick_tokenizer(os.fspath(tokenizer), "name another")
@@ -93,7 +117,9 @@ def start(
     def words_of() -> Any:
         return _tokenizer_if_any(tokenizer_source(checkpoint), checkpoint) if tokenizer is None else tokenizer
 
-    load = functools.partial(load_model, direct, functools.partial(load_pretrained, model, **loading), activations)
+    load = functools.partial(
+        load_model, direct, functools.partial(load_pretrained, model, **loading), activations, options
+    )
     return open_service(load, meanwhile(words_of, apart=bool(direct)), options, draft, placed="device_map" in given)
 
 

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from qsdk import _ops
 from qsdk._dispatch.choice import Explanation, choose
 from qsdk._dispatch.selection import current
-from qsdk._engine.families import Unsupported
+from qsdk._engine.traits import Unsupported
 from qsdk._errors import InvalidTypeError, plain, public
 from qsdk._integrations.transformers.fusing import generate_of, generating_models
-from qsdk._integrations.transformers.stock import decoder_of
+from qsdk._integrations.transformers.stock import Reading
 from qsdk._models.packed import packed_layers
 from qsdk._ops.decoder import bind_decoder
 from qsdk._ops.operators import EMBEDDING
@@ -88,10 +88,11 @@ def _add_decoder(result: ModelExplanation, name: str, model: Any) -> None:
     try:
         if not generate_of(model):
             raise Unsupported("fuse=False was given, or qsdk neither loaded nor quantized it")
-        decoder = decoder_of(model)
+        decoder = Reading(model).decoder
     except Unsupported as refusal:
         result.not_fused[body] = str(refusal)
         return
-    bound = bind_decoder(decoder, decoder.dtype, Limits(1, 1, 1, dict.fromkeys(decoder.windows, 1)))
-    for index in range(len(decoder.attention)):
-        result.fused.update({f"{body}.layers.{index}.{half}": str(bound) for half in ("self_attn", "mlp")})
+    bound = bind_decoder(decoder, decoder.dtype, Limits(1, 1, 1, dict.fromkeys(decoder.windows, 1), states=1))
+    for index, block in enumerate(model.get_decoder().layers):
+        halves = (half for half in ("self_attn", "linear_attn", "mlp") if hasattr(block, half))
+        result.fused.update({f"{body}.layers.{index}.{half}": str(bound) for half in halves})

@@ -130,7 +130,8 @@ class _Chooser:
         if self.tokens is None:
             return "it may read its whole table" if has_own_forward(module) else None
         shares_tokens = module is self.tokens or getattr(self.tokens, "weight", None) is module.weight
-        return None if shares_tokens else _OTHER_TABLE
+        for_layers = module is _ask(self.model, "get_per_layer_input_embeddings")  # half of a small Gemma 4
+        return None if shares_tokens or for_layers else _OTHER_TABLE
 
     def _role(self, module: nn.Module) -> str | None:
         """If it is one that the default leaves dense."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from qsdk._dispatch.choice import best_kernel, kernel_for
 from qsdk._dispatch.interface import Backend, Call, refusal
 from qsdk._dispatch.operator import Kernel, Operator
+from qsdk._ops.routes import by_expert, is_gathered
 from qsdk._spec.format import one_expert
 from qsdk._spec.weight import QuantizedWeight, resized, slab_rows
 
@@ -44,12 +45,18 @@ def from_each_expert(operator: Operator, backend: Backend, call: Call) -> Kernel
 
 
 def _by_expert(product: Operator, x: Tensor, weight: QuantizedWeight, experts: Tensor, *bias: Any) -> Tensor:
-    """One product for each expert that has rows. Finding out which those are waits for the device."""
-    ordered, order = experts.cpu().flatten().sort(stable=True)
-    chosen, counts = (values.tolist() for values in ordered.unique_consecutive(return_counts=True))
-    rows = order if x.dim() == 3 else order // experts.shape[1]
-    results = []
-    for index, batch in zip(chosen, x.flatten(0, -2).index_select(0, rows.to(x.device)).split(counts), strict=True):
-        expert, own_bias = weight.expert(index), (None if stacked is None else stacked[index] for stacked in bias)
-        results.append(kernel_for(product, expert, x.dtype, len(batch)).run(batch, expert, *own_bias))
-    return torch.cat(results)[order.argsort().view(experts.shape).to(x.device)]
+    def multiply(stack: QuantizedWeight, biases: Any, rows: Tensor, index: int) -> Tensor:
+        expert, own_bias = stack.expert(index), (None if stacked is None else stacked[index] for stacked in biases)
+        return kernel_for(product, expert, x.dtype, len(rows)).run(rows, expert, *own_bias)
+
+    if not is_gathered(experts):
+        return by_expert(x, experts, functools.partial(multiply, weight, bias))
+    inside, top = experts.clamp(0, weight.format.experts - 1), experts.shape[1]
+    format, results = dataclasses.replace(weight.format, experts=top), []
+    for token, own in zip(x, inside, strict=True):
+        copies = {name: part.index_select(0, own) for name, part in weight.tensors.items()}
+        stack = QuantizedWeight(format, copies, weight.dtype)
+        biases = [None if stacked is None else stacked.index_select(0, own) for stacked in bias]
+        rows = token.expand(top, -1)
+        results += [multiply(stack, biases, rows[place : place + 1], place) for place in range(top)]
+    return torch.cat(results).view(*experts.shape, -1).masked_fill((inside != experts)[..., None], torch.nan)

@@ -12,6 +12,7 @@ from qsdk._dispatch.selection import current
 from qsdk._errors import public
 from qsdk._ops import usual_operator
 from qsdk._ops.composed_decoder import ComposedDecoder
+from qsdk._ops.relay import Relay, stages_of
 from qsdk._spec.decoder import Decoder, Limits
 from qsdk._spec.runner import Runner
 
@@ -29,6 +30,16 @@ class Bound(NamedTuple):
 
 @public
 def bind_decoder(decoder: Decoder, cache_dtype: torch.dtype, limits: Limits) -> Bound:
+    """If its steps are on several devices, each run of them is bound alone."""
+    if len(stages := stages_of(decoder, limits.tokens)) == 1:
+        return _bind_whole(decoder, cache_dtype, limits)
+    bound = [_bind_whole(stage, cache_dtype, limits) for stage in stages]
+    backends = " and ".join(dict.fromkeys(each.backend for each in bound))
+    composed = next(filter(None, (each.composed for each in bound)), None)
+    return Bound(Relay(decoder, [each.runner for each in bound]), backends, composed)
+
+
+def _bind_whole(decoder: Decoder, cache_dtype: torch.dtype, limits: Limits) -> Bound:
     """A backend is offered the decoder only if it would serve all of its packed weights."""
     packed = {p.weight.format.text: p.weight for p in decoder.projections() if not isinstance(p.weight, Tensor)}
     names = {kernel_for(usual_operator(w.format), w, decoder.dtype, 1).explanation.backend for w in packed.values()}

@@ -30,7 +30,7 @@ class Cache:
 
     def grow(self, blocks: int) -> None:
         """Makes room for this many, and keeps the `self.blocks` that it has."""
-        shape, device = (blocks * BLOCK, self.step.key_heads), self.step.norm.weight.device
+        shape, device = (blocks * BLOCK, self.step.key_heads), self.step.device
         parts = {"keys": (self.step.head_size, self.dtype), "values": (self.step.head_size, self.dtype)}
         for name, (last, dtype) in (
             parts | ({"scales": (2, torch.float32)} if self.dtype == torch.int8 else {})

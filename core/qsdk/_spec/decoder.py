@@ -9,11 +9,26 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qsdk._spec.steps import Attention, Projection, Rope, Step
+from qsdk._spec.steps import Attention, DeltaRule, Norm, Projection, Rope, Step, parts_of
 from qsdk._spec.weight import QuantizedWeight
 
 BLOCK = 16  # tokens in a block of the cache. A token's slot is its block times this, plus its place there.
 CACHE_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int8)
+MOST_PENDING = 15  # tokens of a sequence that a recurrent state keeps aside
+NO_SLOT = -1
+
+
+@dataclass(frozen=True)
+class LayerInputs:
+    """For each token, `(norm(projection(x)) + embedding_scale * embedding) / sqrt(2)`, cut into inputs for some steps.
+
+    x is the token as the first step gets it. The norm is as wide as one input, and takes each alone.
+    """
+
+    embedding: QuantizedWeight | Tensor  # [vocabulary, inputs * size]
+    embedding_scale: float
+    projection: Projection
+    norm: Norm
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +39,7 @@ class Decoder:
     embedding_scale: float = 1.0
     softcap: float = 0.0  # of the logits
     short_length: int = 0  # a sequence with more tokens is long, for its ropes; 0 if none is
+    layer_inputs: LayerInputs | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -31,7 +47,8 @@ class Decoder:
 
     @property
     def device(self) -> torch.device:
-        return self.embedding.device
+        """Where a pass ends. A backend is only offered a decoder that is all on one device."""
+        return self.steps[-1].device if self.steps else self.embedding.device
 
     @property
     def width(self) -> int:
@@ -43,7 +60,18 @@ class Decoder:
 
     @functools.cached_property
     def attention(self) -> tuple[Attention, ...]:
-        return tuple(step for step in self.steps if isinstance(step, Attention))
+        """The steps that have a cache of their own."""
+        return tuple(step for step in self.steps if isinstance(step, Attention) and step.shares is None)
+
+    @functools.cached_property
+    def recurrent(self) -> tuple[DeltaRule, ...]:
+        return tuple(step for step in self.steps if isinstance(step, DeltaRule))
+
+    @functools.cached_property
+    def remembering_steps(self) -> int:
+        """How many steps there are up to the last that keeps anything. Those after it need only the wanted tokens."""
+        keeping = set(map(id, (*self.attention, *self.recurrent)))
+        return max((index + 1 for index, step in enumerate(self.steps) if id(step) in keeping), default=0)
 
     @functools.cached_property
     def windows(self) -> tuple[int, ...]:
@@ -52,10 +80,10 @@ class Decoder:
 
     @functools.cached_property
     def ropes(self) -> tuple[Rope, ...]:
-        return tuple(dict.fromkeys(step.rope for step in self.attention))
+        return tuple(dict.fromkeys(step.rope for step in self.steps if isinstance(step, Attention)))
 
     def projections(self) -> list[Projection]:
-        return [*(own for step in self.steps for own in step.projections()), *filter(None, [self.head])]
+        return list(parts_of(self, Projection))
 
 
 @dataclass(frozen=True)
@@ -67,6 +95,21 @@ class Limits:
     length: int  # of a sequence
     blocks: Mapping[int, int]  # for each window
     batch_invariant: bool = False  # the caller wants a token's logits to depend on nothing but its own sequence
+    states: int = 0  # slots, in each recurrent step
+
+
+class Carry(NamedTuple):
+    """Where a span finds its recurrent state, and where it leaves it.
+
+    A state cannot go back, so it keeps guessed tokens *pending*: it has their inputs, and is still as it was before
+    them. A later span says how many of them it goes on from. No slot that one span writes is named by another.
+    """
+
+    source: int  # a slot, or NO_SLOT at the start of a sequence
+    target: int  # it may be the source
+    replayed: int = 0  # how many of the source's pending tokens come before the span
+    pending: int = 0  # how many of the last tokens, of those and its own, the target keeps pending
+    snapshots: tuple[tuple[int, int], ...] = ()  # a token's index in the span, and a slot that gets the state after it
 
 
 class Span(NamedTuple):
@@ -78,6 +121,7 @@ class Span(NamedTuple):
     blocks: Mapping[int, Sequence[int]]
     wanted: int = 1  # how many of the last tokens get logits
     long: bool = False
+    carry: Carry | None = None  # for a decoder with recurrent steps
 
     @property
     def end(self) -> int:
@@ -91,6 +135,8 @@ class Batch:
     starts: each span's first token, and then the number of tokens.
     wanted: the tokens that get logits, in order.
     tables: [windows, spans, width], the blocks, padded with zeros.
+    carries: [spans, 4], the numbers of each span's `Carry`. With no recurrent step it is empty, as is the next.
+    snapshots: for each token, the slot that gets the state after it, or NO_SLOT.
     """
 
     def __init__(self, spans: Sequence[Span], data: Tensor | None = None) -> None:
@@ -99,20 +145,20 @@ class Batch:
         # A power of two, so that the shapes seldom change as sequences grow.
         self.width = 1 << (max(span.end - 1 for span in spans) // BLOCK).bit_length()
         self.memo: dict[Any, Any] = {}  # for what the steps of a pass derive from it alike
-        sizes = [self.token_count] * 4 + [
-            len(spans) + 1,
-            self.wanted_count,
-            len(self.windows) * len(spans) * self.width,
-        ]
+        carried = spans[0].carry is not None
+        sizes = [self.token_count] * 4 + [len(spans) + 1, self.wanted_count]
+        sizes += [len(self.windows) * len(spans) * self.width, 4 * len(spans) * carried, self.token_count * carried]
         padded = [size + -size % 4 for size in sizes]  # kernels are compiled for addresses that are multiples of 16
         self.data = self._flattened() if data is None else data
         cuts = [cut for size, whole in zip(sizes, padded, strict=True) for cut in (size, whole - size)]
         views = self.data.split_with_sizes(cuts)[::2]
-        self.tokens, self.positions, self.sequences, self.long, self.starts, self.wanted = views[:-1]
-        self.tables = views[-1].view(len(self.windows), len(spans), self.width)
+        self.tokens, self.positions, self.sequences, self.long, self.starts, self.wanted = views[:6]
+        self.tables = views[6].view(len(self.windows), len(spans), self.width)
+        self.carries, self.snapshots = views[7].view(-1, 4), views[8]
 
     def _flattened(self) -> Tensor:
-        tokens, positions, sequences, long, starts, wanted, tables = parts = [array.array("i") for _ in range(7)]
+        parts = [array.array("i") for _ in range(9)]
+        tokens, positions, sequences, long, starts, wanted, tables, carries, snapshots = parts
         starts.append(0)
         for index, span in enumerate(self.spans):
             tokens.extend(span.tokens)
@@ -121,6 +167,11 @@ class Batch:
             long.extend([span.long] * len(span.tokens))
             starts.append(len(tokens))
             wanted.extend(range(len(tokens) - span.wanted, len(tokens)))
+            if span.carry:
+                carries.extend(span.carry[:4])
+                snapshots.extend([NO_SLOT] * len(span.tokens))
+                for token, slot in span.carry.snapshots:
+                    snapshots[starts[index] + token] = slot
         for blocks in (span.blocks[window][: self.width] for window in self.windows for span in self.spans):
             tables.extend(blocks)
             tables.frombytes(bytes(4 * (self.width - len(blocks))))
@@ -132,6 +183,15 @@ class Batch:
 
     def to(self, device: torch.device) -> "Batch":
         return self if device == self.data.device else Batch(self.spans, self.data.to(device))
+
+    def only_wanted(self) -> "Batch":
+        """On the same device. It must want some token."""
+        spans = [
+            Span(span.tokens[-span.wanted :], span.end - span.wanted, span.blocks, span.wanted, span.long)
+            for span in self.spans
+            if span.wanted
+        ]
+        return Batch(spans).to(self.data.device)
 
     def table(self, window: int) -> Tensor:
         return self.tables[self.windows.index(window)]

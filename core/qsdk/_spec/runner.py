@@ -7,6 +7,7 @@ from torch import Tensor
 from qsdk._errors import OutOfRangeError, public
 from qsdk._spec.cache import Cache
 from qsdk._spec.decoder import Batch, Decoder
+from qsdk._spec.recurrent import State
 
 
 class Runner:
@@ -14,9 +15,9 @@ class Runner:
 
     batch_invariant = False  # a token's logits have the same bits, whatever the batches were that led to them
 
-    def __init__(self, decoder: Decoder, caches: Sequence[Cache]) -> None:
-        """`caches` has one for each attention step."""
-        self.decoder, self.caches = decoder, list(caches)
+    def __init__(self, decoder: Decoder, caches: Sequence[Cache], states: Sequence[State] = ()) -> None:
+        """There is a cache for each of `decoder.attention`, and a state for each of `decoder.recurrent`."""
+        self.decoder, self.caches, self.states = decoder, list(caches), list(states)
         self._held = dict.fromkeys(decoder.windows, 0)
 
     @public
@@ -26,7 +27,9 @@ class Runner:
         return self.compute(batch)
 
     def reserve(self, batch: Batch) -> None:
-        """Grows the caches to hold the batch's blocks. They grow one at a time, so only one is ever held twice."""
+        """Grows the caches and states to hold the batch. They grow one at a time, so only one is ever held twice."""
+        if self.states:
+            self._reserve_slots(batch)
         for window, held in self._held.items():
             if (needed := 1 + max(max(span.blocks[window]) for span in batch.spans)) <= held:
                 continue
@@ -36,6 +39,16 @@ class Runner:
                 cache.grow(blocks := min(cache.most_blocks, needed + max(32, needed // 4)))
                 cache.blocks = blocks
             self._held[window] = min(cache.blocks for cache in self.caches if cache.step.window == window)
+
+    def _reserve_slots(self, batch: Batch) -> None:
+        carries = [span.carry for span in batch.spans if span.carry]
+        named = (slot for carry in carries for slot in (carry.source, carry.target, *dict(carry.snapshots).values()))
+        needed = 1 + max(named, default=-1)
+        for state in (state for state in self.states if state.slots < needed):
+            if needed > state.most_slots:
+                raise OutOfRangeError(f"slot {needed - 1} is outside a state of {state.most_slots} slots")
+            state.grow(slots := min(state.most_slots, needed + max(2, needed // 4)))
+            state.slots = slots
 
     def compute(self, batch: Batch) -> Tensor:
         """As `run`, with room in the caches. The batch is on the host."""

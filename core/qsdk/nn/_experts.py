@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from qsdk._compat.accelerate import rebind_hook
-from qsdk._compat.torch import own_children, own_parameters, take_over
+from qsdk._compat.torch import is_traced, own_children, own_parameters, take_over
 from qsdk._compat.transformers import ExpertsLayout, Initialized, expert_norm, experts_activation, experts_layout
 from qsdk._ops import dequantize, matmul_experts
+from qsdk._ops.routes import same_choice
 from qsdk._spec.weight import QuantizedWeight
 from qsdk.nn._packed import PackedModule
 
@@ -87,7 +88,8 @@ class QuantizedExperts(Initialized, nn.Module):
 
     def _run(self, x: Tensor, chosen: Tensor) -> Tensor:
         inner, outer = self.projections().items()
-        out = self._project(*outer, self._activate(self._project(*inner, x, chosen)), chosen)
+        with contextlib.nullcontext() if is_traced() else same_choice():
+            out = self._project(*outer, self._activate(self._project(*inner, x, chosen)), chosen)
         return expert_norm(self._dense_class, self, out, chosen) if self._layout.normed else out
 
     def _project(self, name: str, stacks: list[QuantizedStack], x: Tensor, chosen: Tensor) -> Tensor:

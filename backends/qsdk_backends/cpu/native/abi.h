@@ -7,11 +7,23 @@ namespace qsdk {
 
 static_assert(sizeof(void*) == 8, "the call structure assumes 64-bit pointers");
 
-constexpr int ABI_VERSION = 6;
+constexpr int ABI_VERSION = 7;
 constexpr int TILE = 64;
 
 enum Type : int64_t { FLOAT32, BFLOAT16, FLOAT16, E8M0, INT8 /* only of a cache */ };
-enum Operation : int64_t { DEQUANTIZE, PRODUCT, BACKWARD, EXPERTS, DECODE, ROWS, MOVES, FIT, WRITE_CACHE, ATTEND };
+enum Operation : int64_t {
+  DEQUANTIZE,
+  PRODUCT,
+  BACKWARD,
+  EXPERTS,
+  DECODE,
+  ROWS,
+  MOVES,
+  FIT,
+  WRITE_CACHE,
+  ATTEND,
+  ADVANCE
+};
 enum Status : int {
   OK,
   OUT_OF_MEMORY,
@@ -27,7 +39,7 @@ struct Call {
   int64_t isa, n, k;
   int64_t bits, group_size, super_size, zero_point;  // all 0 for a codebook weight
   int64_t codebooks, vector_length, index_bits, residual_bits, outlier_columns, outlier_length, outlier_bits;
-  Type scale_type;      // of the scales, or of a codebook's values
+  Type scale_type;      // of the scales, or of a codebook's values, or of a dense weight
   int64_t int8_inputs;  // the caller allows x to be rounded to 8 bits
   int64_t present;      // bit i: tensors[i] belongs to the format
 
@@ -67,7 +79,7 @@ struct Stack {
   const int64_t* chosen;  // for each row of the result
 };
 
-// The decoder. An absent part is all zeros, and every dense tensor is of the pass's type.
+// The decoder. An absent part is all zeros, and a dense tensor is of the pass's type unless another is named.
 struct Norm {
   const void* weight;
   double epsilon, offset;
@@ -76,7 +88,9 @@ struct Norm {
 struct Projection {
   Call call;
   Stack stack;
-  const void* dense;  // [n][k], if the weight is not packed
+  int64_t dense;  // the weight is [n][k] in tensors[0], and the result is of its type
+  double scale;
+  Norm norm;
 };
 
 struct Gate {
@@ -84,8 +98,9 @@ struct Gate {
   int64_t interleaved;
 };
 
+constexpr int MOST_INPUTS = 4;
 struct Network {
-  Projection inputs[3], output;  // one input that gives every part, or one for each
+  Projection inputs[MOST_INPUTS], output;
   Gate gate;
 };
 
@@ -106,44 +121,87 @@ struct Cache {
   const void* sinks;
 };
 
-// With no cache and no network, it only puts x through `norm`.
-struct Step {
-  Norm norm, post_norm;
-  Network main;
+// What one delta-rule step keeps. recurrence.h has the layout.
+constexpr int MOST_PENDING = 15;  // tokens
+struct State {
+  float* memory;
+  int64_t heads, key_heads, key_size, size, taps;
+  const void *convolution, *log_rates, *time_biases;
+};
 
-  // Attention
-  Cache cache;
-  int64_t rope;  // which of the decoder's
-  Norm query_norm, key_norm;
+struct Latent {
+  Norm norm;
+  Projection keys, values, queries;
+  int64_t interleaved;
+};
 
-  // Experts
-  int64_t top, normalized;
+struct Routing {
   Projection router, shared_gate;
   Network shared;
+  int64_t top, normalized, sigmoid, groups, top_groups;
+  const float* bias;
+  const void* gains;
+  Norm router_norm, shared_norm, post_norm;
+};
+
+enum Kind : int64_t { NORM, SCALE, ATTENTION, DELTA_RULE, FEED_FORWARD };
+
+struct Step {
+  Kind kind;
+  Norm norm, post_norm;  // SCALE has its factor as the first one's weight
+  Network main;
+
+  // ATTENTION
+  Cache cache;
+  int64_t rope;  // which of the decoder's
+  Norm query_norm, key_norm, value_norm;
+  int64_t gated, shares, query_period;  // the second says that another step writes the cache
+  double query_gain;
+  Latent latent;
+
+  // DELTA_RULE, which also has the value_norm
+  State state;
+
+  // FEED_FORWARD
+  Routing routing;
+  int64_t layer_input;  // or -1
+};
+
+struct Embedding {
+  Projection table;
+  double scale;
 };
 
 struct Decoder {
-  Projection embedding, head;
-  double embedding_scale, softcap;
+  Embedding embedding, layer_embedding;
+  Projection head, layer_projection;
+  Norm layer_norm;
+  double softcap;
   const Step* steps;
   const Rope* ropes;
-  int64_t step_count, rope_count;
+  int64_t step_count, remembering_steps, rope_count, layer_input_size;
+};
+
+struct Carry {
+  int32_t source, target, replayed, pending;
 };
 
 // The tokens of several sequences, end to end.
 struct Batch {
   const int32_t *tokens, *positions, *sequences, *long_rope;  // for each token
   const int32_t *starts, *wanted, *tables;                    // the last is [table][sequence][width]
+  const int32_t *carries, *snapshots;                         // a Carry for each sequence; a slot for each token
   int64_t sequence_count, wanted_count, width;
 };
 
-// Its Call has a row for each token, and the operation DECODE, WRITE_CACHE or ATTEND.
+// Its Call has a row for each token, and the operation DECODE, WRITE_CACHE, ATTEND or ADVANCE.
 struct Pass {
   Call call;
   Batch batch;
   const Decoder* decoder;  // for the first
-  const Cache* cache;      // for the others
-  const void* values;      // to write, beside the keys in x
+  const Cache* cache;      // for the next two
+  const State* state;      // for the last
+  const void* others[2];   // the inputs beside x: the values to write, or the strengths and the time steps
 };
 
 enum Part { CODES, SCALES, ZEROS, OFFSETS, SUPER_SCALES, SUPER_OFFSETS, TABLE, PERMUTATION, PARTS };
@@ -151,7 +209,9 @@ enum CodebookPart { INDICES, CENTROIDS, RESIDUALS, OUTLIER_INDICES, OUTLIER_CENT
 
 // Products that share their input.
 Status run_products(const Call* calls, int count);
-Status run_experts(const Call& call, const Stack& stack);
+// Likewise with stacks, which all have the first one's choice. `multiply` is given the products with single experts.
+using Kernels = Status(const Call* calls, int count);
+Status run_experts(const Call* calls, const Stack* stacks, int count, Kernels* multiply);
 
 // Runs body(context, 0) on this thread, and at the same time on some of torch's with other ranks, which may pass
 // `threads`.
@@ -166,7 +226,6 @@ void expect(Due due);
 
 // An instruction set is made of parts, each compiled from the file of its name, with QSDK_PART naming its entry point.
 // Only `bytes` is given more than one call: products of one x, with weights that are alike.
-using Kernels = Status(const Call* calls, int count);
 using Passes = Status(const Pass&);
 
 }  // namespace qsdk

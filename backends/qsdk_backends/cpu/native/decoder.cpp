@@ -1,115 +1,35 @@
-// The part that runs a decoder, from token ids to logits, and the operators of its cache.
-#include "attention.h"
-#include "dense.h"
-
-#define TRY(call) \
-  if (const Status status = (call)) return status
+// The part that runs a decoder, from token ids to logits, and the operators of its cache and its state.
+#include "attention_step.h"
+#include "feed_forward.h"
+#include "recurrence.h"
 
 namespace qsdk {
 namespace {
 
-// Memory that the steps of one pass take turns with, so that its pages are touched only once.
-class Arena {
+class Runner : Workspace {
  public:
-  ~Arena() {
-    for (Slot& slot : slots) free(slot.memory);
-  }
-  void reset() { used = 0; }
-  bool failed = false;
-
-  char* take(int64_t bytes) {
-    Slot& slot = slots[used++];
-    if (slot.bytes < bytes) free(slot.memory), slot = {malloc(bytes + 64), bytes};
-    failed |= !slot.memory;
-    return (char*)round_up((intptr_t)slot.memory, 64);
-  }
-
- private:
-  struct Slot {
-    void* memory;
-    int64_t bytes;
-  } slots[20] = {};
-  int used = 0;
-};
-
-// Each token's experts, if a product is with a stack. `sharing` rows of the result take each row of the input.
-struct Choice {
-  const int64_t* experts = nullptr;
-  int64_t top = 1, sharing = 1;
-};
-
-// Rows of the pass's type, which may lie side by side with others.
-struct Rows {
-  char* data;
-  int64_t stride;
-};
-
-class Runner {
- public:
-  explicit Runner(const Pass& pass)
-      : pass(pass), batch(pass.batch), type(pass.call.type), bytes(size_of(type)), width(pass.call.k) {}
+  explicit Runner(const Pass& pass) : Workspace(pass), decoder(*pass.decoder), batch(this->pass.batch) {}
 
   Status decode() {
-    const Decoder& decoder = *pass.decoder;
-    const Step *end = decoder.steps + decoder.step_count, *attended = end;
-    while (attended > decoder.steps && !attended[-1].cache.heads) attended--;
-    char* all = lasting.take(pass.call.rows * width * bytes);
-    x = all, rows = pass.call.rows;
-    TRY(find_angles(decoder));
-    TRY(embed(decoder));
-    TRY(run_steps(decoder.steps, attended, all, pass.call.rows));
+    const Step* cut = decoder.steps + decoder.remembering_steps;
+    x = lasting_rows(width), rows = pass.call.rows;
+    TRY(find_angles());
+    TRY(embed(decoder.embedding, x));
+    if (exists(decoder.layer_projection)) TRY(find_layer_inputs());
+    TRY(run_steps(decoder.steps, cut));
     if (!batch.wanted_count) return OK;
-    for (int64_t i = 0; i < batch.wanted_count; i++)  // nothing from here on looks at other tokens
-      memmove(all + i * width * bytes, all + batch.wanted[i] * width * bytes, width * bytes);
-    TRY(run_steps(attended, end, all, batch.wanted_count));
-    x = all, rows = batch.wanted_count;
-    return write_logits(decoder);
-  }
-
-  Status write_alone() const {
-    const Cache& cache = *pass.cache;
-    return for_each(pass.call.rows * cache.key_heads, 2 * room(cache.size), [&](int64_t item, float* key, float* spare) {
-      float* value = key + room(cache.size);
-      read_values(type, pass.call.x, item * cache.size, cache.size, key);
-      read_values(type, pass.values, item * cache.size, cache.size, value);
-      write_cache(cache, batch, item / cache.key_heads, item % cache.key_heads, key, value, spare);
-    });
-  }
-
-  Status attend_alone() {
-    const int64_t count = pass.call.rows * pass.cache->heads * pass.cache->size;
-    auto* queries = (float*)arena.take(room(count) * sizeof(float));
-    if (arena.failed) return OUT_OF_MEMORY;
-    read_values(type, pass.call.x, 0, count, queries);
-    for (int64_t i = 0; i < count; i++) queries[i] *= float(pass.cache->scale);
-    return Attention(pass, *pass.cache, queries, pass.call.out).run();
+    if (batch.wanted_count < rows) TRY(keep_only_wanted());
+    TRY(run_steps(cut, decoder.steps + decoder.step_count));
+    return write_logits();
   }
 
  private:
-  const Pass& pass;
-  const Batch& batch;
-  const Type type;
-  const int64_t bytes, width;
-  Arena arena, lasting;
-  char* x = nullptr;  // the rows that the step adds to
-  int64_t rows = 0;
-  float* angles = nullptr;  // [token][rope][the cosines, and then the sines]
-  int64_t pairs = 0;        // the most that a rope turns
-  Due next = {};            // the inputs of the step after this one
+  const Decoder& decoder;
+  Batch& batch;
 
-  // Calls body(index, a, b), with room for `length` floats in each of a and b.
-  template <class Body>
-  Status for_each(int64_t count, int64_t length, const Body& body) const {
-    if (arena.failed || lasting.failed) return OUT_OF_MEMORY;
-    return for_each_item(threads_for(pass.call, 8 * count * length), count, 2 * room(length),
-                         [&](int64_t index, float* scratch) { body(index, scratch, scratch + room(length)); });
-  }
+  Rows lasting_rows(int64_t length) { return {lasting.take(pass.call.rows * length * size_of(type)), length, type}; }
 
-  float* cosines(int64_t row, int64_t rope) const {
-    return angles + (row * pass.decoder->rope_count + rope) * 2 * pairs;
-  }
-
-  Status find_angles(const Decoder& decoder) {
+  Status find_angles() {
     for (int64_t index = 0; index < decoder.rope_count; index++) pairs = max(pairs, decoder.ropes[index].count);
     angles = (float*)lasting.take((rows * decoder.rope_count * 2 * pairs + 1) * sizeof(float));
     return for_each(rows, 64 * pairs, [&](int64_t row, float*, float*) {
@@ -125,214 +45,147 @@ class Runner {
     });
   }
 
-  Status embed(const Decoder& decoder) {
-    Call call = decoder.embedding.call;
+  Status embed(const Embedding& embedding, Rows to) {
+    Call call = embedding.table.call;
     auto* indices = (int64_t*)arena.take(rows * sizeof(int64_t));
-    if (arena.failed) return OUT_OF_MEMORY;
+    if (arena.failed || lasting.failed) return OUT_OF_MEMORY;
     for (int64_t row = 0; row < rows; row++)
       if (uint64_t(indices[row] = batch.tokens[row]) >= uint64_t(call.n)) return BAD_ROW;
-    call.x = indices, call.out = x, call.rows = rows, call.threads = pass.call.threads;
-    const void* dense = decoder.embedding.dense;
+    call.x = indices, call.out = to.data, call.rows = rows, call.threads = pass.call.threads;
+    const bool dense = embedding.table.dense;
     if (!dense) TRY(run_products(&call, 1));
-    return for_each(rows, width, [&](int64_t row, float* values, float*) {
-      read_values(type, dense ? dense : x, (dense ? indices[row] : row) * width, width, values);
-      for (int64_t i = 0; i < width; i++) values[i] *= float(decoder.embedding_scale);
-      write_values(type, x, row * width, width, values);
+    return for_each(rows, call.k, [&](int64_t row, float* values, float*) {
+      read_values(type, dense ? call.tensors[0] : to.data, (dense ? indices[row] : row) * call.k, call.k, values);
+      for (int64_t i = 0; i < call.k; i++) values[i] *= float(embedding.scale);
+      to.write(row, 0, call.k, values);
     });
   }
 
-  Status run_steps(const Step* step, const Step* end, char* all, int64_t count) {
-    const Decoder& decoder = *pass.decoder;
-    for (; step < end; step++) {
-      const bool leads_to_head = step + 1 == decoder.steps + decoder.step_count || !step[1].main.output.call.n;
-      next = leads_to_head ? Due{&decoder.head, 1} : Due{step[1].main.inputs, 3};
-      const int64_t batches = step->cache.heads ? 1 : ceil_div(count, step->top ? 4 * BATCH_ROWS : BATCH_ROWS);
-      for (int64_t first = 0, size = ceil_div(count, batches); first < count; first += size) {
-        x = all + first * width * bytes, rows = min(size, count - first);
-        arena.reset();
-        TRY(step->cache.heads          ? attend(*step)
-            : step->main.output.call.n ? feed_forward(*step)
-                                       : normalized(step->norm, x));
-      }
+  Status find_layer_inputs() {
+    const int64_t length = decoder.layer_projection.call.n, size = decoder.layer_input_size;
+    Rows projected = {};
+    TRY(embed(decoder.layer_embedding, layer_inputs = lasting_rows(length)));
+    TRY(project(&decoder.layer_projection, 1, x, &projected, {decoder.steps->main.inputs, MOST_INPUTS}));
+    return for_each(rows * length / size, size, [&](int64_t item, float* values, float* spare) {
+      projected.read(0, item * size, size, values);
+      normalize(decoder.layer_norm, type, values, size, spare);
+      layer_inputs.read(0, item * size, size, spare);
+      for (int64_t i = 0; i < size; i += LANES)
+        store(values + i, (load<Floats>(values + i) + load<Floats>(spare + i)) * 0.70710678f);
+      layer_inputs.write(0, item * size, size, values);
+    });
+  }
+
+  // The steps that are left keep nothing, so no other token matters any more.
+  Status keep_only_wanted() {
+    auto* positions = (int32_t*)lasting.take((batch.wanted_count + batch.sequence_count + 1) * sizeof(int32_t));
+    if (lasting.failed) return OUT_OF_MEMORY;
+    int32_t* starts = positions + batch.wanted_count;
+    memset(starts, 0, (batch.sequence_count + 1) * sizeof(int32_t));
+    const Rows all_angles = {(char*)angles, decoder.rope_count * 2 * pairs, FLOAT32}, moved[] = {x, layer_inputs, all_angles};
+    for (int64_t i = 0; i < batch.wanted_count; i++) {
+      const int64_t row = batch.wanted[i];
+      for (const Rows& each : moved)
+        if (each.data) memmove(each.below(i).data, each.below(row).data, each.stride * size_of(each.type));
+      positions[i] = batch.positions[row], starts[batch.sequences[row] + 1]++;
     }
+    for (int64_t sequence = 0; sequence < batch.sequence_count; sequence++) starts[sequence + 1] += starts[sequence];
+    batch.positions = positions, batch.starts = starts, pass.call.rows = rows = batch.wanted_count;
     return OK;
   }
 
-  Status write_logits(const Decoder& decoder) {
+  Status run_steps(const Step* step, const Step* end) {
+    const Rows all = x, all_inputs = layer_inputs;
+    const int64_t count = rows;
+    for (; step < end; step++) {
+      next = due_after(step);
+      const int64_t most = step->kind != FEED_FORWARD ? count : step->routing.top ? 4 * BATCH_ROWS : BATCH_ROWS;
+      for (int64_t first = 0, size = ceil_div(count, ceil_div(count, most)); first < count; first += size) {
+        x = all.below(first), layer_inputs = all_inputs.below(first), rows = min(size, count - first);
+        arena.reset();
+        TRY(run_step(*step));
+      }
+    }
+    x = all, layer_inputs = all_inputs, rows = count;
+    return OK;
+  }
+
+  Due due_after(const Step* step) const {
+    while (++step < decoder.steps + decoder.step_count)
+      if (exists(step->main.output)) return {step->main.inputs, MOST_INPUTS};
+    return {&decoder.head, 1};
+  }
+
+  Status run_step(const Step& step) {
+    float factor[LANES];
+    switch (step.kind) {
+      case ATTENTION: return AttentionStep(*this, step).run();
+      case DELTA_RULE: return delta_rule_step(*this, step);
+      case FEED_FORWARD: return FeedForwardStep(*this, step).run();
+      case NORM: return scale_and_norm(x, rows, 1, step.norm, x);
+      default: return read_values(type, step.norm.weight, 0, 1, factor), scale_and_norm(x, rows, *factor, {}, x);
+    }
+  }
+
+  Status write_logits() {
     constexpr int64_t PIECE = 4096;
-    const int64_t count = rows * (decoder.head.call.n ? decoder.head.call.n : width);
-    Rows logits = {x, width};
+    const int64_t count = rows * (exists(decoder.head) ? decoder.head.call.n : width);
+    Rows logits = x;
     arena.reset();
-    char* direct = type == FLOAT32 && !decoder.softcap ? (char*)pass.call.out : nullptr;
-    if (decoder.head.call.n) TRY(project(&decoder.head, 1, nullptr, x, &logits, {}, {}, direct));
-    if (logits.data == direct) return OK;
+    if (exists(decoder.head)) {
+      logits.data = type == FLOAT32 ? (char*)pass.call.out : nullptr;
+      TRY(project(&decoder.head, 1, x, &logits, {}));
+    }
+    if (logits.data == pass.call.out && !decoder.softcap) return OK;
     return for_each(ceil_div(count, PIECE), PIECE, [&](int64_t piece, float* values, float*) {
       const int64_t length = min(PIECE, count - piece * PIECE);
-      read_values(type, logits.data, piece * PIECE, length, values);
+      logits.read(0, piece * PIECE, length, values);
       for (int64_t i = 0; decoder.softcap && i < length; i += LANES)
         store(values + i, soft_capped(load<Floats>(values + i), decoder.softcap));
       write_values(FLOAT32, pass.call.out, piece * PIECE, length, values);
     });
   }
-
-  Status normalized(const Norm& norm, char* to) const {
-    return for_each(rows, width, [&](int64_t row, float* values, float* spare) {
-      read_values(type, x, row * width, width, values);
-      normalize(norm, type, values, width, spare);
-      write_values(type, to, row * width, width, values);
-    });
-  }
-
-  Status add(const Norm& norm, const char* update) const {
-    return for_each(rows, width, [&](int64_t row, float* values, float* spare) {
-      read_values(type, update, row * width, width, values);
-      normalize(norm, type, values, width, spare);
-      read_values(type, x, row * width, width, spare);
-      for (int64_t i = 0; i < width; i += LANES) store(values + i, load<Floats>(values + i) + load<Floats>(spare + i));
-      write_values(type, x, row * width, width, values);
-    });
-  }
-
-  // The projections that `from` feeds, one or several, as `parts` results of the given widths.
-  Status project(const Projection* projections, int parts, const int64_t* widths, const char* from, Rows* to, Due then,
-                 Choice choice = {}, char* out = nullptr) {
-    Call calls[3];
-    int count = 0;
-    bool packed = true;
-    for (; count < parts && projections[count].call.n; count++) {
-      Call& call = calls[count] = projections[count].call;
-      call.x = from, call.rows = rows * choice.top;
-      call.threads = pass.call.threads, call.invariant = pass.call.invariant;
-      to[count] = {out ? out : arena.take(call.rows * call.n * bytes), call.n}, call.out = to[count].data;
-      packed &= !projections[count].dense;
-    }
-    for (int part = 1; count == 1 && part < parts; part++)
-      to[part] = {to[part - 1].data + widths[part - 1] * bytes, to[0].stride};
-    if (arena.failed) return OUT_OF_MEMORY;
-    expect(rows <= 16 ? then : Due{});
-    if (packed && !choice.experts) return run_products(calls, count);
-    for (int i = 0; i < count; i++) {
-      Stack stack = projections[i].stack;
-      stack.sharing = choice.sharing, stack.chosen = choice.experts;
-      TRY(choice.experts         ? run_experts(calls[i], stack)
-          : projections[i].dense ? dense_product(calls[i], projections[i].dense)
-                                 : run_products(calls + i, 1));
-    }
-    return OK;
-  }
-
-  Status attend(const Step& step) {
-    const Cache& cache = step.cache;
-    const int64_t size = cache.size, widths[] = {cache.heads * size, cache.key_heads * size, cache.key_heads * size};
-    char* inputs = arena.take(rows * max(width, widths[0]) * bytes);
-    auto* queries = (float*)arena.take(rows * widths[0] * sizeof(float));
-    Rows heads[3], update;
-    TRY(normalized(step.norm, inputs));
-    TRY(project(step.main.inputs, 3, widths, inputs, heads, {&step.main.output, 1}));
-    const int64_t sharing = cache.heads / cache.key_heads;
-    // A write touches many cold lines, so it counts as more work than its length.
-    TRY(for_each(rows * cache.key_heads, 8 * room(size), [&](int64_t item, float* turned, float* spare) {
-      const int64_t row = item % rows, key_head = item / rows;
-      const float* cos = cosines(row, step.rope);
-      float* value = turned + room(size);
-      auto turn = [&](int part, int64_t head, const Norm& norm) {
-        read_values(type, heads[part].data, row * heads[part].stride + head * size, size, turned);
-        normalize(norm, type, turned, size, spare);
-        rotate(turned, cos, cos + pairs, pass.decoder->ropes[step.rope].count);
-      };
-      for (int64_t head = key_head * sharing; head < (key_head + 1) * sharing; head++) {
-        float* query = queries + row * widths[0] + head * size;
-        turn(0, head, step.query_norm);
-        for (int64_t i = 0; i < size; i++) query[i] = turned[i] * float(cache.scale);
-      }
-      turn(1, key_head, step.key_norm);
-      read_values(type, heads[2].data, row * heads[2].stride + key_head * size, size, value);
-      write_cache(cache, batch, row, key_head, turned, value, spare);
-    }));
-    TRY(Attention(pass, cache, queries, inputs).run());
-    TRY(project(&step.main.output, 1, &width, inputs, &update, next));
-    return add(step.post_norm, update.data);
-  }
-
-  Status gated(const Network& network, const char* from, Rows& to, const int64_t* chosen = nullptr, int64_t top = 1) {
-    constexpr int64_t PIECE = 1024;
-    const int64_t inner = network.output.call.k, widths[] = {inner, inner}, pieces = ceil_div(inner, PIECE);
-    Rows halves[2];
-    char* activated = arena.take(rows * top * inner * bytes);
-    TRY(project(network.inputs, 2, widths, from, halves, {&network.output, 1}, {chosen, top, top}));
-    TRY(for_each(rows * top * pieces, 3 * PIECE, [&](int64_t item, float* gates, float* ups) {
-      const int64_t row = item / pieces, first = item % pieces * PIECE, count = min(PIECE, inner - first);
-      if (network.gate.interleaved) {
-        read_values(type, halves[0].data, 2 * (row * inner + first), 2 * count, gates + PIECE);
-        for (int64_t i = 0; i < room(count); i++)
-          gates[i] = i < count ? gates[PIECE + 2 * i] : 0, ups[i] = i < count ? gates[PIECE + 2 * i + 1] : 0;
-      } else {
-        read_values(type, halves[0].data, row * halves[0].stride + first, count, gates);
-        read_values(type, halves[1].data, row * halves[1].stride + first, count, ups);
-      }
-      apply_gate(network.gate, gates, ups, count);
-      write_values(type, activated, row * inner + first, count, gates);
-    }));
-    return project(&network.output, 1, &width, activated, &to, next, {chosen, top, 1});
-  }
-
-  // Each row's experts and their weights, and after those the weight of the shared network.
-  Status route(const Step& step, const char* from, int64_t* chosen, float* weights) {
-    const int64_t experts = step.router.call.n;
-    Rows scored, opened = {};
-    TRY(project(&step.router, 1, nullptr, from, &scored, {}));
-    if (step.shared_gate.call.n) TRY(project(&step.shared_gate, 1, nullptr, from, &opened, {}));
-    return for_each(rows, 8 * room(experts), [&](int64_t row, float* scores, float* spare) {
-      float *own = weights + row * (step.top + 1), sum = 0;
-      int64_t* picks = chosen + row * step.top;
-      if (opened.data) read_values(type, opened.data, row, 1, scores);
-      own[step.top] = opened.data ? 1 / (1 + expf(-*scores)) : 1;
-      read_values(type, scored.data, row * experts, experts, scores);
-      memset(spare, 0, experts * sizeof(float));  // marks those taken
-      for (int64_t slot = 0; slot < step.top; slot++) {
-        int64_t best = -1;
-        for (int64_t e = 0; e < experts; e++) best = !spare[e] && (best < 0 || scores[e] > scores[best]) ? e : best;
-        picks[slot] = best, spare[best] = 1;
-      }
-      for (int64_t e = 0; e < experts; e++) sum += spare[e] || !step.normalized ? expf(scores[e] - scores[*picks]) : 0;
-      for (int64_t slot = 0; slot < step.top; slot++) own[slot] = expf(scores[picks[slot]] - scores[*picks]) / sum;
-    });
-  }
-
-  Status feed_forward(const Step& step) {
-    char* inputs = arena.take(rows * width * bytes);
-    Rows update, shared = {};
-    TRY(normalized(step.norm, inputs));
-    if (!step.top) {
-      TRY(gated(step.main, inputs, update));
-      return add(step.post_norm, update.data);
-    }
-    auto* chosen = (int64_t*)arena.take(rows * step.top * sizeof(int64_t));
-    auto* weights = (float*)arena.take(rows * (step.top + 1) * sizeof(float));
-    TRY(route(step, inputs, chosen, weights));
-    TRY(gated(step.main, inputs, update, chosen, step.top));
-    if (step.shared.output.call.n) TRY(gated(step.shared, inputs, shared));
-    TRY(for_each(rows, width, [&](int64_t row, float* sums, float* values) {
-      memset(sums, 0, room(width) * sizeof(float));
-      for (int64_t slot = 0; slot < step.top + !!shared.data; slot++) {
-        if (slot < step.top) read_values(type, update.data, (row * step.top + slot) * width, width, values);
-        else read_values(type, shared.data, row * width, width, values);
-        const Floats weight = splat(weights[row * (step.top + 1) + slot]);
-        for (int64_t i = 0; i < width; i += LANES)
-          store(sums + i, multiply_add(load<Floats>(values + i), weight, load<Floats>(sums + i)));
-      }
-      write_values(type, inputs, row * width, width, sums);
-    }));
-    return add(step.post_norm, inputs);
-  }
 };
+
+Status write_alone(const Pass& pass) {
+  const Cache& cache = *pass.cache;
+  const Workspace work(pass);
+  return work.for_each(pass.call.rows * cache.key_heads, 2 * room(cache.size), [&](int64_t item, float* key, float* spare) {
+    float* value = key + room(cache.size);
+    read_values(work.type, pass.call.x, item * cache.size, cache.size, key);
+    read_values(work.type, pass.others[0], item * cache.size, cache.size, value);
+    write_cache(cache, pass.batch, item / cache.key_heads, item % cache.key_heads, key, value, spare);
+  });
+}
+
+Status attend_alone(const Pass& pass) {
+  const int64_t count = pass.call.rows * pass.cache->heads * pass.cache->size;
+  const Scratch queries(room(count));
+  if (!queries) return OUT_OF_MEMORY;
+  read_values(pass.call.type, pass.call.x, 0, count, queries.data());
+  for (int64_t i = 0; i < count; i++) queries.data()[i] *= float(pass.cache->scale);
+  return Attention(pass, *pass.cache, queries.data(), pass.call.out).run();
+}
+
+Status advance_alone(const Pass& pass) {
+  const State& state = *pass.state;
+  const int64_t values = state.heads * state.size;
+  const Type type = pass.call.type;
+  const Rows inputs[] = {{(char*)pass.call.x, 2 * state.key_heads * state.key_size + values, type},
+                         {(char*)pass.others[0], state.heads, type},
+                         {(char*)pass.others[1], state.heads, type}};
+  return Recurrence(pass, state, inputs, {(char*)pass.call.out, values, type}).run();
+}
 
 }  // namespace
 
 Status QSDK_PART(const Pass& pass) {
-  Runner runner(pass);
-  if (pass.call.operation == DECODE) return runner.decode();
-  return pass.call.operation == ATTEND ? runner.attend_alone() : runner.write_alone();
+  switch (pass.call.operation) {
+    case DECODE: return Runner(pass).decode();
+    case ATTEND: return attend_alone(pass);
+    case ADVANCE: return advance_alone(pass);
+    default: return write_alone(pass);
+  }
 }
 
 }  // namespace qsdk

@@ -104,8 +104,10 @@ Status run_products(const Call* calls, int count) {
   return OK;
 }
 
-Status run_experts(const Call& call, const Stack& stack) {
-  return has_memory(call) && stack.chosen ? Routed(call, stack).multiply() : NULL_TENSOR;
+Status run_experts(const Call* calls, const Stack* stacks, int count, Kernels* multiply) {
+  for (const Call* call = calls; call < calls + count; call++)
+    if (!has_memory(*call)) return NULL_TENSOR;
+  return stacks->chosen ? Routed(calls, stacks, count, multiply).run() : NULL_TENSOR;
 }
 
 void run_on_threads(int64_t threads, Body* body, void* context) {
@@ -133,12 +135,12 @@ EXPORT void qsdk_use_threads(TorchParallelFor* torch_loop, GompParallel* gomp_lo
 EXPORT int qsdk_run(const char* bytes) {
   Call call;
   memcpy(&call, bytes, sizeof call);
-  if (call.operation == DECODE || call.operation == WRITE_CACHE || call.operation == ATTEND)
+  if (call.operation == DECODE || call.operation >= WRITE_CACHE)
     return has_memory(call) ? run_pass(*(const Pass*)bytes) : NULL_TENSOR;
   if (call.operation != EXPERTS) return run_products(&call, 1);
   Stack stack;
   memcpy(&stack, bytes + sizeof call, sizeof stack);
-  return run_experts(call, stack);
+  return run_experts(&call, &stack, 1, run_products);
 }
 
 }  // namespace qsdk

@@ -53,6 +53,6 @@ kernel void add_and_norm(
 
   for (long i = first; i < width; i += THREADS) {  // a thread reads back only what it wrote itself
     const float value = adds ? float(summed[start + i]) : float(x[start + i]);
-    out[start + i] = Real(normed(value, squares, width, norm, weights, i));
+    out[start + i] = Real(has(sizes.given, 3u) ? normed(value, squares, width, norm, weights, i) : value);
   }
 }

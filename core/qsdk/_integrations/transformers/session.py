@@ -14,12 +14,13 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from qsdk._dispatch.choice import FallbackWarning
 from qsdk._dispatch.selection import current
-from qsdk._engine.cache import BlockCache, block_bytes
+from qsdk._engine.cache import BlockCache, block_bytes, slot_bytes
 from qsdk._engine.checking import check_decoder
-from qsdk._engine.families import Unsupported
-from qsdk._engine.sizing import free_memory
+from qsdk._engine.states import StateSlots
+from qsdk._engine.traits import Unsupported
 from qsdk._errors import BackendError, warn
 from qsdk._integrations.transformers.stock import Reading
+from qsdk._memory import free_memory
 from qsdk._ops.decoder import bind_decoder
 from qsdk._spec.decoder import BLOCK, Batch, Decoder, Limits, Span
 from qsdk._spec.packing import ceil_div
@@ -47,6 +48,8 @@ class Session:
         """`shown`: whether the caller can reach the cache."""
         self._model, self.cache, self._shown = model, cache, shown
         self._decoder = decoder = reading.decoder
+        if decoder.recurrent and shown:
+            raise Unsupported("the caller can reach the cache, and a recurrent state is not copied to or from it")
         self._pads = _padding(ids, mask, positions)
         self._done = self._stored = _columns_in(cache, decoder, ids)  # columns in our cache, and in transformers'
         _check_device(decoder)
@@ -54,11 +57,13 @@ class Session:
         self._most_positions = _usual_positions(model.config.get_text_config())
 
         most_columns, sizes = max(most_columns, ids.shape[1] + 1), block_bytes(decoder, decoder.dtype)
-        count = min(len(ids) * ceil_div(most_columns, BLOCK), 1 + free_memory(decoder.device) // sum(sizes.values()))
+        block = max(1, sum(sizes.values()))
+        count = min(len(ids) * ceil_div(most_columns, BLOCK), 1 + free_memory(decoder.device) // block)
+        states = StateSlots(slot_bytes(decoder), len(ids), 0) if decoder.recurrent else None
         blocks = dict.fromkeys(sizes, count)
-        self._blocks = BlockCache(sizes, blocks, count * sum(sizes.values()), idle_tokens=0)
+        self._blocks = BlockCache(sizes, blocks, count * block, 0, states)
         self._holdings = [self._blocks.open((), False, 0) for _ in self._pads]
-        limits = Limits(len(ids), max(len(ids), _TOKENS_IN_A_PASS), most_columns, blocks)
+        limits = Limits(len(ids), max(len(ids), _TOKENS_IN_A_PASS), most_columns, blocks, states=len(ids))
         self._runner: Any = bind_decoder(decoder, decoder.dtype, limits).runner
         self._rows = [row[pad:] for row, pad in zip(ids.tolist(), self._pads, strict=True)]
         if self._done:
@@ -76,7 +81,8 @@ class Session:
 
     def close(self) -> None:
         runner, self._runner = self._runner, None
-        if runner and self._shown and self._done > self._stored:
+        # With a recurrent state, the model's own code reads the text again if it takes over.
+        if runner and self._shown and self._done > self._stored and not runner.states:
             self._give_cache(runner)
 
     def _our_logits(self, ids: Tensor) -> Tensor:
@@ -95,7 +101,7 @@ class Session:
             self._done = stop
             for holding, pad in zip(self._holdings, self._pads, strict=True):
                 holding.computed = max(0, stop - pad)
-                if not (self._shown or short):  # or else what a window has passed may still be asked for
+                if self._runner.states or not (self._shown or short):  # or else a window's past may still be asked for
                     self._blocks.advance(holding, (), holding.computed)
             if stop == end:
                 return logits
@@ -107,9 +113,9 @@ class Session:
             if stop > pad:
                 if not self._blocks.extend(holding, row, stop - pad):
                     raise Unsupported("its cache outgrew the free memory")
-                spans.append(
-                    Span(row[max(0, start - pad) : stop - pad], max(0, start - pad), holding.blocks, wanted, long)
-                )
+                first, end = max(0, start - pad), stop - pad
+                carry = self._blocks.carry(holding, row, first, end)
+                spans.append(Span(row[first:end], first, holding.blocks, wanted, long, carry))
         return spans
 
     def _tokens_in(self, start: int, stop: int) -> Tensor:
@@ -173,6 +179,8 @@ def _padding(ids: Tensor, mask: Any, positions: Any) -> list[int]:
 def _columns_in(cache: Any, decoder: Decoder, ids: Tensor) -> int:
     if type(cache) is not DynamicCache or cache.offloading or "update" in vars(cache):
         raise Unsupported(f"the cache is a {type(cache).__name__}{' that offloads' * getattr(cache, 'offloading', 0)}")
+    if decoder.recurrent:  # it is a new one
+        return 0
     columns, steps = cache.get_seq_length(), decoder.attention
     if columns >= ids.shape[1] or (cache.layers and len(cache.layers) < len(steps)):
         raise Unsupported("the cache does not go with the input")

@@ -12,15 +12,18 @@ from torch import Tensor, nn
 
 from qsdk._compat.torch import has_global_hooks, hooks_of, is_compiled, own_children, own_parameters
 from qsdk._compat.transformers import (
-    WITH_TOWERS,
     attention_implementation,
     decoder_functions,
     is_library_class,
     is_recording_hook,
 )
-from qsdk._engine.families import FAMILIES, Unsupported, make_decoder
+from qsdk._engine.building import make_decoder
+from qsdk._engine.families import FAMILIES, WITH_TOWERS
+from qsdk._engine.traits import Config, Unsupported
+from qsdk._engine.weights import BUFFERS, Weights
 from qsdk._models.snapshot import Snapshot
 from qsdk._spec.decoder import Decoder
+from qsdk._spec.steps import Attention, DeltaRule
 from qsdk._spec.weight import QuantizedWeight
 from qsdk.nn import QuantizedEmbedding, QuantizedLinear
 from qsdk.nn._experts import QuantizedExperts, QuantizedStack
@@ -41,6 +44,13 @@ def is_of_a_family(model: Any) -> bool:
 
 def decoder_of(model: Any, int8_bits: int = 0) -> Decoder:
     """It shares the model's memory. Weights of up to `int8_bits` bits are allowed int8 activations."""
+    config, weights = contents_of(model, int8_bits)
+    if len({weight.device for weight in weights.values()}) > 1:
+        raise Unsupported("it is not all on one device")
+    return make_decoder(config, weights)
+
+
+def contents_of(model: Any, int8_bits: int = 0) -> tuple[Config, Weights]:
     if not is_of_a_family(model):
         raise Unsupported(f"{type(model).__name__} is not among the families that qsdk's decoder has")
     body, config = model.get_decoder(), model.config.get_text_config().to_dict()
@@ -53,9 +63,9 @@ def decoder_of(model: Any, int8_bits: int = 0) -> Decoder:
     _check_library(body, {type(module) for _, module, _ in parts})
     for _, module, place in parts:
         weights |= {f"{place}.{name}": weight for name, weight in _weights(module, int8_bits)} if place else {}
-    if body is not model.model:  # only the causal class applies this cap
+    if not WITH_TOWERS.get(type(model).__name__, True):
         config["final_logit_softcapping"] = None
-    return make_decoder(config, weights)
+    return config, weights
 
 
 class Reading:
@@ -63,6 +73,8 @@ class Reading:
 
     def __init__(self, model: Any) -> None:
         self.decoder = _with_own_buffers(decoder_of(model), model)
+        if any(step.latent for step in self.decoder.attention):
+            raise Unsupported("its latent attention would run on a copy of a weight, which could go stale")
         self.snapshot, self._settings = Snapshot(model), _settings(model)
         self._classes = {type(module) for _, module, _ in _parts(model, model.get_decoder())}
 
@@ -92,7 +104,9 @@ def _with_own_buffers(decoder: Decoder, model: Any) -> Decoder:
     """A cast of the model rounds these too, and its own code then uses the rounded values."""
     body = model.get_decoder()
     kinds = body.config.layer_types if hasattr(body.rotary_emb, "layer_types") else None
-    for rope, index in {step.rope: index for index, step in enumerate(decoder.attention)}.items():
+    mixers = (step for step in decoder.steps if isinstance(step, Attention | DeltaRule))
+    ropes = {step.rope: index for index, step in enumerate(mixers) if isinstance(step, Attention)}
+    for rope, index in ((rope, index) for rope, index in ropes.items() if rope.frequencies.any()):
         prefix, rule = f"{kinds[index]}_" if kinds else "", body.rotary_emb.rope_type
         has_state = (rule[kinds[index]] if kinds else rule) in ("dynamic", "longrope")
         rope.frequencies.copy_(getattr(body.rotary_emb, f"{prefix}{'original_' * has_state}inv_freq"))
@@ -180,6 +194,7 @@ def _weights(module: nn.Module, int8_bits: int) -> Iterator[tuple[str, Any]]:
     tensors = {name: tensor for name, tensor in own_parameters(module).items() if tensor is not None}
     if any(type(t) not in (Tensor, nn.Parameter) and type(t).__module__.startswith("torch.") for t in tensors.values()):
         raise Unsupported("it is sharded")
+    buffers = {name: buffer for name, buffer in module.named_buffers(recurse=False) if name in BUFFERS}
     if isinstance(module, PackedModule):
         weight = module._weight_to_run()
         format, parts = weight.format, {name: part.detach() for name, part in weight.tensors.items()}
@@ -187,4 +202,4 @@ def _weights(module: nn.Module, int8_bits: int) -> Iterator[tuple[str, Any]]:
             format = dataclasses.replace(format, activations="int8")
         yield "weight", QuantizedWeight(format, parts, weight.dtype)
         tensors = module._other_parameters()
-    yield from ((name, tensor.detach()) for name, tensor in tensors.items() if tensor is not None)
+    yield from ((name, tensor.detach()) for name, tensor in (tensors | buffers).items() if tensor is not None)

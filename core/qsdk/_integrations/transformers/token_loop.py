@@ -8,7 +8,7 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from qsdk._compat.torch import is_any_autocast_on, is_traced, is_under_function_mode
 from qsdk._compat.transformers import TOKEN_LOOP, is_callers_cache, padding_token
-from qsdk._engine.families import Unsupported
+from qsdk._engine.traits import Unsupported
 from qsdk._integrations.transformers.session import Session
 from qsdk._integrations.transformers.stock import is_librarys
 
