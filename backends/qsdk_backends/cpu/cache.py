@@ -1,7 +1,9 @@
 """A cache in the layout of native/cache.h."""
 
+import contextlib
 import ctypes
 import mmap
+import sys
 from collections.abc import Callable
 
 import torch
@@ -23,9 +25,13 @@ def describe_batch(batch: Batch) -> abi.Batch:
     )
 
 
-def untouched(size: int) -> Tensor:
+def untouched(size: int, huge: bool = False) -> Tensor:
     """Bytes, for which the system gives a page when that is first written."""
-    return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=torch.uint8)  # a fork gets its own
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)  # a fork gets its own
+    if huge and sys.platform == "linux":
+        with contextlib.suppress(OSError):  # the kernel has none
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 class CpuCache(Cache):

@@ -22,7 +22,7 @@ class CpuState(State):
         values = sharing * _padded(step.value_size, 32)
         row = 2 * _padded(step.key_size, 16) + values + 2 * _padded(sharing, 16)
         record = step.key_size * values + (step.convolution.shape[1] - 1 + MOST_PENDING) * row
-        self._records = untouched(4 * slots * step.key_heads * record)
+        self._records = untouched(4 * slots * step.key_heads * record, huge=True)
 
     def grow(self, slots: int) -> None:
         pass

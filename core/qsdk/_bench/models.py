@@ -84,7 +84,9 @@ def bench_model(model: str, libraries: Sequence[str], job: Job, rounds: int) -> 
             elif name.startswith(QSDK):
                 raise BackendError(f"{name} could not run this model: {answer}")
             else:
-                timings[name].note = answer if job.file or name != "llama.cpp" else "qsdk writes no GGUF file of this model"
+                timings[name].note = (
+                    answer if job.file or name != "llama.cpp" else "qsdk writes no GGUF file of this model"
+                )
 
         def medians(*question: object, turns: int = rounds) -> dict[str, float]:
             answers = [[_answer(process, name, question) for name, process in workers.items()] for _ in range(turns)]
@@ -117,7 +119,9 @@ def _prepared(model: str, job: Job, libraries: Sequence[str]) -> Job:
     context, room = config.get("max_position_embeddings") or 0, 2 * worker.DECODED_TOKENS
     own_file = checkpoint and checkpoint.is_gguf and not job.scheme
     needed = max(job.depth + room, job.prompt_tokens + room, worker.LONGEST_REQUEST)
-    Path(job.folder, "config.json").write_text(json.dumps({**config, "max_position_embeddings": max(context, needed + 2048)}))
+    Path(job.folder, "config.json").write_text(
+        json.dumps({**config, "max_position_embeddings": max(context, needed + 2048)})
+    )
     if checkpoint and own_file:
         most = max(1, (context or needed) - room)
         return replace(

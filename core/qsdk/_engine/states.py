@@ -11,6 +11,7 @@ from qsdk._engine.pool import Pool
 from qsdk._spec.decoder import BLOCK, NO_SLOT, Carry
 
 KeyAt = Callable[[int], bytes]  # the hash of a sequence's tokens up to a position, which is the end of a block
+_STRIDE = 4 * BLOCK  # tokens between the snapshots that follow a sequence as it grows
 
 
 @dataclass
@@ -54,7 +55,7 @@ class StateSlots:
         """For a span. Any of its tokens from `known` on are guesses."""
         recurrence.settling, ends = min(end, known), range(start // BLOCK * BLOCK + BLOCK, end + 1, BLOCK)
         for position in reversed(ends) if recurrence.marks is not None else ():
-            wanted = position == ends[-1] or position in (recurrence.marks or ())
+            wanted = position == end // _STRIDE * _STRIDE or position in (recurrence.marks or ())
             found = position in recurrence.taking or (position <= known and key_at(position) in self.pool.by_hash)
             if wanted and not found and self.has_room:
                 recurrence.taking[position] = slot = self._take()

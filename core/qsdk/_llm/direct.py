@@ -29,7 +29,7 @@ from qsdk._engine.traits import Config, Unsupported
 from qsdk._engine.weights import CHOICE_BIAS, EMBEDDING, HEAD, LAYER_EMBEDDING
 from qsdk._errors import warn
 from qsdk._llm.loaded import Loaded, check_no_rules
-from qsdk._memory import free_memory, release_freed_memory
+from qsdk._memory import Shelf, free_memory, release_freed_memory
 from qsdk._spec.weight import QuantizedWeight, empty_weight
 
 Sources = dict[str, StoredWeight | Stored]
@@ -82,14 +82,20 @@ class Direct:
         firsts = dict[tuple[int, bool], str]()
         owners = {name: firsts.setdefault((id(source), name in on_host), name) for name, source in sources.items()}
         largest_first = sorted(firsts.values(), key=lambda name: -self._empty[name].nbytes)
-        self._check_room(sum(self._empty[name].nbytes for name in largest_first if name in on_host))
+        held = {name: self._empty[name] for name in largest_first if name in on_host and not self.maps}
+        _check_room(sum(weight.nbytes for weight in held.values()))
+        small = {name: w for name, w in held.items() if isinstance(w, QuantizedWeight) and w.nbytes <= Shelf.LARGEST}
+        shelf = Shelf(part.nbytes for weight in small.values() for part in weight.tensors.values())
 
         def read(name: str) -> Any:
             source, dtype, place = sources[name], self._empty[name].dtype, _HOST if name in on_host else device
             mapped = self.maps and name in on_host
             if isinstance(source, Stored):
                 return (files.tensor(source) if mapped else source).checked(dtype).read().to(place, dtype)
-            return (files.layer(source) if mapped else source).load(dtype).to(place)
+            weight = (files.layer(source) if mapped else source).load(dtype)
+            if name not in small:
+                return weight.to(place)
+            return QuantizedWeight(weight.format, {n: shelf.copy_of(part) for n, part in weight.tensors.items()}, dtype)
 
         tensors = dict(zip(largest_first, _on_all_threads(read, largest_first), strict=True))
         tables = {owners.get(name) for name in (EMBEDDING, LAYER_EMBEDDING)}
@@ -103,11 +109,12 @@ class Direct:
         memory = sum(weight.nbytes for weight in tensors.values())
         return Loaded(decoder, self._settings, decoder.embedding.shape[0], self.context, memory, files=files)
 
-    def _check_room(self, needed: int) -> None:
-        """The system may yet find room, in swap. If not it ends the process, which then can say nothing."""
-        if not self.maps and needed > (free := free_memory(_HOST)):
-            way_out = "qsdk convert writes a folder in qsdk's format, whose weights are read only as they are used"
-            warn(f"its weights take {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free; {way_out}")
+
+def _check_room(needed: int) -> None:
+    """The system may yet find room, in swap. If not it ends the process, which then can say nothing."""
+    if needed > (free := free_memory(_HOST)):
+        way_out = "qsdk convert writes a folder in qsdk's format, whose weights are read only as they are used"
+        warn(f"its weights take {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free; {way_out}")
 
 
 def _sources(checkpoint: Checkpoint, config: Config) -> Sources:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from qsdk._compat.torch import pytree
 from qsdk._errors import BackendError, InvalidTypeError, InvalidValueError, MismatchError, OutOfRangeError, public
+from qsdk._memory import use_huge_pages
 from qsdk._spec.format import FLOAT_DTYPES, Format, check_float, dtype_name, one_expert, parse_format
 from qsdk._spec.packing import ceil_div, tile
 from qsdk._spec.scales import ENCODINGS
@@ -173,7 +174,7 @@ def resized(format: Format, rows: int) -> Format:
 def empty_weight(format: Format, dtype: torch.dtype, device: torch.device | str | None) -> QuantizedWeight:
     """A weight whose tensors are allocated and not yet filled."""
     tensors = {name: torch.empty(shape, dtype=stored, device=device) for name, shape, stored in format.stored}
-    return QuantizedWeight(format, tensors, dtype)
+    return QuantizedWeight(format, {name: use_huge_pages(tensor) for name, tensor in tensors.items()}, dtype)
 
 
 @torch.inference_mode(False)

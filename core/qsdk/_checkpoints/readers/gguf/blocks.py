@@ -12,12 +12,11 @@ from qsdk._checkpoints.layer import StoredLayer, StoredStack, StoredWeight, Wind
 from qsdk._checkpoints.readers.gguf import lattices
 from qsdk._checkpoints.readers.gguf.moving import write_codes
 from qsdk._checkpoints.stored import Stored
-from qsdk._memory import use_huge_pages
 from qsdk._spec.format import GroupedFormat
 from qsdk._spec.lattices import LATTICES
 from qsdk._spec.packing import pack_bits, tile, unpack_bytes
 from qsdk._spec.schemes import E2M1, IQ4_NL
-from qsdk._spec.weight import QuantizedWeight, slab_of, slab_rows
+from qsdk._spec.weight import empty_weight, slab_of, slab_rows
 
 Parts = dict[str, Tensor]
 _SLAB_WEIGHTS = 2**22
@@ -191,9 +190,7 @@ def block_layer(record: Record, order: Tensor | None, columns: Tensor | None = N
 
     def read(window: Window) -> Mapping[str, Tensor]:
         own, along = window.of(format), window.entries(block.values)
-        tensors = {name: torch.empty(shape, dtype=dtype, device="cpu") for name, shape, dtype in own.stored}
-        use_huge_pages(tensors["codes"].data_ptr(), tensors["codes"].nbytes)
-        weight = QuantizedWeight(own, tensors, torch.float32)
+        weight = empty_weight(own, torch.float32, "cpu")
         for slab in slab_rows(own, _SLAB_WEIGHTS):
             rows = slice(window.rows.start + slab.start, window.rows.start + slab.stop)
             if order is None:
