@@ -28,7 +28,7 @@ from triton.backends.compiler import GPUTarget
 
 from qsdk._conformance.recipes import recipe_format
 from qsdk._spec.weight import empty_weight
-from qsdk.backend import Batch, Cache, Decoder, Limits, Span, steps
+from qsdk.backend import Batch, Cache, Carry, Decoder, Limits, Span, State, steps
 from qsdk_backends._decoder import KernelDecoder
 from qsdk_backends._triton.backend import TritonBackend
 from qsdk_backends._triton.decoder import launch_step
@@ -165,6 +165,22 @@ def calls(backend: TritonBackend, turn: int, everything: bool) -> Iterator[str]:
             cache.write(heads[:, :8], heads[:, :8], batch)
             cache.attend(heads, batch)
             yield f"a cache of {cache.dtype}, heads of {size}, {tokens} tokens of {dtype}"
+    for dtype, size in ((torch.float16, 128), (torch.float32, 256)):
+        delta_rule(backend, dtype, size)
+        yield f"a recurrent state, heads of {size}, {dtype}"
+
+
+def delta_rule(backend: TritonBackend, dtype: torch.dtype, size: int) -> None:
+    def new(*shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    norm, projection = steps.Norm(new(size), 1e-6), steps.Projection(new(4096, 4096))
+    step = steps.DeltaRule(norm, (projection,) * 4, projection, 16, new(64 * size, 4), new(32), new(32), norm)
+    state = backend.new_state(step, 2)
+    assert isinstance(state, State)
+    state.grow(2)
+    batch = Batch([Span([0] * 4, 0, {}, carry=Carry(0, 1))]).to(step.device)
+    state.advance(new(4, 64 * size), new(4, 32), new(4, 32), batch)
 
 
 def attention_step(backend: TritonBackend, dtype: torch.dtype, plain: bool, size: int, compiles: bool = True) -> Cache:

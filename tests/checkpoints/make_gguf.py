@@ -35,6 +35,11 @@ GEMMA4 = {**WINDOWS, "global_head_dim": 32, "final_logit_softcapping": 3.0, "int
 LONG = {"rope_type": "longrope", "short_factor": [1.0, 2.0, 3.0], "long_factor": [2.0, 5.0, 9.0], "rope_theta": 30.0}
 VISION = {"depth": 1, "hidden_size": 32, "num_heads": 2, "intermediate_size": 32, "out_hidden_size": 32}
 SECTIONS = {"rope_parameters": {**LOCAL, "mrope_section": [4, 2, 2], "mrope_interleaved": True}}
+DEEPSEEK = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 4, "routed_scaling_factor": 1.5}
+DEEPSEEK |= {"num_experts_per_tok": 2, "moe_intermediate_size": 32, "intermediate_size": 32}
+GROUPED = {**DEEPSEEK, "n_routed_experts": 6, "n_group": 3, "topk_group": 2}
+LATENT = {**DEEPSEEK, "num_attention_heads": 2, "q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 32}
+LATENT |= {"qk_rope_head_dim": 8, "head_dim": 8, "v_head_dim": 32}
 
 # name -> model type, its settings, and the converter's
 MODELS = {
@@ -70,6 +75,10 @@ MODELS = {
     "gemma4-experts": ("gemma4_text", {
         **GEMMA4, "hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1,
         "enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 32}, {}),
+    "deepseek2": ("deepseek_v2", {**LATENT, "q_lora_rank": None, "n_shared_experts": 2, "rope_parameters": {
+        **YARN, "mscale": 0.7, "mscale_all_dim": 0.7}}, {}),
+    "deepseek2-v3": ("deepseek_v3", {**LATENT, **GROUPED}, {}),
+    "glm4moe": ("glm4_moe", {**GROUPED, "use_qk_norm": True, "attention_bias": True}, {}),
     "phi3": ("phi3", {
         "head_dim": 8, "original_max_position_embeddings": 16, "sliding_window": 9,
         "rope_parameters": {**LONG, "partial_rotary_factor": 0.75}}, {}),

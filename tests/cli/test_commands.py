@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import qsdk
+from families import build, greedy, packed
 from qsdk._export import folders
 from support import SMOLLM, downloads, run_python, run_qsdk, tiny_llama
 from writers import gptq, save_model
@@ -183,3 +184,24 @@ def test_the_commands_pack_the_head(qsdk_command, options, scheme, tmp_path):
     assert qsdk_command("convert", tmp_path / "dense", tmp_path / "out", *options)[0] == 0
     weights = qsdk.read_checkpoint(tmp_path / "out")
     assert (scheme and weights["model.embed_tokens"].format.scheme) == scheme and len(weights) == 14 + bool(scheme)
+
+
+def test_inspect_says_whether_a_model_runs_in_the_engine_and_in_how_much_memory(qsdk_command, tmp_path):
+    packed("qwen3_5_moe_text").save_pretrained(tmp_path)
+    report = json.loads(qsdk_command("inspect", tmp_path, "--context", "100", "--json")[1])
+    engine, llm = report["engine"], qsdk.LLM(tmp_path, enable_prefix_caching=False)
+    llm.generate([5] * 99, greedy(1))
+    assert engine["cache_bytes"] + engine["state_bytes"] == llm._service.engine.stepper.scheduler.cache.bytes_taken
+    assert engine["memory_bytes"] == report["memory_bytes"] + engine["cache_bytes"] + engine["state_bytes"]
+    assert engine["mapped_expert_bytes"] == sum(row["bytes"] for row in report["layers"] if ".experts." in row["name"])
+    assert "engine: yes, in 0." in qsdk_command("inspect", tmp_path)[1]
+    assert "more than the 32768 tokens" in qsdk_command("inspect", tmp_path, "--context", "40000")[1]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "verdict"),
+    [("mixtral", {}, "yes"), ("llama", {"hidden_act": "relu"}, "no, because its activation is relu")],
+)
+def test_inspect_judges_a_model_that_only_transformers_opens(family, changes, verdict, qsdk_command, tmp_path):
+    build(family, **changes).save_pretrained(tmp_path)
+    assert f"engine: {verdict}" in qsdk_command("inspect", tmp_path)[1]

@@ -9,11 +9,10 @@ from safetensors.torch import load_file, save_file
 
 import qsdk
 from chatting import TEMPLATE, chat_model, chat_tokenizer, save_chat_model, user
-from families import FAMILIES, IDS, build, greedy, packed
+from families import FAMILIES, IDS, TOWERS, build, greedy, packed
 from qsdk._chat.rendering import render
 from qsdk._chat.tokenizer import QWEN2_WORDS, Tokenizer
 from qsdk._checkpoints.reading import open_model
-from qsdk._engine.families import FAMILIES as IN_THE_ENGINE
 from qsdk._integrations.transformers.tokenizer import quick_tokenizer
 from qsdk._llm.direct import Direct
 from support import ROOT, run_python
@@ -49,13 +48,39 @@ def test_a_saved_folder_of_each_family(family, tied, tmp_path):
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
-def test_a_gguf_file_of_each_family(file, tmp_path):
-    if open_model(file).config["model_type"] not in IN_THE_ENGINE:
-        assert not goes_direct(file)
-        return
-    file = qsdk.export(file, tmp_path / "own.gguf", quantize="int8", tokenizer="none")
+def test_a_gguf_file_of_each_family(file, qsdk_command, tmp_path):
+    assert goes_direct(file) == (not file.stem.endswith("dense"))  # their experts are dense
+    if file.stem.startswith("deepseek"):  # which is not written as GGUF
+        qsdk_command("convert", file, tmp_path / "own", "--tokenizer", "none")
+        file = tmp_path / "own"
+    else:
+        file = qsdk.export(file, tmp_path / "own.gguf", quantize="int8", tokenizer="none")
     assert goes_direct(file)
     assert_same_both_ways(file)
+
+
+@pytest.mark.parametrize("family", TOWERS)
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_folder_with_a_tower(family, tied, tmp_path):
+    packed(family, tie_word_embeddings=tied).save_pretrained(tmp_path)
+    assert goes_direct(tmp_path)
+    assert_same_both_ways(tmp_path)
+
+
+def test_gemma_4_as_it_was_published(tmp_path):
+    """Its config names the sizes of its wide heads, and it has keys for the blocks that share those of others."""
+    build("gemma4").save_pretrained(tmp_path)
+    text = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    del text["per_layer_config"]
+    edit(tmp_path / "config.json", text_config=text | {"global_head_dim": 32, "num_global_key_value_heads": None})
+    file = tmp_path / "model.safetensors"
+    tensors = {name: t.clone() for name, t in load_file(file).items()}
+    idle = {
+        name.replace("layers.1.", "layers.3."): t.clone() for name, t in tensors.items() if "1.self_attn.k_" in name
+    }
+    save_file(tensors | idle, file)
+    assert len(idle) == 2 and goes_direct(tmp_path)
+    assert_same_both_ways(tmp_path)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -92,7 +117,7 @@ def test_a_dense_folder_with_the_older_spelling_of_a_rope(scaling, tmp_path):
     assert_same_both_ways(tmp_path)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gemma2", "gpt_oss", "olmo2", "deepseek_v3"])
 def test_a_tensor_that_is_missing_or_of_another_shape_never_goes_direct(family, tmp_path):
     packed(family, num_hidden_layers=2).save_pretrained(tmp_path)
     file = tmp_path / "model.safetensors"

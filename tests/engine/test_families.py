@@ -142,3 +142,9 @@ def test_each_sample_checkpoint_runs_in_the_engine(name):
     got, wanted = as_rows(result.prompt_logprobs), expected["logits"][0, :-1].float()
     assert "cache:" in repr(llm)
     assert error(got + wanted.logsumexp(-1, True), wanted) < INDEX[name]["logit_tol"]
+
+
+def test_the_embedding_for_each_layer_is_packed_with_the_other(backend):
+    model = qsdk.quantize_model(build("gemma4"), embeddings=True, quiet=True)
+    assert isinstance(model.get_per_layer_input_embeddings(), qsdk.nn.QuantizedEmbedding)
+    assert_own_logits(model)

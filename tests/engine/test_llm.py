@@ -296,13 +296,12 @@ def test_a_plugin_with_only_dequantize_gets_the_whole_engine():
 
 
 @pytest.mark.parametrize(
-    ("name", "reused"), [("granite", [0, 22, 9]), ("qwen35", [0, 22, 0]), ("mamba", [0] * 3), ("t5", [0] * 3)]
+    ("name", "reused"), [("gpt2", [0, 22, 9]), ("qwen3_next", [0, 22, 0]), ("mamba", [0] * 3), ("t5", [0] * 3)]
 )
 @torch.no_grad()
 def test_a_model_outside_the_families_answers_and_keeps_what_cache_it_can(name, reused, monkeypatch):
     monkeypatch.setattr("qsdk._integrations.transformers.one_at_a_time.PIECE", 8)
-    file = ROOT / "tests" / "data" / "gguf" / f"{name}.gguf"
-    model, found = qsdk.load_pretrained(file, torch.float32) if file.exists() else next(tiny_models(name)), []
+    model, found = next(tiny_models(name)), []
     model.generation_config.decoder_start_token_id = 0
     with pytest.warns(qsdk.FallbackWarning, match="not among the families"):
         llm = exact_llm(model)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qsdk
-from families import build
+from families import build, one_request
 from qsdk._dispatch.registry import registry
 from support import ISAS
 
@@ -17,7 +17,9 @@ TEXT = torch.randint(3, 90, (330,), generator=torch.Generator().manual_seed(1)).
 MODELS = [
     ("llama", "int4", torch.float32), ("llama", "nf4", torch.bfloat16), ("gemma2", "int8", torch.float16),
     ("mistral", "int6", torch.bfloat16), ("qwen2_moe", "int3", torch.float32), ("gpt_oss", "mxfp4", torch.bfloat16),
-    ("phi3", "fp8", torch.float32),
+    ("phi3", "fp8", torch.float32), ("qwen3_5_text", "int4", torch.float32), ("gemma4_text", "int4", torch.bfloat16),
+    ("qwen3_5_moe_text", "nf4", torch.bfloat16), ("deepseek_v3", "int5", torch.float16),
+    ("olmo3", "int4", torch.float32),
 ]  # fmt: skip
 
 
@@ -41,7 +43,7 @@ prompts = st.builds(
 
 
 @pytest.mark.parametrize("isa", ISAS)
-@settings(max_examples=14)
+@settings(max_examples=20)
 @given(
     kind=st.sampled_from(MODELS),
     texts=st.lists(prompts, min_size=2, max_size=20),
@@ -60,11 +62,21 @@ def test_a_request_is_the_same_alone_and_batched_chunked_cached_or_preempted(
         alone = qsdk.LLM(model_of(*kind), enable_prefix_caching=False, **options)
         expected = [answers(alone, text, [seed])[0].outputs for seed, text in enumerate(texts[:3])]
         patch.setattr("qsdk_backends.cpu.calls.threads", lambda: threads)
-        one_request = 2 * 2 * 2 * 336 * {"auto": 32, "float32": 64, "int8": 20}[cache]
-        memory = one_request if tight else None
+        memory = one_request(alone) if tight else None
         llm = qsdk.LLM(model_of(*kind), max_num_batched_tokens=chunk, kv_cache_memory=memory, **options)
         for _ in range(2):
             assert [result.outputs for result in answers(llm, texts, range(len(texts)))[:3]] == expected
+
+
+def test_a_recurrent_state_is_the_same_from_a_snapshot_and_after_preemption():
+    model, texts = model_of("qwen3_5_text", "int4", torch.float32), [TEXT[:32] + [token] * 15 for token in range(8)]
+    expected = answers(qsdk.LLM(model, max_num_seqs=1, enable_prefix_caching=False), texts, range(8))
+    llm = qsdk.LLM(model, max_num_batched_tokens=20)
+    llm._service.engine.stepper.scheduler.cache._pools[0].assured = 7
+    llm._service.engine.stepper.scheduler.cache._spare = 0
+    results = answers(llm, texts, range(8))
+    assert [result.outputs for result in results] == [result.outputs for result in expected]
+    assert llm._service.engine.stepper.scheduler.preemptions and results[-1].num_cached_tokens == 32
 
 
 def test_those_ways_are_all_taken():

@@ -8,7 +8,8 @@ from qsdk import SamplingParams
 from qsdk._engine.cache import BlockCache, blocks_for
 from qsdk._engine.request import Request
 from qsdk._engine.scheduler import Pace, Scheduler
-from qsdk.backend import BLOCK
+from qsdk._engine.states import StateSlots
+from qsdk.backend import BLOCK, MOST_PENDING, NO_SLOT
 
 LONGEST = 160
 
@@ -18,12 +19,16 @@ def following(tokens):
 
 
 class Machine:
-    def __init__(self, windows=(0,), spare=1000, sequences=8, chunk=32, idle_tokens=10**6, short_length=0, guesses=0):
+    def __init__(
+        self, windows=(0,), spare=1000, sequences=8, chunk=32, idle_tokens=10**6, short_length=0, guesses=0, states=0
+    ):
         assured = {window: blocks_for(window, LONGEST, chunk) for window in windows}
         self.budget, self.pace = sum(assured.values()) + spare, Pace(sequences, chunk, chunk)
-        self.cache = BlockCache(dict.fromkeys(windows, 1), assured, self.budget, idle_tokens)
+        slots = StateSlots(1, states, idle_tokens and 20) if states else None
+        self.cache = BlockCache(dict.fromkeys(windows, 1), assured, self.budget, idle_tokens, slots)
+        self.budget += states
         self.scheduler, self.slots, self.windows = Scheduler(self.cache, self.pace, short_length), {}, windows
-        self.guesses = guesses
+        self.guesses, self.states = min(guesses, MOST_PENDING) if states else guesses, {}
 
     def add(self, prompt, most=4):
         self.scheduler.waiting.append(request := Request(prompt, SamplingParams(), most))
@@ -36,6 +41,7 @@ class Machine:
             if self.guesses and request.written and span.start == len(request.tokens) - 1:
                 spans[request] = span = self.scheduler.with_guesses(request, span, self.guessed(request))
             self.slots.update(self.contents(request, span, lambda window, start=span.start: start))
+        self.advance_states({request: span for request, span in spans.items() if span.carry})
         for request, span in spans.items():
             seen = self.contents(request, span, lambda window, s=span.start: max(0, s + 1 - window) if window else 0)
             assert all(self.slots[slot] == text for slot, text in seen)
@@ -51,6 +57,19 @@ class Machine:
         )
         self.scheduler.advance(spans, computed)
         return spans
+
+    def advance_states(self, spans):
+        """A state is the text that it has settled, and its pending tokens."""
+        written = [slot for s in spans.values() for slot in (s.carry.target, *dict(s.carry.snapshots).values())]
+        assert len(set(written)) == len(written)
+        for request, span in spans.items():
+            source, target, replayed, pending, snapshots = span.carry
+            assert (source == target or source not in written) and 0 <= pending <= MOST_PENDING
+            settled, kept = ([span.long], []) if source == NO_SLOT else self.states[source]
+            assert settled + kept[:replayed] == [span.long, *request.tokens[: span.start]] and replayed <= len(kept)
+            text = [span.long, *request.tokens[: span.start], *span.tokens]
+            self.states[target] = text[: len(text) - pending], text[len(text) - pending :]
+            self.states.update({slot: (text[: span.start + at + 2], []) for at, slot in snapshots})
 
     def guessed(self, request):
         """Right, but for one."""
@@ -82,7 +101,7 @@ texts = st.builds(
 arrivals = st.lists(st.tuples(texts, st.integers(1, 40), st.integers(0, 3), st.booleans()), min_size=1, max_size=10)
 
 
-@settings(max_examples=120)
+@settings(max_examples=200)
 @given(
     arrivals=arrivals,
     windows=st.sampled_from([(0,), (20,), (0, 1), (0, 17), (0, 16, 40)]),
@@ -92,6 +111,7 @@ arrivals = st.lists(st.tuples(texts, st.integers(1, 40), st.integers(0, 3), st.b
     idle_tokens=st.sampled_from([0, 10**6]),
     short_length=st.sampled_from([0, 60]),
     guesses=st.sampled_from([0, 3, 20]),
+    states=st.sampled_from([0, 0, 1, 2, 5, 100]),
 )
 def test_every_token_sees_its_own_text_and_every_request_ends_and_frees_its_blocks(arrivals, **options):
     machine, requests = Machine(**options), []
@@ -159,3 +179,25 @@ def test_a_short_prompt_overtakes_a_long_one_which_still_has_every_other_pass():
         short = machine.add([2, turn % 3, 2], most=1)
         assert {*machine.step(), *machine.step()} >= {short, long} and short.finish_reason
     assert long.written
+
+
+def cached_after(machine, *prompts):
+    """For each of these, which arrive one after another."""
+    return [(request := machine.add(prompt), machine.finish(), request.cached_tokens)[2] for prompt in prompts]
+
+
+def test_a_recurrent_state_is_found_near_where_two_prompts_part_and_right_there_by_a_third():
+    questions = ([0] * 100 + [ending] * 40 for ending in (1, 2, 3, 3))
+    assert cached_after(Machine(states=20), *questions) == [0, 64, 96, 128]
+
+
+def test_a_next_turn_starts_from_a_recurrent_state_within_the_last_answer():
+    first = (machine := Machine(states=20)).add([1] * 20, 120)
+    machine.finish()
+    assert cached_after(machine, [*first.tokens, 2]) == [128]
+
+
+def test_answers_to_one_prompt_wait_a_pass_for_its_recurrent_state():
+    machine = Machine(states=20, chunk=200)
+    requests = [machine.add([0] * 100) for _ in range(3)]
+    assert [len(machine.step()) for _ in range(2)] == [1, 3] and [r.cached_tokens for r in requests] == [0, 96, 96]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import qsdk
 from chatting import chat_model, chat_tokenizer, save_chat_model
-from families import FAMILIES, build, greedy, packed
+from families import FAMILIES, build, greedy, one_request, packed
 from qsdk._engine.costs import Costs
 from qsdk._engine.proposals import Lookup
 from qsdk._engine.request import Request
@@ -42,9 +42,9 @@ def outputs(results):
     return [result.outputs for result in results]
 
 
-@settings(max_examples=30)
+@settings(max_examples=40)
 @given(
-    family=st.sampled_from(list(FAMILIES)),
+    family=st.sampled_from([*FAMILIES, *["qwen3_5_text"] * 8]),
     prompts=st.lists(st.lists(st.integers(0, 95), min_size=1, max_size=30), min_size=1, max_size=4),
     sampling=st.sampled_from([{"temperature": 0}, {}, {"top_p": 0.8, "n": 2}, {"top_k": 5, "frequency_penalty": 0.5}]),
     cache=st.sampled_from(["auto", "int8"]),
@@ -57,8 +57,7 @@ def test_tokens_and_logprobs_are_the_same_with_guesses_and_from_the_blocks_that_
     options = {"kv_cache_dtype": cache, "quiet": True, "max_model_len": 96}
     plain = qsdk.LLM(model_of(family), speculative=None, enable_prefix_caching=False, **options)
     expected = plain.generate(prompts, params)
-    one_request = sum(pool.size * pool.assured for pool in batcher_of(plain).scheduler.cache._pools.values())
-    llm = qsdk.LLM(model_of(family), kv_cache_memory=one_request if tight else None, **options)
+    llm = qsdk.LLM(model_of(family), kv_cache_memory=one_request(plain) if tight else None, **options)
     guess_from(llm, expected)
     assert outputs(llm.generate(prompts, params)) == outputs(expected)
     assert batcher_of(llm).guessed or max(len(each.token_ids) for r in expected for each in r.outputs) < 4
@@ -186,3 +185,22 @@ def test_a_draft_with_another_vocabulary_is_refused(tmp_path):
     save_chat_model(model := tmp_path / "model"), save_chat_model(draft := tmp_path / "draft", "pieces")
     with pytest.raises(qsdk.QsdkError, match="another vocabulary"):
         qsdk.LLM(model, speculative=draft)
+
+
+def test_a_recurrent_draft_that_is_the_model_itself_is_always_right(tmp_path):
+    model_of("qwen3_5_text").save_pretrained(tmp_path)
+    expected = qsdk.LLM(tmp_path, speculative=None).generate([list(range(3, 40)), [5]], greedy(50))
+    llm = qsdk.LLM(tmp_path, speculative=tmp_path)
+    speculator, depths = batcher_of(llm).speculator, random.Random(0)
+
+    def choose(requests):
+        guesses = {request: [] for request in speculator.draft.catch_up(requests, 30)}
+        for _ in range(depths.randint(0, 15)):
+            for request, guess in speculator.draft.guess(guesses).items():
+                guesses[request].append(guess)
+        return {request: [guess.token for guess in own] for request, own in guesses.items()}
+
+    speculator._choose, speculator.settle = choose, lambda *_: None
+    speculator._costs.plain = lambda count: 1.0
+    assert outputs(llm.generate([list(range(3, 40)), [5]], greedy(50))) == outputs(expected)
+    assert batcher_of(llm).guessed_right == batcher_of(llm).guessed > 50

@@ -37,7 +37,7 @@ def exported(source, folder, **options):
     return qsdk.export(source, folder / "out.gguf", **{"tokenizer": "none", **options})
 
 
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("name", [name for name in FILES if not name.startswith("deepseek")])  # which is only read
 def test_an_architecture_is_written_as_llama_cpps_converter_writes_it(name, tmp_path):
     file = exported(FILES[name], tmp_path, dtype=torch.float32)
     ours, theirs = tensors_of(file), tensors_of(FILES[name])

@@ -43,6 +43,7 @@ MODELS = {
     "qwen3_5_text": _LINEAR,
     "qwen3_5_moe_text": _LINEAR | _SHARED,
     "gpt_oss": {"num_local_experts": 8, "sliding_window": 8, "rope_parameters": {"rope_type": "default"}},
+    "glm4_moe": {**_EXPERTS, "n_routed_experts": 8, "n_group": 2, "attention_bias": True, "use_qk_norm": True},
     "gemma2": _GEMMA,
     "gemma3_text": _GEMMA,
     "gemma4_text": {"sliding_window": 8, "vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 32},

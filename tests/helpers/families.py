@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import qsdk
+from qsdk._engine.sizing import Options, request_bytes
 
 transformers = pytest.importorskip("transformers")
 IDS = torch.randint(3, 90, (3, 40), generator=torch.Generator().manual_seed(0))
@@ -111,3 +112,9 @@ def greedy(count=6, **options):
 def as_rows(places):
     """Log-probabilities of the whole vocabulary, from a result's dicts."""
     return torch.tensor([[place[token].logprob for token in range(len(place))] for place in places if place])
+
+
+def one_request(llm):
+    """The least budget that its context needs."""
+    decoder, dtype = llm._service.engine.stepper.runner.decoder, llm._service.engine.stepper.runner.caches[0].dtype
+    return request_bytes(decoder, decoder.device, llm.max_model_len, Options(kv_cache_dtype=dtype))

@@ -10,7 +10,7 @@ import weakref
 
 import torch
 
-from qsdk.backend import Cache, ComposedDecoder, QuantizedWeight
+from qsdk.backend import Cache, ComposedDecoder, QuantizedWeight, State
 from wrong_backends import RIGHT, Right, wrong
 
 
@@ -371,10 +371,10 @@ class ActivateClearsItsWorkspace(Repacks):
 
 
 def steps_with(words, start):
-    """Makes a wrong backend of a subclass of ComposedDecoder, or of Cache."""
+    """Makes a wrong backend of a subclass of ComposedDecoder, of Cache or of State."""
 
     def add(cls):
-        method = "new_cache" if issubclass(cls, Cache) else "bind_decoder"
+        method = "new_cache" if issubclass(cls, Cache) else "new_state" if issubclass(cls, State) else "bind_decoder"
         wrong(words, start)(type(cls.__name__, (Whole,), {method: lambda self, *arguments: cls(*arguments)}))
         return cls
 
@@ -499,6 +499,70 @@ class ClaimsToBeBatchInvariant(ComposedDecoder):
 
 @steps_with("are wrong", "decoder")
 class GivesEveryBlockTheFirstCache(ComposedDecoder):
-    def _attention(self, x, cache, angles, batch):
-        cache.attend = self.caches[0].attend
-        return super()._attention(x, cache, angles, batch)
+    def forward(self, batch):
+        for cache in self.caches[1:]:
+            cache.attend = self.caches[0].attend
+        return super().forward(batch)
+
+
+class Misreading(ComposedDecoder):
+    """It runs each step as `changed` has it."""
+
+    def __init__(self, decoder, *rest):
+        super().__init__(dataclasses.replace(decoder, steps=tuple(map(self.changed, decoder.steps))), *rest)
+
+
+@steps_with("are wrong", "shared-keys")
+class SharesTheNearestCache(Misreading):
+    def changed(self, step):
+        return dataclasses.replace(step, shares=-1) if getattr(step, "shares", None) is not None else step
+
+
+@steps_with("are wrong", "inputs")
+class TakesTheFirstInputForEveryLayer(Misreading):
+    def changed(self, step):
+        return dataclasses.replace(step, layer_input=0) if getattr(step, "layer_input", None) else step
+
+
+@steps_with("are wrong", "groups")
+class ChoosesFromEveryGroupOfExperts(Misreading):
+    def changed(self, step):
+        routing = getattr(step, "routing", None)
+        return dataclasses.replace(step, routing=dataclasses.replace(routing, groups=1)) if routing else step
+
+
+class Carrying(State):
+    """It takes each carry as `changed` has it."""
+
+    def advance(self, mixed, strengths, time_steps, batch):
+        batch = type(batch)([span._replace(carry=self.changed(span.carry)) for span in batch.spans])
+        return super().advance(mixed, strengths, time_steps, batch)
+
+
+@steps_with("are wrong", "guessing")
+class SettlesWrongGuesses(Carrying):
+    def changed(self, carry):
+        return carry._replace(replayed=0, pending=0)
+
+
+@steps_with("are wrong", "advance/int4/m3x1")
+class TakesANewSlotToBeEmpty(Carrying):
+    def changed(self, carry):
+        return carry._replace(source=carry.target if carry.source < 0 else carry.source)
+
+
+@steps_with("are wrong", "guessing")
+class GivesASnapshotTheConvolutionsLatestInputs(State):
+    def advance(self, mixed, strengths, time_steps, batch):
+        out = super().advance(mixed, strengths, time_steps, batch)
+        for carry in (span.carry for span in batch.spans):
+            for _, slot in carry.snapshots:
+                self.recent[slot] = self.recent[carry.target]
+        return out
+
+
+@steps_with("are wrong", "fp32-random-fenced-guessing")
+class KeepsItsStateInBfloat16(State):
+    def advance(self, *arguments):
+        self.matrices.copy_(self.matrices.bfloat16())
+        return super().advance(*arguments)

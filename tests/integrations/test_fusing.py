@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import qsdk
-from families import FAMILIES, IDS, build
+from families import FAMILIES, IDS, TOWERS, build
 from support import relative_error
 
 transformers = pytest.importorskip("transformers")
@@ -35,12 +35,42 @@ def logits(model, ids=IDS[:1, :5], **options):
     return torch.stack(model.generate(ids, **{"max_new_tokens": 4} | WHOLE | options).logits)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+def processed(model, hook=None, **options):
+    """The logits, as a processor sees them. The cache stays out of the caller's reach."""
+    seen = []
+
+    def note(ids, scores):
+        seen.append(scores)
+        if hook and len(seen) == 3:
+            model.lm_head.register_forward_hook(hook)
+        return scores
+
+    model.generate(IDS[:, :20], attention_mask=PADDED, max_new_tokens=12, logits_processor=[note], **options)
+    return torch.stack(seen)
+
+
+@pytest.mark.parametrize("family", FAMILIES | TOWERS)
 def test_each_family_gives_its_own_logits_for_a_padded_batch(family, backend):
-    run = functools.partial(logits, ids=IDS[:, :20], attention_mask=PADDED, max_new_tokens=12)
-    assert_same(models := pair(build(family)), run, fused=family != "phi3")  # its rope changes on the way
-    how = "by cpu, natively" if backend == "cpu" else "by reference, composed"
-    assert [text.startswith(how) for text in qsdk.explain(models[0]).fused.values()] == [True] * 4
+    latent = "kv_lora_rank" in FAMILIES.get(family, ())
+    models = pair(build(family))
+    assert_same(models, processed, fused=not latent and family != "phi3")  # whose rope changes on the way
+    how, count = (
+        "by cpu, natively" if backend == "cpu" else "by reference, composed",
+        len(models[0].get_decoder().layers),
+    )
+    assert [text.startswith(how) for text in qsdk.explain(models[0]).fused.values()] == [True] * 2 * count * (
+        not latent
+    )
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
+def test_recurrent_states_and_shared_keys_survive_a_cache_that_is_passed_on_and_a_hook_on_the_way(family):
+    def two_turns(model):
+        first = model.generate(IDS[:1, :12], max_new_tokens=4, return_dict_in_generate=True)
+        return logits(model, torch.cat((first.sequences, IDS[:1, :3]), 1), cache=first.cache)
+
+    assert_same(models := pair(build(family)), two_turns, fused=family == "gemma4_text")
+    assert_same(models, functools.partial(processed, hook=lambda module, inputs, output: 2 * output), fused=False)
 
 
 def test_a_long_prompt_is_read_in_parts_and_a_window_gives_back_its_blocks(monkeypatch):

@@ -149,11 +149,17 @@ class TritonBackend(Backend):
     def _most_without_waiting(self, decoder: Decoder) -> int:
         """Tokens. Experts that this backend declines are composed, which waits for the device, as no graph may."""
         most = MAX_GRAPHED
-        for step in (step for step in decoder.steps if isinstance(step, spec.FeedForward) and step.routing):
-            for stack in (own.weight for own in (*step.network.inputs, step.network.output)):
-                assert step.routing
-                rows = _most_routed(stack.format) if isinstance(stack, QuantizedWeight) else 0
-                most = min(most, rows // step.routing.top)
+        for step in decoder.steps:
+            if isinstance(step, spec.FeedForward) and step.routing:
+                stacks, rows = [own.weight for own in spec.parts_of(step.network, spec.Projection)], step.routing.top
+            elif isinstance(step, spec.Attention) and step.latent:
+                halves = step.latent.keys.weight, step.latent.values.weight
+                stacks, rows = [half for half in halves if isinstance(half, QuantizedWeight)], step.heads
+            else:
+                continue
+            for stack in stacks:
+                most = min(most, _most_routed(stack.format) // rows if isinstance(stack, QuantizedWeight) else 0)
+        return most
         return most
 
     def matmul_backward(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:

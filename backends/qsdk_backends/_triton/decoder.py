@@ -20,7 +20,7 @@ MAX_GRAPHED = 128  # sequences. With more, a pass takes longer than its launches
 
 class Graphs(Protocol):
     def capture(self, work: Callable[[], object]) -> Callable[[], object]:
-        """A function that makes the launches of `work` again."""
+        """Does `work` just once, as it may advance a recurrent state. The result makes its launches again."""
 
 
 class CudaGraphs:
@@ -48,6 +48,7 @@ class EmulatedGraphs:
     """`work` still has the host's values from its capture, so one that a launch depends on shows as a wrong result."""
 
     def capture(self, work: Callable[[], object]) -> Callable[[], object]:
+        work()
         return work
 
 
@@ -81,9 +82,12 @@ class TritonDecoder(KernelDecoder):
             if (key := (count, batch.width)) not in self._replays:
                 self._replays[key] = None
                 return super().compute(batch)
-            data, replay = self._replays[key] = self._replays[key] or self._captured(batch)
-            data.copy_(batch.data)
-            replay()
+            if self._replays[key]:
+                data, replay = self._replays[key]
+                data.copy_(batch.data)
+                replay()
+            else:
+                self._replays[key] = self._captured(batch)
             return self._logits[:count].clone()
 
     def _captured(self, batch: Batch) -> tuple[Tensor, Callable[[], object]]:

@@ -22,6 +22,7 @@ from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorH
 
 _SPAN = 2**48  # of addresses for each argument, which starts in the middle of its own
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
+_NOBODY, _SEVERAL = -1, -2
 _lock = threading.Lock()  # the interpreter has one program counter for the process
 _buffers: list[_Buffer] = []
 
@@ -38,13 +39,39 @@ class _Buffer:
             raise KernelFault(f"a kernel was handed a tensor with strides {tensor.stride()}")
         self.dtype, self.title = tensor.dtype, f"a {list(tensor.shape)} {tensor.dtype} tensor"
         self.bytes = tensor.detach().view(-1).view(torch.uint8).numpy()
-        self.read = False
-        self.written: np.ndarray | None = None
+        self._reads: list[tuple[int, np.ndarray]] = []  # each one's program and elements, until a store needs them
+        self._readers: np.ndarray | None = None  # of each element: a program, _NOBODY or _SEVERAL
+        self._written: np.ndarray | None = None
         _buffers.append(self)
         self._address = len(_buffers) * _SPAN + _SPAN // 2
 
     def data_ptr(self) -> int:
         return self._address
+
+    # Programs run one after another here, which would hide a race. These two leave room for none: a program may only
+    # replace what no other reads, and nothing is read or written after it was written.
+
+    def note_load(self, indices: np.ndarray) -> None:
+        if self._written is not None and self._written[indices].any():
+            raise KernelFault(f"an element of {self.title} was both read and written in one launch")
+        self._reads.append((_program(), indices))
+
+    def note_store(self, indices: np.ndarray, length: int) -> None:
+        if self._written is None or self._readers is None:
+            self._written, self._readers = np.zeros(length, bool), np.full(length, _NOBODY)
+        while self._reads:
+            program, read = self._reads.pop()
+            self._readers[read] = np.where(np.isin(self._readers[read], (_NOBODY, program)), program, _SEVERAL)
+        if self._written[indices].any():
+            raise KernelFault(f"an element of {self.title} was written twice in one launch")
+        if ((readers := self._readers[indices]) != _NOBODY).any(where=readers != _program()):
+            raise KernelFault(f"an element of {self.title} was both read and written in one launch")
+        self._written[indices] = True
+
+
+def _program() -> int:
+    x, y, z = interpreter.interpreter_builder.grid_idx
+    return (x << 32) + (y << 16) + z
 
 
 def _reach(pointers: Any, mask: Any, writing: bool) -> tuple[Any, Any, Any]:
@@ -56,16 +83,10 @@ def _reach(pointers: Any, mask: Any, writing: bool) -> tuple[Any, Any, Any]:
     if indices.size and not 0 <= indices.min() <= indices.max() < len(elements):
         worst = indices.min() if indices.min() < 0 else indices.max()
         raise KernelFault(f"a {'store' if writing else 'load'} reached element {worst} of {buffer.title}")
-    # Programs run one after another here, which would hide a race. These two rules leave room for none.
-    buffer.read |= not writing
     if writing:
-        if buffer.written is None:
-            buffer.written = np.zeros(len(elements), bool)
-        if buffer.written[indices].any():
-            raise KernelFault(f"an element of {buffer.title} was written twice in one launch")
-        buffer.written[indices] = True
-    if buffer.read and buffer.written is not None:
-        raise KernelFault(f"{buffer.title} was both read and written in one launch")
+        buffer.note_store(indices, len(elements))
+    else:
+        buffer.note_load(indices)
     return elements, indices, active
 
 

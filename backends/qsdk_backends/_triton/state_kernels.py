@@ -1,6 +1,7 @@
 """The kernels of the recurrent state, which is in the layout of `qsdk.backend.State`.
 
-A sequence's *rows* are those that its source slot has for it, and then its own. The first TAPS - 1 only feed the convolution.
+A sequence's *rows* are those that its source slot has for it, and then its own.
+The first TAPS - 1 only feed the convolution.
 """
 
 import triton
@@ -95,7 +96,7 @@ def delta_rule(
 
 @triton.jit(do_not_specialize=["width"])
 def keep_recent(inputs, recent, carries, starts, snapshots, width, TAPS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Some columns of the rows that a sequence leaves in its slots. In place, a row only ever moves to an earlier one."""
+    """Some columns of the rows that a sequence leaves in its slots. In place, a row only moves to an earlier one."""
     sequence, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     rows, wanted = _rows_of(inputs, recent, carries, starts, width, TAPS), columns < width
     replayed, pending = tl.load(carries + 4 * sequence + 2), tl.load(carries + 4 * sequence + 3)

@@ -128,7 +128,7 @@ def _prepared(model: str, job: Job, libraries: Sequence[str]) -> Job:
             job, file=str(checkpoint.where), depth=min(job.depth, most), prompt_tokens=min(job.prompt_tokens, most)
         )
     scheme, kind = job.scheme, config.get("model_type")
-    has_gguf = any(kind == each.model_type for each in ARCHITECTURES)
+    has_gguf = any(kind == each.model_type for each in ARCHITECTURES if each.writable)
     if (scheme == "q4_0" and not has_gguf) or (scheme == "q4_k_m" and kind != "llama"):
         raise InvalidValueError(f"a {kind} is not written as {scheme}; name a GGUF file, and leave out --scheme")
     job = replace(job, scheme=scheme or ("q4_0" if has_gguf else "nf4"))

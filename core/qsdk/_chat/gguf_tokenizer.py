@@ -37,6 +37,23 @@ def _cased_words(digits: str, ending: str = "") -> tuple[str]:
     return (rf"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",)
 
 
+# DeepSeek's first rule lists the letters that have a case, and leaves these out.
+_UNLISTED = "\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2d\ua790-\ua7ff\uab30-\uab68"
+_UNLISTED += "\U00010570-\U000105bc\U00010d50-\U00010d85\U00016e40-\U00016e7f\U0001d400-\U0001dfff"
+_DEEPSEEK = (
+    r"[\r\n]",
+    rf"\s?[\p{{Lu}}\p{{Ll}}\p{{Lt}}&&[^{_UNLISTED}]]+",
+    "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    r"\s+$",
+    "[\u0800-\u9fa5\uac00-\ud7ff]+",
+    r"\p{N}+",
+)
+_DEEPSEEK_V3 = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u30ff]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
+)
+
 SPLITTINGS = {
     name: splitting
     for names, splitting in {
@@ -44,6 +61,9 @@ SPLITTINGS = {
         "smollm starcoder refact command-r exaone": Splitting((r"\p{N}", _GPT2)),
         "llama-bpe llama3 llama-v3 falcon3": Splitting(_words("{1,3}"), whole_words=True, opens=True),
         "dbrx smaug-bpe": Splitting(_words("{1,3}")),
+        "glm4 glm5": Splitting(_words("{1,3}"), whole_words=True),
+        "deepseek-llm": Splitting(_DEEPSEEK),
+        "deepseek-v3": Splitting(_DEEPSEEK_V3),
         "qwen2 deepseek-r1-qwen": Splitting(_words("")),
         "qwen35": Splitting(_words("", r"\p{L}\p{M}")),
         "gpt-4o": Splitting(_cased_words("{1,3}", f"{_ENDINGS}?")),

@@ -58,6 +58,8 @@ class Checkpoint:
     header: Settings | None = None  # the keys of a GGUF file
     calibration: dict[str, Any] = field(default_factory=dict)  # how qsdk calibrated it, as its config says
     left_as_floats: list[str] = field(default_factory=list)  # as in Source
+    # For a dense tensor that is decoded from two of the file's own, those. The engine takes them as they are.
+    halves: dict[str, dict[str, StoredWeight | Stored]] = field(default_factory=dict)
 
     @property
     def is_gguf(self) -> bool:

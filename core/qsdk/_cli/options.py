@@ -17,6 +17,7 @@ ModelArgument = Annotated[
     str, typer.Argument(help="A folder, a .gguf or .pt file, or a hub id such as owner/repo or owner/repo:Q4_K_M.")
 ]
 GgufOption = Annotated[str | None, typer.Option(help="Which GGUF file of a hub repository to take.")]
+CacheDtypeOption = Annotated[str, typer.Option(help="auto for 16 bits, float32, float16, bfloat16 or int8.")]
 DtypeOption = Annotated[str | None, typer.Option(help="bf16, fp16 or fp32. [default: the checkpoint's]")]
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -61,7 +61,7 @@ class Loading:
     context: Annotated[int | None, typer.Option(min=16, help=_CONTEXT)] = None
     max_num_seqs: Annotated[int, typer.Option(min=1, help="How many answers are written at once.")] = 64
     max_num_batched_tokens: Annotated[int | None, typer.Option(min=1, help="Tokens of prompts in a pass.")] = None
-    kv_cache_dtype: Annotated[str, typer.Option(help="auto for 16 bits, float32, float16, bfloat16 or int8.")] = AUTO
+    kv_cache_dtype: options.CacheDtypeOption = AUTO
     kv_cache_memory: Annotated[str | None, typer.Option(help=_MEMORY)] = None
     cpu_experts: Annotated[str, typer.Option(help=_CPU_EXPERTS)] = AUTO
     cpu_blocks: Annotated[str, typer.Option(help=_CPU_BLOCKS)] = AUTO

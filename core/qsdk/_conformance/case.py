@@ -116,6 +116,8 @@ class Case:
         if self.category == "steps":  # there, a number after a part's name is its size
             parts = map(int, re.findall(r"[a-z](\d+)", self.routing))
             queries = self.lead[0] * (self.lead[1] if self.operator != "feed_forward" else 1)
+            if self.operator in ("advance", "delta_rule") or "recurrent" in self.words:  # it takes a token at a time
+                return self.rows > 14 or max(parts, default=0) > 8
             return max(self.n, self.k, self.rows, self.rows * max(parts, default=0)) > 1000 or queries > 64
         sized = self.category in ("size", "state", "large")
         return sized and (max(self.rows, self.n, self.k) > LONG_SIDE or self.elements > 2**18)

@@ -280,6 +280,7 @@ def _other_steps() -> Iterator[Case]:
         "latent24+uneven",
         "latent40+low32+interleaved",
     ]
+    kinds += ["latent72+packed+heads5"]
     yield from both(operator="attention", routing=kinds)
     yield from steps(operator="attention", routing="latent512+size64+heads3", lead=[(2, 1), (1, 9)], k=32, dtype="fp32")
     kinds = ["no-norm+post-norm+scaled", "experts+own-norms+scaled", "experts+beside-dense", "experts+sigmoid"]
@@ -300,6 +301,7 @@ def _other_steps() -> Iterator[Case]:
     advance = functools.partial(steps, operator="advance", k=32)
     yield from advance(routing=["plain", "uneven+guessing"], lead=[(3, 1), (2, 30)], dtype=list(DTYPES))
     yield from advance(routing=["plain", "guessing", "repeating"], lead=[(1, 150), (20, 2)], dtype="fp32")
+    yield from advance(routing="guessing+heads2+keys1", lead=[(1, 14), (2, 7)], dtype=["bf16", "fp32"])
     yield from advance(routing="plain", data=["loud", "silent"], lead=(2, 9), dtype=["fp16", "fp32"])
     shapes = [
         "heads1+keys1+taps1",

@@ -148,7 +148,11 @@ class Maker:
     def steps(self) -> list[Step]:
         """Those of the case's operator."""
         if self.case.operator != "decoder":
-            makers = {"feed_forward": self.feed_forward, "delta_rule": self.delta_rule, "advance": self.delta_rule}
+            makers: dict[str, Callable[[], Step]] = {
+                "feed_forward": self.feed_forward,
+                "delta_rule": self.delta_rule,
+                "advance": self.delta_rule,
+            }
             return [makers.get(self.case.operator, self.attention)()]
         steps = list[Step]()
         for block in range(2 + ("shared-keys" in self.has)):
@@ -186,7 +190,8 @@ class Maker:
             window=self.sizes.get("window", 21 * ("window" in self.has)), softcap=1.5 * ("softcap" in self.has),
             sinks=self.noise(heads) + 2 if "sinks" in self.has else None,
             query_norm=self.norm(size, "head-norms"), key_norm=self.norm(size, "head-norms"),
-            value_norm=self.norm(size, "value-norm"), post_norm=self.norm(width, "post-norm"), gated="gated" in self.has,
+            value_norm=self.norm(size, "value-norm"), post_norm=self.norm(width, "post-norm"),
+            gated="gated" in self.has,
             query_gain=0.4 * ("period" in self.has), query_period=self.sizes.get("period", 1), latent=latent,
         )  # fmt: skip
 
@@ -196,7 +201,12 @@ class Maker:
         first, second = self.projection(low or heads * (plain + turning), width), None
         if low:
             first, second = self.normed(first), self.projection(heads * (plain + turning), low)
-        stacks = (Projection(self.noise(heads, n, k, size=rank**-0.5)) for n, k in ((rank, plain), (size, rank)))
+        stacks = (
+            Projection(
+                self.projection(n, k, heads).weight if "packed" in self.has else self.noise(heads, n, k, size=k**-0.5)
+            )
+            for n, k in ((rank, plain), (size, rank))
+        )
         latent = Latent(self.norm(rank), next(stacks), next(stacks), second, "interleaved" in self.has)
         return (first, self.projection(rank + turning, width)), latent
 

@@ -40,6 +40,10 @@ def make_decoder(config: Config, weights: Weights) -> Decoder:
     return Builder(config, weights).decoder
 
 
+def _decoded(weight: QuantizedWeight | Tensor) -> Tensor:
+    return dequantize(weight) if isinstance(weight, QuantizedWeight) else weight
+
+
 class Builder:
     def __init__(self, config: Config, weights: Weights) -> None:
         self._traits, self._supply = traits_of(config), Supply(weights)
@@ -180,13 +184,21 @@ class Builder:
         else:
             first, second = supply.projection(f"{name}.q_proj", heads * (plain + turning), self._width), None
         kept = supply.projection(f"{name}.kv_a_proj_with_mqa", rank + turning, self._width, bias=bias)
-        # The keys' half is wanted transposed, which no packed weight can be.
-        both = supply.take(f"{name}.kv_b_proj.weight", heads * (plain + config["v_head_dim"]), rank)
-        both = dequantize(both, supply.dtype) if isinstance(both, QuantizedWeight) else both.to(supply.dtype)
-        keys, values = both.unflatten(0, (heads, -1)).tensor_split([plain], 1)
-        stacks = Projection(keys.mT.contiguous()), Projection(values.clone(memory_format=torch.contiguous_format))
-        latent = Latent(norm("kv", rank), *stacks, second, self._traits.latent == "interleaved")
+        keys, values = map(Projection, self._latent_stacks(name, heads, rank, plain, config["v_head_dim"]))
+        latent = Latent(norm("kv", rank), keys, values, second, self._traits.latent == "interleaved")
         return replace(step, inputs=(first, kept), key_heads=1, latent=latent)
+
+    def _latent_stacks(self, name: str, heads: int, rank: int, plain: int, size: int) -> list[QuantizedWeight | Tensor]:
+        supply = self._supply
+        if supply.has(f"{name}.k_b_proj"):  # as in a GGUF file
+            stacks = [supply.take(f"{name}.k_b_proj.weight", heads, rank, plain)]
+            stacks.append(supply.take(f"{name}.v_b_proj.weight", heads, size, rank))
+            # An accelerator takes dense ones in one launch, however many heads and tokens there are.
+            return stacks if stacks[0].device.type == "cpu" else list(map(_decoded, stacks))
+        # The keys' half is wanted transposed, which no packed weight can be.
+        both = _decoded(supply.take(f"{name}.kv_b_proj.weight", heads * (plain + size), rank)).to(supply.dtype)
+        keys, values = both.unflatten(0, (heads, -1)).tensor_split([plain], 1)
+        return [keys.mT.contiguous(), values.contiguous()]
 
     def _rope(self, kind: str | None, size: int, device: torch.device) -> Rope:
         """For heads of this size. With 0 it turns nothing."""
@@ -239,7 +251,8 @@ class Builder:
         )
         shared_output = replace(shared.output, norm=self._norm(f"{block}.post_feedforward_layernorm_1"))
         routing = Routing(
-            replace(router, scale=self._width**-0.5), mixture.top, mixture.normalized, replace(shared, output=shared_output),
+            replace(router, scale=self._width**-0.5), mixture.top, mixture.normalized,
+            replace(shared, output=shared_output),
             gains=self._supply.dense(f"{block}.router.per_expert_scale", mixture.count),
             router_norm=Norm(self._supply.dense(f"{block}.router.scale", self._width), self._config["rms_norm_eps"]),
             shared_norm=norm, post_norm=self._norm(f"{block}.post_feedforward_layernorm_2"),

@@ -1,6 +1,6 @@
 """A small model that guesses a large one's tokens. It has a cache of its own, and reads only when it is asked."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from qsdk._engine.cache import BlockCache, Holding
 from qsdk._engine.proposals import Guess, Odds
@@ -9,7 +9,7 @@ from qsdk._spec.decoder import Batch, Limits, Span
 from qsdk._spec.runner import Runner
 
 # A guess's kind is the fifth into which the draft's own probability falls. Each is about that often right.
-_USUAL = {0: 0.25, 1: 0.4, 2: 0.6, 3: 0.75, 4: 0.9}
+_USUAL: Mapping[Hashable, float] = {0: 0.25, 1: 0.4, 2: 0.6, 3: 0.75, 4: 0.9}
 
 
 class Draft:
@@ -21,7 +21,7 @@ class Draft:
 
     @staticmethod
     def new_odds() -> Odds:
-        return Odds(dict(_USUAL))
+        return Odds(_USUAL)
 
     def forget(self, request: Request) -> None:
         if holding := self._holdings.pop(request, None):

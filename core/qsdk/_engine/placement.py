@@ -12,7 +12,7 @@ from qsdk._errors import InvalidValueError
 from qsdk._memory import free_memory
 from qsdk._spec.steps import Attention, FeedForward
 
-_LEAST_CONTEXT = 4096  # tokens, that a device must have room for unless the user names a context
+USUAL_CONTEXT = 4096  # tokens, that a device must have room for unless the user names a context
 _USABLE = 0.9  # of its free memory. The rest is for a pass's own tensors.
 
 
@@ -40,14 +40,13 @@ def names_on_host(config: Config, weights: Weights, device: torch.device, option
     def size(names: Iterable[str]) -> int:
         return sum(weights[name].nbytes for name in names)
 
-    length = options.max_model_len or min(_LEAST_CONTEXT, config["max_position_embeddings"])
-    cache = options.kv_cache_memory or 2 * request_bytes(
-        decoder, device, length, options
-    )  # it takes half of what is free
+    length = options.max_model_len or min(USUAL_CONTEXT, config["max_position_embeddings"])
+    least = request_bytes(decoder, device, length, options)
+    cache = options.kv_cache_memory or 2 * least  # by default it takes half of what is free
     free, count = free_memory(device), len(blocks) * can_part
     for experts, whole in [(n, 0) for n in range(count + 1)] + [(count, n) for n in range(1, count + 1)]:
         names = kept(experts, whole)
         there = weights.keys() - names - ({HEAD} if tied and not whole else set())
-        if size(there) + cache <= _USABLE * free:
+        if (needed := int((size(there) + cache) / _USABLE)) <= free:
             return names
-    raise torch.OutOfMemoryError(f"the model needs {size(there) + cache:,} bytes on {device}, which has {free:,} free")
+    raise torch.OutOfMemoryError(f"the model needs {needed:,} bytes on {device}, which has {free:,} free")

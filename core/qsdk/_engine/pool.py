@@ -4,7 +4,10 @@ from collections import OrderedDict
 
 
 class Pool:
-    """The blocks of one window, or the slots of the states. One that nobody holds is `idle` if a prefix can still find it, and else `free`."""
+    """The blocks of one window, or the slots of the states.
+
+    One that nobody holds is `idle` if a prefix can still find it, and else `free`.
+    """
 
     def __init__(self, size: int, assured: int) -> None:
         self.size, self.assured = size, assured  # bytes of a block; how many it may have whatever the others take

@@ -1,7 +1,7 @@
 """Which slots of the recurrent state hold what. The backend has the memory; here a slot is only a number.
 
-A sequence has one slot of its own. A state cannot be cut back to a prefix, as keys can, so others can only start where it
-left a *snapshot*. Each costs as much as a thousand tokens' keys or more, so they are few.
+A sequence has one slot of its own. A state cannot be cut back to a prefix, as keys can, so others can only start
+where it left a *snapshot*. Each costs as much as a thousand tokens' keys or more, so they are few.
 """
 
 from collections.abc import Callable

@@ -42,7 +42,7 @@ class Supply:
         return tensor
 
     def projection(self, module: str, *shape: int, bias: bool = False, any_dtype: bool = False) -> Projection:
-        """A dense stack is a parameter of its own, and a stack's bias is beside it. A packed weight may always have one."""
+        """A dense stack is a parameter itself, and a stack's bias is beside it. Any packed weight may have one."""
         weight = self.take(module if module in self.left else f"{module}.weight", *shape)
         name = f"{module}_bias" if len(shape) == 3 else f"{module}.bias"
         has_bias = bias or (name in self.left and isinstance(weight, QuantizedWeight))

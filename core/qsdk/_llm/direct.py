@@ -48,7 +48,7 @@ class Direct:
         self._checkpoint, self._config = checkpoint, completed(checkpoint.config, checkpoint.is_gguf)
         self._sources, self._settings = (
             _sources(checkpoint, self._config),
-            _generation_settings(checkpoint, self._config),
+            generation_settings(checkpoint, self._config),
         )
         mixture, dtype = traits_of(self._config).mixture, dtype or checkpoint.dtype
         wide = (f".{mixture.router}.weight", CHOICE_BIAS) if mixture and mixture.float32_router else ()
@@ -120,11 +120,15 @@ def _check_room(needed: int) -> None:
 def _sources(checkpoint: Checkpoint, config: Config) -> Sources:
     """By the names of a plain causal model's tensors."""
     given: Sources = {**{f"{name}.weight": layer for name, layer in checkpoint.layers.items()}, **checkpoint.dense}
+    count = len(given)
+    for name, halves in checkpoint.halves.items():
+        del given[name]
+        given |= halves
     has_towers, unused = "text_config" in (checkpoint.config or {}), _unused(config)
     named = [(_of_text(name) if has_towers else name, source) for name, source in given.items()]
     named = [(_own_name(name), source) for name, source in named if name and not unused.match(name)]
     sources = dict(named)
-    if len(given) < len(checkpoint.layers) + len(checkpoint.dense) or len(sources) < len(named):
+    if count < len(checkpoint.layers) + len(checkpoint.dense) or len(sources) < len(named):
         raise Unsupported("it holds a tensor twice")
     if any(isinstance(source, Stored) and len(source.shape) == 3 and ".experts." in name for name, source in named):
         raise Unsupported("its experts are dense, and publishers differ on the order of their sides")
@@ -144,7 +148,7 @@ def _own_name(name: str) -> str:
 
 
 def _unused(config: Config) -> re.Pattern[str]:
-    """What publishers leave in, and transformers drops: layers that predict further tokens, and keys that are shared."""
+    """What publishers leave in and transformers drops: layers that predict further tokens, and idle keys."""
     blocks, patterns = config["num_hidden_layers"], [r"mtp\."]
     if config.get("num_nextn_predict_layers") or config.get("num_mtp_layers"):
         patterns.append(rf"model\.layers\.{blocks}\.")
@@ -153,7 +157,7 @@ def _unused(config: Config) -> re.Pattern[str]:
     return re.compile("|".join(patterns))
 
 
-def _generation_settings(checkpoint: Checkpoint, config: Config) -> dict[str, Any]:
+def generation_settings(checkpoint: Checkpoint, config: Config) -> dict[str, Any]:
     file = checkpoint.where.with_name("generation_config.json")
     has_own = file.is_file() and not checkpoint.is_gguf
     settings = read_json(file) if has_own else dict(config)

@@ -86,7 +86,8 @@ def _left_on_host(decoder: Decoder) -> str:
     steps = [step for step in decoder.steps if step.device != decoder.device]
     blocks = sum(isinstance(step, Attention | DeltaRule) for step in steps)
     experts = sum(isinstance(step, FeedForward) for step in steps) - blocks
-    parts = [f"{blocks} blocks"] * bool(blocks) + [f"the experts of {experts} blocks"] * bool(experts)
+    counts = {"": blocks, "the experts of ": experts}
+    parts = [f"{what}{count} block{'s' * (count > 1)}" for what, count in counts.items() if count]
     return f" | on the CPU: {', and '.join(parts)}" if parts else ""
 
 

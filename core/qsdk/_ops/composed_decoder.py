@@ -203,8 +203,9 @@ class ComposedDecoder(Runner):
 
     def _by_head(self, x: Tensor, stack: Projection) -> Tensor:
         """[tokens, heads, K] -> [tokens, heads, N]"""
-        assert isinstance(stack.weight, Tensor)
-        return (x.transpose(0, 1) @ stack.weight.mT).transpose(0, 1)
+        if isinstance(stack.weight, Tensor):
+            return (x.transpose(0, 1) @ stack.weight.mT).transpose(0, 1)
+        return matmul_experts(x, stack.weight, torch.arange(x.shape[1], device=x.device).expand(len(x), -1))
 
     def _delta_rule(self, x: Tensor, state: State, batch: Batch) -> Tensor:
         step = state.step

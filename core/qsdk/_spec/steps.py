@@ -85,7 +85,7 @@ class Latent:
     """
 
     norm: Norm  # [L]
-    keys: Projection  # a dense stack [heads, L, P], with only a weight, as is the next
+    keys: Projection  # a stack [heads, L, P], with only a weight, as is the next
     values: Projection  # [heads, V, L]
     queries: Projection | None = None  # it follows the step's first input
     interleaved: bool = False  # as the inputs give them, the columns that turn together are neighbours

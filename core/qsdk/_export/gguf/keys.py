@@ -22,15 +22,15 @@ _REAL = ("freq_base", "factor", "scale", "softcapping", "epsilon", "beta_", *REA
 _BESIDE_THE_POINT = (
     "token_id", "dropout", "pdrop", "initializer_range", "use_cache", "router_", "pretraining_tp", "rope_parameters",
     "max_window_layers", "no_rope_layer_interval", "_bias", "max_position_embeddings", "sliding_window",
-    "use_bidirectional_attention", "vocab_size_per_layer_input",
+    "use_bidirectional_attention", "vocab_size_per_layer_input", "num_mtp_layers",
 )  # fmt: skip
 
 
 def architecture_of(text_config: Any) -> Architecture:
-    kind = text_config.model_type
-    if found := next((each for each in ARCHITECTURES if kind in (each.model_type, *each.also)), None):
+    kind, written = text_config.model_type, [each for each in ARCHITECTURES if each.writable]
+    if found := next((each for each in written if kind in (each.model_type, *each.also)), None):
         return found
-    known = ", ".join(sorted({name for each in ARCHITECTURES for name in (each.model_type, *each.also)}))
+    known = ", ".join(sorted({name for each in written for name in (each.model_type, *each.also)}))
     raise InvalidValueError(f"qsdk writes GGUF files of {known}, and not of {kind}; use another --to")
 
 
@@ -121,7 +121,7 @@ def passed_over(keys: Config) -> list[str]:
 
 def unsupported(family: str, config: Config) -> list[str]:
     """Settings of transformers' that llama.cpp's model of that family cannot have."""
-    biased = family in ("llama", "mistral3", "granite", "gpt-oss")
+    biased = family in ("llama", "mistral3", "granite", "gpt-oss", "glm4moe")
     found = [name for name in ("attention_bias", "mlp_bias") if config.get(name) and not biased]
     tied = config.get("tie_word_embeddings")
     if family in (("olmo2", "qwen2moe", "gpt-oss") if tied else ("gemma2",)):

@@ -14,6 +14,7 @@ from qsdk._integrations.transformers.stock import is_librarys
 
 _RECORDED = ("output_attentions", "output_hidden_states", "output_router_logits")
 _UNDERSTOOD = ("cache", "attention_mask", "position_ids", "use_cache", "logits_to_keep", "streamer", "tokenizer")
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _METHODS = (TOKEN_LOOP, "prepare_inputs_for_generation")
 
 
@@ -52,7 +53,9 @@ def _check_call(model: Any, settings: Any, options: dict[str, Any]) -> None:
     for name in (name for name in _RECORDED if getattr(settings, name, None) or getattr(model.config, name, None)):
         raise Unsupported(f"{name} is on")
     for name, value in options.items():
-        only_text = name == "token_type_ids" and not value.any()
+        only_text = (name in _TOKEN_TYPES and value is not None and not value.any()) or (
+            isinstance(value, dict) and not value
+        )
         if not (name in _UNDERSTOOD or value is None or value is False or only_text):
             raise Unsupported(f"it was given {name}")
     for name in (name for name in _METHODS if name in vars(model) or not is_librarys(getattr(type(model), name))):

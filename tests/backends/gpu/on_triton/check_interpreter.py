@@ -23,6 +23,7 @@ from qsdk._conformance.recipes import make_weight, recipe_format  # noqa: E402
 from qsdk._conformance.target import Target  # noqa: E402
 from qsdk._spec.weight import empty_weight  # noqa: E402
 from qsdk_backends._triton import kernels, launch, tiles, tuning  # noqa: E402
+from qsdk_backends._triton.decoder import EmulatedGraphs  # noqa: E402
 from qsdk_backends._triton.interpreter import KernelFault  # noqa: E402
 from support import assert_product  # noqa: E402
 
@@ -61,6 +62,22 @@ def test_a_stray_access_is_caught_even_where_it_lands_in_another_argument(progra
     assert memory[8:].tolist() == [4, 5, 6, 7]
     with pytest.raises(KernelFault, match=fault):
         copy_four[(programs,)](memory[4:8], memory[8:], shift)
+
+
+@triton.jit
+def double_in_place(memory, shift, again):
+    own = memory + tl.program_id(0) + tl.arange(0, 1)
+    tl.store(own, 2 * tl.load(own + shift))
+    if again:
+        tl.load(own)
+
+
+@pytest.mark.parametrize(("shift", "again"), [(1, False), (0, True)])
+def test_a_program_may_replace_only_what_it_alone_reads_and_reads_no_more(shift, again):
+    double_in_place[(2,)](memory := torch.ones(3), 0, False)
+    assert memory.tolist() == [2, 2, 1]
+    with pytest.raises(KernelFault, match="both read and written"):
+        double_in_place[(2,)](memory, shift, again)
 
 
 @pytest.mark.parametrize(("name", "architecture"), TABLES)
@@ -235,14 +252,26 @@ def test_a_pass_of_single_tokens_takes_few_launches_and_replays_as_a_graph(monke
                     patch.setattr(torch.Tensor, name, None)
                 work()
 
-        captures.append(work)
+        captures.append(work())
         return replay
 
     monkeypatch.setattr("qsdk_backends._triton.decoder.EmulatedGraphs.capture", capture)
     with Target("cuda", emulate=True).selected():
         got = families.exact_llm(model).generate(prompts, families.greedy(5))
     assert [result.outputs for result in got] == [result.outputs for result in expected]
-    assert len(captures) == 1 and launches == [launches[0]] * 3
+    assert len(captures) == 1 and launches == [launches[0]] * 2
     assert [name for name, _, _ in launches[0] if name not in ("product", "finish")] == [
         "add_and_norm", "rotate_heads", "write_cache", "attend", "merge", "add_and_norm", "gate", "add_and_norm",
     ]  # fmt: skip
+
+
+def test_a_recurrent_model_replays_as_a_graph_too(monkeypatch):
+    families, captures = pytest.importorskip("families"), []
+    kinds = {"num_hidden_layers": 1, "layer_types": ["linear_attention"], "linear_num_value_heads": 2}
+    model, prompts = families.packed("qwen3_5_text", **kinds), [[5, 9, 2], [7]]
+    expected = families.exact_llm(model).generate(prompts, families.greedy(5))
+    capture = EmulatedGraphs.capture
+    monkeypatch.setattr(EmulatedGraphs, "capture", lambda *arguments: captures.append(1) or capture(*arguments))
+    with Target("cuda", emulate=True).selected():
+        got = families.exact_llm(model, speculative=None).generate(prompts, families.greedy(5))
+    assert [result.outputs for result in got] == [result.outputs for result in expected] and captures == [1]

@@ -14,6 +14,7 @@ from qsdk._checkpoints.layer import StoredWeight
 from qsdk._checkpoints.readers.gguf.architecture import BLOCK_NAMES, TOP_NAMES, Architecture, Config, Move
 from qsdk._checkpoints.readers.gguf.blocks import BLOCKS, Record, block_weight
 from qsdk._checkpoints.readers.gguf.container import read_container
+from qsdk._checkpoints.readers.gguf.deepseek import join_latent_halves
 from qsdk._checkpoints.readers.gguf.model import describe_model
 from qsdk._checkpoints.readers.gguf.rope import ROPE_TENSORS
 from qsdk._checkpoints.settings import Settings
@@ -53,7 +54,9 @@ def open_gguf(file: Path) -> Checkpoint:
             else:
                 raise tensor.error("is quantized, but is no weight")
     method = "gguf" if layers else "dense"
-    return Checkpoint(file, method, config, sizes.most_common(1)[0][0], layers, dense, files, [], header=settings)
+    checkpoint = Checkpoint(file, method, config, sizes.most_common(1)[0][0], layers, dense, files, [], header=settings)
+    join_latent_halves(checkpoint)
+    return checkpoint
 
 
 def _placed(record: Record, architecture: Architecture, config: Config) -> Iterator[tuple[str, Record, Move]]:

@@ -54,6 +54,7 @@ class Architecture:
     fixed: Mapping[str, Any] = field(default_factory=dict)  # settings that no key gives
     settings: Callable[[Header, Config], Config] = lambda header, config: {}  # any others, given those so far
     written: Callable[[Config], Config] = lambda config: {}  # the keys from which `settings` gets them back
+    writable: bool = True
     also: tuple[str, ...] = ()  # other model types that may be the same model, and then are written as this one
     names: Mapping[str, str] = field(default_factory=dict)  # within a block
     top_names: Mapping[str, str] = field(default_factory=dict)

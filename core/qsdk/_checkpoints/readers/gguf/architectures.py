@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from qsdk._checkpoints.readers.gguf import deepseek
 from qsdk._checkpoints.readers.gguf.architecture import Architecture, Config, Move, numbers
 from qsdk._checkpoints.readers.gguf.header import Header
 from qsdk._checkpoints.readers.gguf.rope import rotary_part
@@ -274,6 +275,23 @@ _GEMMA2 = Architecture(
     moves=_raised_norms,
 )
 _OLMO2 = Architecture("olmo2", "olmo2", "Olmo2ForCausalLM", names=_FOUR_NORMS)
+_DEEPSEEK_KEYS = {
+    "n_routed_experts": "expert_count", "num_experts_per_tok": "expert_used_count",
+    "n_shared_experts": "expert_shared_count", **_EXPERT_WIDTH,
+}  # fmt: skip
+_DEEPSEEK_EXPERTS = {
+    **_EXPERTS,
+    **{f"ffn_{name}_shexp": f"mlp.shared_experts.{name}_proj" for name in ("gate", "up", "down")},
+    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
+}
+_DEEPSEEK2 = Architecture(
+    "deepseek2", "deepseek_v2", "DeepseekV2ForCausalLM", keys=_DEEPSEEK_KEYS, settings=deepseek.latent, writable=False,
+    names={
+        **_DEEPSEEK_EXPERTS, "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+        **{f"attn_{name}": f"self_attn.{name}_proj" for name in ("q_a", "q_b", "kv_b", "k_b", "v_b")},
+        **{f"attn_{name}_norm": f"self_attn.{name}_layernorm" for name in ("q_a", "kv_a")},
+    },
+)  # fmt: skip
 
 ARCHITECTURES = (
     Architecture(
@@ -342,6 +360,12 @@ ARCHITECTURES = (
             "per_layer_model_proj": "model.per_layer_model_projection",
             "per_layer_proj_norm": "model.per_layer_projection_norm",
         },
+    ),
+    replace(_DEEPSEEK2, model_type="deepseek_v3", model_class="DeepseekV3ForCausalLM", when=deepseek.has_sigmoid),
+    _DEEPSEEK2,
+    Architecture(
+        "glm4moe", "glm4_moe", "Glm4MoeForCausalLM", keys=_DEEPSEEK_KEYS, settings=deepseek.glm4_moe,
+        written=deepseek.glm4_moe_keys, names=_DEEPSEEK_EXPERTS | _POST_NORM,
     ),
     Architecture(
         "phi3", "phi3", "Phi3ForCausalLM", settings=_phi3, written=_phi3_keys,
