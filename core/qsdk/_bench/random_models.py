@@ -56,8 +56,11 @@ def packed(folder: Path, dtype: torch.dtype, scheme: str) -> Any:
     model = _skeleton(folder, dtype)
     plan = plan_quantizing(model, QuantizationConfig(scheme, skip=[], embeddings=True))
     carry_out(model, plan)
+    has_experts = any(step.format.experts for step in plan.steps)
     for step in plan.steps:
         rows, repeated = _random_rows(step.format.shape, dtype)
+        if has_experts and model.get_submodule(step.layers[0]) is model.get_input_embeddings():
+            rows *= 500  # or what the blocks add would drown the token, and all would go to the same few experts
         weight, count = take_rows(quantize(rows, scheme), repeated), step.format.experts
         for layer in map(model.get_submodule, step.layers):
             layer.qweight = stack([weight] * count, count) if count else weight

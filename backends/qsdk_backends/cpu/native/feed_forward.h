@@ -1,5 +1,6 @@
 // A feed-forward step: one gated network, or a mixture of them.
 #pragma once
+#include "paging.h"
 #include "workspace.h"
 
 namespace qsdk {
@@ -69,6 +70,7 @@ class FeedForwardStep {
       scores.read(row, 0, scores.stride, values);
       route(values, scores.stride, spare, chosen + row * top, weights + row * top);
     }));
+    if (is_paging()) page_in_experts(chosen, scores.stride);
     TRY(gated(step.main, normed, results, shares ? Due{routing.shared.inputs, MOST_INPUTS} : work.next, chosen));
     if (exists(routing.shared_gate)) TRY(work.project(&routing.shared_gate, 1, for_shared, &opened, {}));
     if (shares) TRY(gated(routing.shared, for_shared, shared, work.next));
@@ -87,6 +89,18 @@ class FeedForwardStep {
       if (shares) add(shared, row, opened.data ? 1 / (1 + expf(-*values)) : 1);
       to.write(row, 0, width, sums);
     });
+  }
+
+  // In the order in which they are used.
+  void page_in_experts(const int64_t* chosen, int64_t experts) const {
+    char* used = work.arena.take(experts);
+    if (work.arena.failed) return;
+    memset(used, 0, experts);
+    for (int64_t slot = 0; slot < rows * top; slot++) used[chosen[slot]] = 1;
+    for (int64_t e = 0; e < experts; e++)
+      for (int i = 0; used[e] && i < input_count(step.main); i++) page_in(step.main.inputs[i], e);
+    for (int64_t e = 0; e < experts; e++)
+      if (used[e]) page_in(step.main.output, e);
   }
 
   // One token's experts and their weights. `shares` starts as its scores, and `spare` has room for four such rows.
