@@ -55,6 +55,10 @@ FAMILIES = {
         "global_head_dim": 32, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 32,
         "vocab_size_per_layer_input": 96, "final_logit_softcapping": 3.0,
     },
+    "gemma4_unified_text": {
+        **MIXED, "global_head_dim": 32, "attention_k_eq_v": True, "num_global_key_value_heads": 1,
+        "final_logit_softcapping": 3.0,
+    },
     "deepseek_v2": {**LATENT, "q_lora_rank": None, "topk_method": "group_limited_greedy", "n_shared_experts": 2},
     "deepseek_v3": {**LATENT, "rope_parameters": {**YARN, "mscale": 1.0, "mscale_all_dim": 0.7}},
     "glm4_moe": {**GROUPED, "use_qk_norm": True, "attention_bias": True},
@@ -74,13 +78,14 @@ TOWERS = {
     "qwen3_5": LINEAR,
     "qwen3_5_moe": FAMILIES["qwen3_5_moe_text"],
     "gemma4": FAMILIES["gemma4_text"],
+    "gemma4_unified": FAMILIES["gemma4_unified_text"],
 }
 
 
 def build(family="llama", dtype=torch.float32, **changes):
     settings = copy.deepcopy({**SIZES, **(FAMILIES | TOWERS)[family], "eos_token_id": None, **changes})
     if family in TOWERS:
-        vision = {} if family == "gemma4" else {"vision_config": VISION}
+        vision = {} if family.startswith("gemma4") else {"vision_config": VISION}
         tied = settings.setdefault("tie_word_embeddings", False)
         config = transformers.AutoConfig.for_model(family, text_config=settings, tie_word_embeddings=tied, **vision)
         model = transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype)

@@ -38,7 +38,7 @@ def completed(given: Config, from_gguf: bool) -> dict[str, Any]:
         config |= {"sliding_window": None, "layer_types": ["full_attention"] * blocks}
     if kind == "gemma" and config["hidden_act"] == "gelu":  # the first models' name for its tanh form
         raise Unsupported("its activation is ambiguous")
-    if kind == "gemma4_text":
+    if kind.startswith("gemma4"):
         _complete_gemma4(config)
     return config | {"rope_parameters": _rope(config)}
 

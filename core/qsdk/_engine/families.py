@@ -189,6 +189,7 @@ FAMILIES: dict[str, Callable[[Config], Traits]] = {
     "gemma2": lambda c: _gemma2(c, score_cap=c["attn_logit_softcapping"]),
     "gemma3_text": lambda c: _gemma2(c, head_norms="each"),
     "gemma4_text": _gemma4,
+    "gemma4_unified_text": lambda c: _gemma4({**c, "hidden_size_per_layer_input": 0, "enable_moe_block": False}),
     "gpt_oss": _gpt_oss,
     "deepseek_v2": _deepseek_v2,
     "deepseek_v3": lambda c: _latent(c, _sigmoid_experts(c), c["rope_interleave"]),
@@ -200,6 +201,7 @@ FAMILIES: dict[str, Callable[[Config], Traits]] = {
 WITH_TOWERS = {
     "Gemma3ForConditionalGeneration": False,
     "Gemma4ForConditionalGeneration": True,
+    "Gemma4UnifiedForConditionalGeneration": True,
     "LlavaForConditionalGeneration": False,
     "Mistral3ForConditionalGeneration": False,
     "Qwen3VLForConditionalGeneration": False,
