@@ -16,7 +16,7 @@ SIDE, ROWS = 4096, (1, 2, 4, 8, 16)
 settings = layers.Settings("", torch.float32, torch.device("cpu"), [], 9, 200_000_000)
 print("format, one row's share of the memory read, and microseconds for", *ROWS, "rows")
 for name in sys.argv[1:] or ("int3", "q3_k", "q4_0", "q4_k", "q5_0", "q5_k", "int6", "q6_k"):
-    tile = make_weight(name, recipe_format(name, 64, SIDE), "random", torch.Generator().manual_seed(0))
+    tile = make_weight(name, recipe_format(name, 64, SIDE), "random", 0)
     weight = take_rows(tile, torch.arange(SIDE) % 64)
     makers = {
         layers.MEMORY_READ: functools.partial(contenders.memory_read, weight),

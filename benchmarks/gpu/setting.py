@@ -26,7 +26,7 @@ def selected(backend: str, emulate: bool = False) -> Iterator[torch.device]:
 @functools.cache
 def _some_rows(recipe: str, k: int, device: torch.device) -> qsdk.QuantizedWeight:
     """Of about the size that keeps a layer's output as large as its input."""
-    weight = make_weight(recipe, recipe_format(recipe, DISTINCT_ROWS, k), "random", torch.Generator().manual_seed(0))
+    weight = make_weight(recipe, recipe_format(recipe, DISTINCT_ROWS, k), "random", 0)
     weight = weight.to(device)
     shrink = 2 ** -(qsdk.dequantize(weight).square().mean() * k).sqrt().log2().round().item()
     parts = {name: weight.part(name) for name in weight.tensors}

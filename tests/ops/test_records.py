@@ -52,7 +52,7 @@ def test_torch_accepts_the_op(operator):
 
 
 def test_the_embedding_op_refuses_a_codebook_weight():
-    weight = make_weight("vptq", recipe_format("vptq", 16, 32), "random", torch.Generator())
+    weight = make_weight("vptq", recipe_format("vptq", 16, 32), "random", 0)
     with pytest.raises(ValueError, match="an embedding takes one grouped weight"):
         torch.ops.qsdk.embedding(
             torch.zeros(1).long(), list(weight.tensors.values()), weight.format.text, torch.float32

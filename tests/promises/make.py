@@ -46,7 +46,7 @@ def every_kind_of_weight():
     recipes.sort(key=lambda name: "lattice" not in RECIPES[name][1])  # these need the widest layers
     assert len(layers) >= len(recipes)
     for layer, name in zip(layers, recipes, strict=False):
-        layer.qweight = make_weight(name, recipe_format(name, *layer.weight.shape), "random", torch.default_generator)
+        layer.qweight = make_weight(name, recipe_format(name, *layer.weight.shape), "random", torch.initial_seed())
     return model
 
 

@@ -18,7 +18,7 @@ def grid_and_table(recipe, shape):
     format = dataclasses.replace(recipe_format(recipe, *shape), permuted=False)
     if not format.table:
         return (Floats if format.float_codes else Integers)(format), None
-    table = make_weight(recipe, format, "random", torch.default_generator).part("table")
+    table = make_weight(recipe, format, "random", torch.initial_seed()).part("table")
     return Table(format, table, table.device), table
 
 

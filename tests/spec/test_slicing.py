@@ -15,7 +15,7 @@ GROUPED = [name for name in RECIPES if not name.startswith("vptq")]
 
 
 def drawn(recipe, n, k, group=None, seed=0):
-    return make_weight(recipe, recipe_format(recipe, n, k, group), "random", torch.Generator().manual_seed(seed))
+    return make_weight(recipe, recipe_format(recipe, n, k, group), "random", seed)
 
 
 def values(weight):

@@ -5,15 +5,13 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-import re
-import tempfile
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import qsdk.backend
+
 _RANGES = {"outputs": (16, 256), "columns": (32, 1024), "rows": (1, 256), "warps": (1, 16)}  # powers of two
-MAX_FILE_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -66,25 +64,13 @@ def shipped(file: Path, architecture: str) -> Table:
 
 
 def tuned_file(device_name: str, family: str) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "qsdk", "tiles")
-    return Path(os.environ.get("QSDK_TILES") or cache, re.sub(r"\W+", "-", f"{device_name} {family}") + ".json")
+    usual = qsdk.backend.tuned_file("tiles", f"{device_name} {family}")
+    return Path(os.environ.get("QSDK_TILES") or usual.parent, usual.name)
 
 
 def read_tuned(file: Path) -> Table | None:
-    try:
-        with file.open("rb") as stream:
-            return _table(json.loads(stream.read(MAX_FILE_BYTES)))
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except (OSError, ValueError, TypeError, RecursionError) as error:
-        warnings.warn(f"ignoring the tuned tiles in {file}: {error}; run qsdk bench --tune again", stacklevel=2)
-        return None
+    return qsdk.backend.read_tuned(file, _table)
 
 
 def write_tuned(file: Path, table: Table) -> None:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    lines = ",\n".join(f"  {json.dumps(dataclasses.asdict(tile))}" for tile in table)
-    with tempfile.TemporaryDirectory(dir=file.parent) as folder:
-        draft = Path(folder, file.name)
-        draft.write_text(f"[\n{lines}\n]\n")
-        draft.replace(file)
+    qsdk.backend.write_tuned(file, list(map(dataclasses.asdict, table)))

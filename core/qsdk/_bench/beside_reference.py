@@ -10,10 +10,14 @@ from torch import Tensor
 from qsdk._bench import contenders
 from qsdk._bench.contender import Contender, Run
 from qsdk._bench.layers import MEMORY_READ, Settings, random_weight, time_contenders
+from qsdk._dispatch.choice import COMPOSED
+from qsdk._dispatch.prepare import prepare_weight
 from qsdk._dispatch.registry import REFERENCE
 from qsdk._dispatch.selection import applied, current, use_backend
 from qsdk._errors import BackendError
+from qsdk._ops import explain
 from qsdk._ops.quantizer import quantize
+from qsdk._progress import track
 
 SIDE, ROWS = 4096, (1, 16, 512)
 
@@ -41,9 +45,27 @@ def speed_beside_reference(backend: str, device: torch.device) -> dict[str, Any]
     makers: dict[str, Callable[[], Contender]] = {
         name: functools.partial(served_by, name) for name in (backend, REFERENCE)
     }
-    makers[MEMORY_READ] = lambda: contenders.memory_read(weight)
-    timings = list(time_contenders(makers, SIDE, SIDE, ROWS, settings, torch.Generator().manual_seed(0)))
-    for timing in (timing for timing in timings if timing.note):
+    with use_backend(backend, strict=True):
+        makers[MEMORY_READ] = lambda: contenders.memory_read(weight)
+        counts = track(ROWS, f"Timing {backend}", logged=True)
+        timings = list(time_contenders(makers, SIDE, SIDE, counts, settings, torch.Generator().manual_seed(0)))
+        served = prepare_weight(weight)
+        kernels = [
+            explain(torch.empty(rows, SIDE, dtype=settings.dtype, device=device), served).kernel for rows in ROWS
+        ]
+    for timing in (timing for timing in timings if timing.note and timing.library != MEMORY_READ):
         raise BackendError(f"{timing.library} could not be timed: {timing.note}")
     times = {name: [timing.microseconds for timing in timings if timing.library == name] for name in makers}
-    return {"layer": f"{settings.scheme} {SIDE}x{SIDE}, bf16", "rows": list(ROWS), "microseconds": times}
+    times = {name: own for name, own in times.items() if all(own)}
+    layer, advice = f"{settings.scheme} {SIDE}x{SIDE}, bf16", _advice(kernels, times[backend], times.get(MEMORY_READ))
+    return {"layer": layer, "rows": list(ROWS), "microseconds": times, "kernels": kernels, "next": advice}
+
+
+def _advice(kernels: list[str], times: list[Any], reads: list[Any] | None) -> str:
+    if kernels[0] == COMPOSED:
+        return "write gemv, since one row is composed from dequantize"
+    if reads and (share := reads[0] / times[0]) < 0.5:
+        return f"make {kernels[0]} faster: one row has {share:.0%} of the speed of the device's memory"
+    if COMPOSED in kernels:
+        return f"write matmul, since {ROWS[kernels.index(COMPOSED)]} rows are composed from dequantize"
+    return "qsdk bench --model shows where a whole token's time goes"

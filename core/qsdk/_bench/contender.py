@@ -28,6 +28,7 @@ class Contender:
     new_copy: Callable[[], Run]  # the product, on weights in memory of their own
     adapt: Callable[[Tensor], Tensor] = lambda x: x  # converts the input, outside the timing
     sets_up: bool = False  # each copy sets itself up the first time that it sees an input
+    seconds: float | None = None  # if its time is known, and not taken
 
 
 def wait_until_idle(limit: float = 0.5) -> None:

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from qsdk._bench.contender import Contender, Run, Unavailable
+from qsdk._bench.operators import bandwidth
 from qsdk._compat.torch import int4_product
+from qsdk._dispatch.residence import keeper
 from qsdk._models.prepare import prepare
 from qsdk._ops import dequantize
 from qsdk._ops.quantizer import quantize
@@ -30,6 +32,10 @@ def qsdk_layer(qweight: QuantizedWeight, activations: str) -> Contender:
 
 def memory_read(qweight: QuantizedWeight) -> Contender:
     """Reads as many bytes as qsdk's weight has, and does nothing else."""
+    if qweight.device.type == "cpu" and keeper():
+        if not (limit := bandwidth(qweight.device)):
+            raise Unavailable("the device has its own memory, and its backend has no bandwidth method")
+        return Contender(None, qweight.nbytes, lambda: torch.clone, seconds=qweight.nbytes / limit)
 
     def new_copy() -> Run:
         words = torch.ones(qweight.nbytes // 8, dtype=torch.int64, device=qweight.device)

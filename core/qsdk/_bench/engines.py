@@ -10,6 +10,7 @@ import torch
 from qsdk._bench import random_models
 from qsdk._bench.contender import Unavailable
 from qsdk._bench.layers import QSDK, QSDK_FLOAT, QSDK_GENERATE
+from qsdk._bench.operators import profile
 from qsdk._dispatch.selection import set_backend
 from qsdk._engine.params import SamplingParams
 from qsdk._llm import LLM
@@ -48,6 +49,10 @@ class InEngine:
         # Random weights repeat themselves, so guesses would nearly all be right, as in no real answer.
         self._llm = LLM(model, speculative=None, quiet=True, **options)
         self.vocabulary = self._llm._service.vocabulary
+
+    def operators(self) -> dict[str, Any] | None:
+        service = self._llm._service
+        return profile(service.decoder, service.cache_dtype) if service.decoder else None
 
     def generate(self, prompt: Sequence[int], count: int, kept: int = 0) -> list[float]:
         if not kept:

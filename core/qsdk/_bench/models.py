@@ -1,6 +1,7 @@
 """Times a whole model in each library. Each has a process of its own, and they take turns."""
 
 import contextlib
+import gc
 import json
 import statistics
 import subprocess
@@ -18,6 +19,7 @@ from qsdk._bench.layers import QSDK, QSDK_FLOAT, QSDK_GENERATE
 from qsdk._checkpoints.readers.gguf.architectures import ARCHITECTURES
 from qsdk._checkpoints.reading import open_model
 from qsdk._errors import BackendError, InvalidValueError, require
+from qsdk._memory import release_freed_memory
 
 _LLAMA = {"model_type": "llama", "tie_word_embeddings": True}
 SHAPES: dict[str, dict[str, Any]] = {
@@ -70,8 +72,16 @@ class ModelTiming:
     note: str = ""
 
 
-def bench_model(model: str, libraries: Sequence[str], job: Job, rounds: int) -> tuple[Job, list[ModelTiming]]:
-    """`model` is a GGUF file, or else gives only the shape: a key of SHAPES, or any model."""
+@dataclass
+class ModelResults:
+    job: Job
+    timings: list[ModelTiming]
+    operators: dict[str, Any] | None  # as `operators.py` gives them
+
+
+def bench_model(model: str, libraries: Sequence[str], job: Job, rounds: int) -> ModelResults:
+    """`model` is a GGUF file, or else gives only the shape: a key of SHAPES, or any model. With no rounds, it gives
+    only the operators."""
     require("transformers", "a whole-model benchmark")
     timings = {name: ModelTiming(name) for name in libraries}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
@@ -87,6 +97,10 @@ def bench_model(model: str, libraries: Sequence[str], job: Job, rounds: int) -> 
                 timings[name].note = (
                     answer if job.file or name != "llama.cpp" else "qsdk writes no GGUF file of this model"
                 )
+
+        operators = _answer(workers[QSDK], QSDK, ("operators", 0)) if job.backend or not rounds else None
+        if not rounds:
+            return ModelResults(job, [], operators)
 
         def medians(*question: object, turns: int = rounds) -> dict[str, float]:
             answers = [[_answer(process, name, question) for name, process in workers.items()] for _ in range(turns)]
@@ -109,7 +123,7 @@ def bench_model(model: str, libraries: Sequence[str], job: Job, rounds: int) -> 
         for count in job.requests:
             for name, median in medians("requests", count).items():
                 timings[name].tokens_per_second_by_requests[count] = round(median, 1)
-    return job, list(timings.values())
+    return ModelResults(job, list(timings.values()), operators)
 
 
 def _prepared(model: str, job: Job, libraries: Sequence[str]) -> Job:
@@ -136,6 +150,8 @@ def _prepared(model: str, job: Job, libraries: Sequence[str]) -> Job:
         return job
     file, mix = Path(job.folder, "model.gguf"), job.scheme if job.scheme in random_models.MIXES else "q4_0"
     random_models.write_gguf(Path(job.folder), file, str(mix), max(job.depth, job.prompt_tokens) + 2048)
+    gc.collect()  # the model that it was written from, or this process would hold it beside both engines
+    release_freed_memory()
     return replace(job, file=str(file))
 
 

@@ -120,7 +120,9 @@ def _throughput(engine: Engine, count: int) -> float | None:
     return sum(length for _, length in requests) / (time.perf_counter() - start) if able else None
 
 
-def _measure(engine: Engine, figure: str, length: int) -> float | None:
+def _measure(engine: Any, figure: str, length: int) -> Any:
+    if figure == "operators":
+        return engine.operators()
     prompt = _tokens(engine, length)
     if figure == "requests":
         return _throughput(engine, length)

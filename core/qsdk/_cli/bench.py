@@ -9,6 +9,7 @@ import typer
 
 from qsdk._bench.layers import MEMORY_READ, PEERS, QSDK, Settings, Timing, bench_shape, label, random_weight
 from qsdk._bench.models import MODEL_PEERS, SHAPES, Job, bench_model
+from qsdk._bench.operators import EARLIER_TOKENS
 from qsdk._bench.plot import plot as draw
 from qsdk._bench.plot import plot_requests
 from qsdk._bench.random_models import MIXES
@@ -52,6 +53,9 @@ def bench(
     ] = "1,4,16",
     graphs: Annotated[bool, typer.Option("--graphs", help="On a GPU, time calls captured in a graph.")] = False,
     tune: Annotated[bool, typer.Option("--tune", help="First find and store the backend's best settings.")] = False,
+    operators: Annotated[
+        bool, typer.Option("--operators", help="For a model: only each operator's share, which --backend also shows.")
+    ] = False,
     json: JsonFlag = False,
 ) -> None:
     """Time a layer, or a whole model, in qsdk and its peers: interleaved, and with weights out of cache."""
@@ -59,6 +63,8 @@ def bench(
     row_counts = _numbers("--rows", rows, "1,8,512")
     if model and (graphs or tune):
         raise InvalidValueError("--graphs and --tune work on layers; leave out --model, and give --shape")
+    if operators and (plot or not model):
+        raise InvalidValueError("--operators goes with --model, and draws no plot")
     if not (model and scheme in MIXES):
         check_options(scheme or "nf4", None, True)
     together = [] if requests == "0" else _numbers("--requests", requests, "1,4,16")
@@ -67,13 +73,15 @@ def bench(
     facts = {"backend": select(backend), "rounds": rounds, "environment": environment()}
     if model:
         job = Job(scheme, dtype and dtype_name(parse_dtype(dtype)), backend, prompt_tokens, depth, together)
-        job, timed = bench_model(
-            model, [QSDK, *(MODEL_PEERS[name] for name in _peers(peers, list(MODEL_PEERS)))], job, rounds
-        )
+        others = [] if operators else [MODEL_PEERS[name] for name in _peers(peers, list(MODEL_PEERS))]
+        results = bench_model(model, [QSDK, *others], job, 0 if operators else rounds)
+        job, timed = results.job, results.timings
         if plot:
             plot_requests(timed, f"{Path(model).name} on {facts['backend']}", get_backend(), plot)
         facts |= {"scheme": job.scheme, "dtype": dtype, "model": model, "prompt_tokens": job.prompt_tokens}
-        facts["depth"] = job.depth
+        facts |= {"depth": job.depth, **({"token": results.operators} if results.operators else {})}
+        if operators and not results.operators:
+            raise InvalidValueError(f"{model} does not run in the engine, so it has no operators to time")
         return _show_model(facts, [dataclasses.asdict(timing) for timing in timed], json)
 
     scheme, dtype = scheme or "nf4", dtype or "bf16"
@@ -89,8 +97,9 @@ def bench(
     if plot:
         draw(timings, title, get_backend(), plot)
     if json:
-        results = [dataclasses.asdict(timing) for timing in timings]
-        return print_json({**facts, "pool_mb": pool, "graphs": graphs, "timings": results})
+        return print_json(
+            {**facts, "pool_mb": pool, "graphs": graphs, "timings": list(map(dataclasses.asdict, timings))}
+        )
     print(plain(f"{title}; median microseconds, and in brackets times {get_backend()}'s"))
     for n, k in sizes:
         _print_shape([timing for timing in timings if (timing.n, timing.k) == (n, k)], row_counts)
@@ -101,7 +110,29 @@ def _show_model(facts: dict[str, Any], results: list[dict[str, Any]], json: bool
     if json:
         return print_json({**facts, "timings": results})
     weights = f"'s shape with random weights in {facts['scheme']}" if facts["scheme"] else ""
-    print(plain(f"{facts['model']}{weights}, on {facts['backend']}; speeds are tokens a second"))
+    print(plain(f"{facts['model']}{weights}, on {facts['backend']}"))
+    if results:
+        _print_speeds(facts, results)
+    if token := facts.get("token"):
+        _print_operators(token)
+    return None
+
+
+def _print_operators(token: dict[str, Any]) -> None:
+    limit = token["gigabytes_per_second"]
+    reads = f"reads {limit} GB a second" if limit else "has no bandwidth method"
+    print(f"One token after {EARLIER_TOKENS} others takes {token['milliseconds']} ms. The device {reads}.")
+    rows = [
+        (row["operator"], f"{row['share']:.0%}", row["served"], row["round_trips"], f"{near:.1%}" if near else "-")
+        for row in token["operators"]
+        for near in [row["of_bandwidth"]]
+    ]
+    print_table(("operator", "share", "served", "round trips", "of the bandwidth"), rows)
+    print(plain(f"Next: {token['next']}."))
+
+
+def _print_speeds(facts: dict[str, Any], results: list[dict[str, Any]]) -> None:
+    print("Speeds are tokens a second.")
     speeds = ("decode", f"after {facts['depth']}", "beside a busy process", f"prefill of {facts['prompt_tokens']}")
     counts, rows = list(results[0]["tokens_per_second_by_requests"]), []
     for row in results:
@@ -109,7 +140,7 @@ def _show_model(facts: dict[str, Any], results: list[dict[str, Any]], json: bool
         cells = (*figures, *map(together.get, counts))
         rows.append([label(library, get_backend()), *("-" if cell is None else cell for cell in cells), note])
     others = ("second question, share of the time", "first token, s", "peak memory, MB")
-    return print_table(("library", *speeds, *others, *(f"{n} request{'s' * (n > 1)}" for n in counts), ""), rows)
+    print_table(("library", *speeds, *others, *(f"{n} request{'s' * (n > 1)}" for n in counts), ""), rows)
 
 
 def _tune(sizes: list[list[int]], settings: Settings) -> None:

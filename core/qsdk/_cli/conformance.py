@@ -27,6 +27,7 @@ from qsdk._conformance.report import Report
 from qsdk._conformance.runner import Runner, Setup, running
 from qsdk._conformance.shrinking import shrink as shrink_failure
 from qsdk._conformance.target import Target
+from qsdk._dispatch.registry import REFERENCE
 from qsdk._dispatch.selection import get_backend
 from qsdk._environment import environment
 from qsdk._errors import BackendError, InvalidValueError, plain
@@ -50,7 +51,9 @@ def conformance(
     seed: Annotated[int, typer.Option(min=0, help="The seed of the random cases and of --sample.")] = 0,
     known_failures: Annotated[Path | None, typer.Option(help="A file of case ids, each with a reason.")] = None,
     timeout: Annotated[float | None, typer.Option(min=0.1, help="Seconds after which a case has hung.")] = None,
-    jobs: Annotated[int, typer.Option("--jobs", "-j", min=1, max=64, help="Worker processes.")] = 1,
+    jobs: Annotated[
+        int | None, typer.Option("--jobs", "-j", min=1, max=64, help="Worker processes. [default: 1, or 2 for cpu]")
+    ] = None,
     max_failures: Annotated[int | None, typer.Option(min=1, help="Stop after this many failures.")] = None,
     list_only: Annotated[bool, typer.Option("--list", help="Print the case ids, and run nothing.")] = False,
     report: Annotated[Path | None, typer.Option(help="Write a JSON report here.")] = None,
@@ -93,6 +96,8 @@ def conformance(
     loader = ("qsdk._cli.conformance_model:load", model, scheme, dtype, gguf_file) if model else None
     setup = Setup(backend or get_backend(), emulate, device, timeout, full or bool(case_ids), save_failures, loader)
     started, results, failures = time.perf_counter(), [], 0
+    # Another backend's device may be one process's alone.
+    jobs = jobs or (2 if setup.backend in ("cpu", REFERENCE) and len(cases) > 1000 and not max_failures else 1)
     with running(setup, jobs) as (runner, run_all):
         if model:
             cases = choose(every := runner.parts)

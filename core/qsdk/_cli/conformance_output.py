@@ -23,11 +23,9 @@ def print_report(report: Report) -> None:
         print(f"... and {len(report.problems) - SHOWN_FAILURES} more; --html or --report has them all.\n")
 
     target = report.target
-    print(
-        plain(f"{report.backend} on {target['device']}, {report.verification}: {target['description']}").removesuffix(
-            ": "
-        )
-    )
+    package = f"{target['package']} {target['version']}".strip()
+    title = f"{report.backend} ({package}) on {target['device']}, {report.verification}: {target['description']}"
+    print(plain(title).removesuffix(": "))
     shown = [status for status, count in report.counts.items() if count or status in (PASSED, FAILED)]
     tally = Counter((result.id.split("/")[0], result.status) for result in report.results)
     categories = dict.fromkeys(category for category, _ in tally)
@@ -38,6 +36,7 @@ def print_report(report: Report) -> None:
     if report.speed:
         print(SPEED_LEGEND)
         print_table(*report.speed_table())
+        print(f"Next: {report.speed['next']}.")
     reasons = Counter((r.status, r.message) for r in report.results if r.status in (DECLINED, NOT_RUN))
     for (status, reason), count in reasons.most_common(8):
         print(plain(f"{status} ({count}): {reason}"))

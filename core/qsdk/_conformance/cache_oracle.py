@@ -23,19 +23,26 @@ def attended(step: Attention, queries: Tensor, keys: Tensor, values: Tensor) -> 
     `queries` is [tokens, heads, head_size], and its tokens are the last of the keys'.
     """
     u, t, rounds = UNIT_ROUNDOFF[queries.dtype], UNDERFLOW[queries.dtype], keys.dtype != queries.dtype
-    owners = torch.arange(step.heads) * step.key_heads // step.heads
-    q, k, v = (part.double().transpose(0, 1) for part in (queries, keys[:, owners], values[:, owners]))
+    k, v = (part.double().transpose(0, 1) for part in (keys, values))
+    q = queries.double().transpose(0, 1)
+
+    def times(by_head: Tensor, by_key_head: Tensor) -> Tensor:
+        """Neighbouring heads share a key head."""
+        return (by_head.reshape(step.key_heads, -1, by_head.shape[2]) @ by_key_head).view(step.heads, len(queries), -1)
+
     age = torch.arange(len(keys) - len(queries), len(keys))[:, None] - torch.arange(len(keys))
     seen = (age >= 0) & (age < (step.window or math.inf))
 
-    scores = q @ k.mT * step.scale
+    scores = times(q, k.mT) * step.scale
     scores = (step.softcap * (scores / step.softcap).tanh() if step.softcap else scores).masked_fill(~seen, -math.inf)
     sinks = torch.full((step.heads,), -math.inf) if step.sinks is None else step.sinks
     weights = torch.cat((scores, sinks.double()[:, None, None].expand(-1, len(queries), 1)), -1).softmax(-1)[..., :-1]
-    result = weights @ v
+    result = times(weights, v)
 
-    terms = (q.abs() @ k.abs().mT * step.scale * seen).amax(-1, keepdim=True)
+    terms = times(q.abs(), k.abs().mT).mul_(seen).amax(-1, keepdim=True) * step.scale
     shift = (u * rounds + (step.head_size + 8) * SUM_ROUNDOFF) * terms + 2.0**-20 * (1 + step.softcap)
     relative = (2 * shift).expm1() + 3 * u + (seen.sum(-1, keepdim=True) + 8) * SUM_ROUNDOFF
-    bound = relative * (weights @ v.abs()) + t * (seen.double() @ v.abs()) + u * result.abs() + t
+    sizes = v.abs()
+    seen_sizes = (seen.double() @ sizes).repeat_interleave(step.heads // step.key_heads, 0)
+    bound = relative * times(weights, sizes) + t * seen_sizes + u * result.abs() + t
     return result.transpose(0, 1), bound.transpose(0, 1)

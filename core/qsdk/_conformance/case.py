@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from qsdk._conformance.recipes import RECIPES, bits_of
+from qsdk._conformance.draws import Draws
+from qsdk._conformance.recipes import bits_of, recipe
 from qsdk._errors import InvalidValueError
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
@@ -47,7 +48,7 @@ _ID = re.compile(
 class Case:
     category: str
     operator: str  # as `jobs.py` and `steps.py` name them, or in the category lifecycle what happens to the layer
-    weight: str = "nf4"  # a key of RECIPES
+    weight: str = "nf4"  # the name of a recipe
     n: int = 72
     k: int = 160
     lead: tuple[int, ...] = (3,)  # the input's shape without its last dimension; for experts, (tokens, top)
@@ -72,7 +73,7 @@ class Case:
 
     @classmethod
     def parse(cls, text: str) -> "Case":
-        if (found := _ID.fullmatch(text)) and found["weight"] in RECIPES:
+        if (found := _ID.fullmatch(text)) and recipe(found["weight"]):
             fields: dict[str, Any] = {name: value for name, value in found.groupdict().items() if value}
             numbers = {name: int(fields[name]) for name in fields.keys() & {"n", "k", "group", "seed", "experts"}}
             if fields.pop("row", None):
@@ -88,6 +89,11 @@ class Case:
         if case.operator == "matmul_4bit" and bits_of(case.weight) != 4:
             return dataclasses.replace(case, operator="linear")
         return None if case.operator == "embedding" and not bits_of(case.weight) else case
+
+    @property
+    def draws(self) -> Draws:
+        """The same for the cases around it, whatever their sizes and options."""
+        return Draws("size" if self.category in ("large", "huge") else self.category, self.seed)
 
     @property
     def rows(self) -> int:
@@ -119,7 +125,7 @@ class Case:
             if self.operator in ("advance", "delta_rule") or "recurrent" in self.words:  # it takes a token at a time
                 return self.rows > 14 or max(parts, default=0) > 8
             return max(self.n, self.k, self.rows, self.rows * max(parts, default=0)) > 1000 or queries > 64
-        sized = self.category in ("size", "state", "large")
+        sized = self.category in ("size", "state", "large", "pairs")
         return sized and (max(self.rows, self.n, self.k) > LONG_SIDE or self.elements > 2**18)
 
     @property

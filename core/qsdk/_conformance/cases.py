@@ -8,6 +8,7 @@ from qsdk._conformance import state
 from qsdk._conformance.case import CORE_WEIGHTS, DTYPES, LAYOUTS, Case, grid, kernels, rows
 from qsdk._conformance.lifecycle import LIFECYCLE
 from qsdk._conformance.operands import BAD_INDICES
+from qsdk._conformance.pairs import pair_cases
 from qsdk._conformance.recipes import ANY_DEPTH, ON_LATTICES, RECIPES
 from qsdk._conformance.sizes import size_cases
 from qsdk._spec.schemes import SCHEMES
@@ -120,6 +121,7 @@ def _standard() -> Iterator[Case]:
     yield from _steps()
     yield from _other_steps()
     yield from _cache()
+    yield from pair_cases()
     for name in LIFECYCLE:
         weights = ["nf4", "int4"] if name in ("compile", "export") else [*SCHEMES, "gptq", "vptq"]
         yield from grid("lifecycle", operator=name, weight=weights, size=(128, 256), bias=True)

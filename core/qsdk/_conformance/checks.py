@@ -17,6 +17,7 @@ from qsdk._conformance.operands import BAD_INDICES, Operands, make_operands
 from qsdk._conformance.outcome import DECLINED, FAILED, NOT_RUN, PASSED, Failure, NotRun, Result
 from qsdk._conformance.repeated import check_repeated
 from qsdk._conformance.state import SCENES, because, check_state, same_bits
+from qsdk._conformance.step_operands import is_possible
 from qsdk._conformance.steps import STEP_OPERATORS, check_steps
 from qsdk._conformance.target import Target
 from qsdk._dispatch.choice import DeclinedError, kernel_for
@@ -35,7 +36,7 @@ def parse_case(text: str, limited: bool = True) -> Case:
     case = Case.parse(text)
     operators: Any = {"lifecycle": LIFECYCLE, "steps": STEP_OPERATORS}.get(case.category, JOBS)
     if case.category == "steps":
-        whole = len(case.lead) == 2 and not re.search(r"\d{6}", case.routing)
+        whole = len(case.lead) == 2 and not re.search(r"\d{6}", case.routing) and is_possible(case)
     else:
         whole = case.n > 0 and len(case.lead) >= case.stacked and case.varied() == case
     has_scene = case.category != "state" or len(case.words.intersection(SCENES)) == 1
@@ -86,10 +87,11 @@ def _served_by(case: Case, calls: list[str]) -> str:
 def check_operator(case: Case, target: Target, operands: Operands | None = None) -> None:
     """On the spec's layout, and again on the backend's own where it has one."""
     job = make_job(case, target, operands)
+    uploaded = target.uploads and job.prepare()  # then its kernels see no other layout
     if case.words & BAD_INDICES.keys():
         return _check_bad_index(job)
     _call_and_bind(job)
-    if target.prepares and job.prepare():
+    if target.prepares and not uploaded and job.prepare():
         with because("after prepare"):
             before = {name: tensor.clone() for name, tensor in job.weight.tensors.items()}
             _call_and_bind(job)

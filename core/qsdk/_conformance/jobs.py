@@ -42,9 +42,16 @@ class Job:
             prepared = prepare_weight(self.weight)
         if prepared is self.weight:
             return False
+        if self.target.uploads:  # a copy that still waits in a queue must not need them
+            for tensor in self.weight.tensors.values():
+                tensor.data.bitwise_not_()
+            self.arena.accept_contents()
+        back, forth = ("download", "upload") if self.target.uploads else ("unprepare", "prepare")
         for name, tensor in in_spec_layout(prepared).tensors.items():
             if not torch.equal(tensor.cpu(), self.operands.weight.tensors[name]):
-                raise Failure(f"unprepare did not give back the {name} tensor that prepare was given")
+                raise Failure(f"{back} did not give back the {name} tensor that {forth} was given")
+        if self.target.uploads and not prepared.nbytes >= self.weight.shape.numel() // 16:
+            raise Failure(f"it says that a weight of {self.weight.nbytes} bytes takes {prepared.nbytes} on the device")
         self.weight, self.bound = prepared, None
         return True
 
@@ -148,7 +155,7 @@ class _Dequantize(_Unbound):
 
 class _Embedding(_Unbound):
     def prepare(self) -> bool:
-        return False
+        return self.target.uploads and super().prepare()
 
     def run(self) -> Tensor:
         return _ops.embedding(self.placed["indices"], self.weight)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -11,10 +10,10 @@ from torch import Tensor
 
 from qsdk._conformance import oracle
 from qsdk._conformance.case import DTYPES, USUAL_EXPERTS, Case
-from qsdk._conformance.recipes import EXACT_DATA, make_weight, recipe_format
+from qsdk._conformance.draws import Draws
+from qsdk._conformance.recipes import EXACT_DATA, make_weight, recipe_format, repeated
 from qsdk._errors import InvalidValueError
 from qsdk._spec.format import parse_format
-from qsdk._spec.stacks import stack
 from qsdk._spec.state import HEADER, header_tensor
 from qsdk._spec.weight import QuantizedWeight, check_values
 
@@ -92,13 +91,10 @@ class Operands:
         return dataclasses.replace(changed, weight=weight, decoded=tuple(map(oracle.decode, each)))
 
 
-def _generator(*key: object) -> torch.Generator:
-    return torch.Generator().manual_seed(zlib.crc32(repr(key).encode()))
-
-
-def _new_weight(name: str, n: int, k: int, *rest: object) -> tuple[QuantizedWeight, oracle.Dense]:
-    group, data, _ = rest
-    weight = make_weight(name, recipe_format(name, n, k, group), data, _generator(name, n, k, *rest))  # type: ignore[arg-type]
+def _new_weight(
+    name: str, n: int, k: int, group: int | None, data: str, seed: int
+) -> tuple[QuantizedWeight, oracle.Dense]:
+    weight = make_weight(name, recipe_format(name, n, k, group), data, seed)
     return weight, oracle.decode(weight)
 
 
@@ -112,33 +108,32 @@ def _weight(case: Case, seed: int) -> tuple[QuantizedWeight, oracle.Dense]:
 
 
 def make_operands(case: Case) -> Operands:
-    generator, dtype, exact = _generator(case.id), DTYPES[case.dtype], case.data in EXACT_DATA
+    dtype, exact = DTYPES[case.dtype], case.data in EXACT_DATA
 
-    def draw(*shape: int) -> Tensor:
-        if exact:
-            return torch.randint(-3, 4, shape, generator=generator).float()
-        return torch.randn(shape, generator=generator)
+    def draw(name: str, *shape: int) -> Tensor:
+        draws = case.draws.of(name)
+        return draws.integers(-3, 4, *shape).float() if exact else draws.normal(*shape)
 
     if case.stacked:  # no power of two is a multiple of the period, so an index that wraps finds another expert
         period = range(min(case.experts, USUAL_EXPERTS))
         weights, decoded = zip(*(_weight(case, USUAL_EXPERTS * case.seed + index + 1) for index in period), strict=True)
-        weight = stack((weights[index % len(period)] for index in range(case.experts)), case.experts)
+        weight = repeated(weights, case.experts)
     else:
         weight, dense = _weight(case, case.seed)
         decoded = (dense,)
-    x = _shaped(draw(case.rows, case.n if case.backward else case.k), case.data, generator)
-    rounds = case.category == "int8" or "int8" in case.words
-    if rounds:
+    x = _shaped(draw("x", case.rows, case.n if case.backward else case.k), case.data, case.draws.of("sizes"))
+    if allowed := case.category == "int8" or "int8" in case.words:
         weight = QuantizedWeight(dataclasses.replace(weight.format, activations="int8"), weight.tensors, dtype)
-        if case.data == "exact":  # a 127 in each block makes its step a power of two, and rounding then changes nothing
-            order = weight.tensors.get("permutation", torch.arange(case.k))
-            x[:, order[:: oracle.INT8_BLOCK]] = 127
-            x[:, order[oracle.INT8_BLOCK : 2 * oracle.INT8_BLOCK]] /= 4
+    rounds = allowed and not case.backward
+    if rounds and case.data == "exact":  # a 127 in each block makes its step a power of two, so no input is rounded
+        order = weight.tensors.get("permutation", torch.arange(case.k))
+        x[:, order[:: oracle.INT8_BLOCK]] = 127
+        x[:, order[oracle.INT8_BLOCK : 2 * oracle.INT8_BLOCK]] /= 4
     if case.layout == "expanded":
         x = x[:1].repeat(len(x), 1)
     if shares_inputs(case):
         x = x[:: case.lead[-1]].repeat_interleave(case.lead[-1], 0)
-    bias = draw(*weight.shape[:-1]) * 2.0 ** (20 * (case.data == "large-bias")) if case.bias else None
+    bias = draw("bias", *weight.shape[:-1]) * 2.0 ** (20 * (case.data == "large-bias")) if case.bias else None
     random_signs = case.data not in _PATTERNED and not (rounds and exact)
     exact &= not rounds or (case.data == "exact" and not getattr(weight.format, "table", False))
     bias = None if bias is None else bias.to(dtype)
@@ -171,7 +166,7 @@ def _indices(case: Case) -> Tensor | None:
     return indices.view(case.lead)
 
 
-def _shaped(x: Tensor, data: str, generator: torch.Generator) -> Tensor:
+def _shaped(x: Tensor, data: str, draws: Draws) -> Tensor:
     alternating = 1 - 2 * (torch.arange(x.shape[1]) % 2)
     match data:
         case "overflow":  # one group's unscaled sum is past 65504
@@ -200,7 +195,7 @@ def _shaped(x: Tensor, data: str, generator: torch.Generator) -> Tensor:
         case "outliers":
             x[:, ::37] *= 200
         case "spread":  # inputs of every size, as real ones are
-            sizes = torch.randn(x.shape, generator=generator) * (1 + torch.arange(len(x)) % 2)[:, None]
+            sizes = draws.normal(*x.shape) * (1 + torch.arange(len(x)) % 2)[:, None]
             x *= 2.0 ** sizes.round().clamp(-10, 6)
         case "sparse":  # tiny inputs meet the only weights that are not zero, so rounding them away shows
             x[:, 5::32] *= 2.0**-16

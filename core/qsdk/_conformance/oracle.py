@@ -95,30 +95,31 @@ def _codebook(format: CodebookFormat, stored: Mapping[str, Array]) -> list[Array
 
 def _grouped(format: GroupedFormat, stored: Mapping[str, Array]) -> list[Array]:
     n, k = format.shape
-    columns = np.arange(k)
 
     def matrix(name: str) -> Array:
         return stored[name].swapaxes(1, 2).reshape(-1, stored[name].shape[1])[:n]
 
+    def spread(values: Array, size: int) -> Array:
+        return values.repeat(size, 1)[:, :k] if size < k else values
+
     def factor(name: str) -> Array:
-        groups = columns // format.group_size
         if not format.super_size:
-            return _reals(matrix(name), format.scale_type)[:, groups]
+            return spread(_reals(matrix(name), format.scale_type), format.group_size)
         wide = _reals(matrix(f"super_{name}"), format.scale_type)
         narrow = _E4M3[matrix(name)] if format.narrow_type == "e4m3" else matrix(name)
         narrow = 2.0 * _fields(narrow, 4, k // format.group_size) + 1 if format.lattice else narrow
-        return narrow[:, groups] * wide[:, columns // format.super_size]
+        return spread(narrow, format.group_size) * spread(wide, format.super_size)
 
     table = _reals(stored["table"], "float32") if format.table else np.arange(2.0**format.bits)
     codes = _on_lattice(format, matrix("codes")) if format.lattice else _fields(matrix("codes"), format.bits, k)
     level = (_E4M3 if format.float_codes else table)[codes]
-    zero = matrix("zeros")[:, columns // format.group_size] if format.zeros else np.float64(format.zero_point)
+    zero = spread(matrix("zeros"), format.group_size) if format.zeros else np.float64(format.zero_point)
     scale = factor("scales")
     offset = factor("offsets") if format.offsets else np.float64(0)
     scaled = scale * (level - zero)
     rounded = np.abs(scaled) + np.abs(offset) + (np.abs(scale * level) if format.table else 0)
     reach = np.abs(scale) * (np.abs(level) if format.float_codes else np.abs(table).max() + zero) + np.abs(offset)
-    return [scaled + offset, rounded, reach]
+    return [scaled + offset, rounded, reach + np.zeros(k) if reach.shape[1] < k else reach]
 
 
 def _on_lattice(format: GroupedFormat, words: Array) -> Array:

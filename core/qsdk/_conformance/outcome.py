@@ -19,7 +19,7 @@ class Failure(Exception):
         self.tensors = dict(tensors or {})
 
     def within(self, context: str) -> "Failure":
-        return Failure(f"{context}: {self}", self.tensors)
+        return type(self)(f"{context}: {self}", self.tensors)
 
 
 class NotRun(Exception):

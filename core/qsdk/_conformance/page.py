@@ -23,7 +23,10 @@ def as_html(report: Report) -> str:
     summary = report.summary()
     mood = "failed" if report.problems else "passed" if report.conforms else "partly"
     counts = {**report.counts, **{f"passed: {kind}": n for kind, n in summary["passed_by"].items()}}
-    facts = {"verified": report.verification, **{k: report.target[k] for k in ("package", "device", "description")}}
+    facts = {
+        "verified": report.verification,
+        **{k: report.target[k] for k in ("package", "version", "device", "description")},
+    }
     support = "".join(
         f"<tr><th>{escape(weight)}</th>{''.join(_cell(row.get(column, '')) for column in COLUMNS)}</tr>"
         for weight, row in summary["support"].items()
@@ -56,7 +59,9 @@ def _speed(report: Report) -> str:
         return ""
     header, rows = report.speed_table()
     table = _row("th", header) + "".join(_row("td", row) for row in rows)
-    return f"<h2>Speed</h2><p>{escape(SPEED_LEGEND)}</p><table>{table}</table>"
+    return (
+        f"<h2>Speed</h2><p>{escape(SPEED_LEGEND)}</p><table>{table}</table><p>Next: {escape(report.speed['next'])}.</p>"
+    )
 
 
 def _row(tag: str, cells: Iterable[object]) -> str:

@@ -37,12 +37,23 @@ class Passes:
             spans, rows = [], list[int]()
             for sequence, count in counts.items():
                 first, slot = sequence * self.length + done[sequence], self.layout.slots_of[sequence][0]
-                tokens, wanted = range(first, first + count), count if wants_all else min(count, sequence % 3)
+                tokens, wanted = range(first, first + count), count if wants_all else min(count, (sequence + 1) % 3)
                 carry = Carry(slot if done[sequence] else NO_SLOT, slot)
                 spans.append(self._span(sequence, tokens, done[sequence], wanted, carry))
                 rows += tokens[count - wanted :]
                 done[sequence] += count
+            if (fork := self.layout.fork) and not plan:
+                first = spans[0]
+                tokens = first.tokens[fork:]
+                forked = self.layout.span(len(self.counts), tokens, first.start + fork, len(tokens), first.long)
+                spans, rows = [forked._replace(carry=first.carry), *spans], [*tokens, *rows]
             yield Batch(spans), rows
+
+    def decoys(self) -> Iterator[Pass]:
+        """The default pass, with other tokens in its blocks, and its spans the other way round."""
+        ((batch, _),), last = self.planned(), len(self.counts) * self.length - 1
+        spans = [span._replace(tokens=[last - token for token in span.tokens]) for span in reversed(batch.spans)]
+        yield Batch(spans), [WRONG_GUESS] * batch.wanted_count
 
     def in_chunks(self, pick: random.Random) -> Iterator[Pass]:
         left, plan = dict(enumerate(self.counts)), []

@@ -49,7 +49,8 @@ class Report:
         """One fault fails many cases. These are the first of each operator and kind of message."""
         firsts: dict[tuple[str, str], Result] = {}
         for result in self.problems:
-            cause = result.message.partition("likely cause")[2] or result.message.partition("elements are wrong")[0]
+            named = re.search("(?:likely cause|first wrong stage)(.*)", result.message)
+            cause = named[1] if named else re.split("elements (?:of .* )?are wrong", result.message)[0]
             firsts.setdefault((result.id.split("/")[1], re.sub(r"[\d\s]+", " ", cause)[:30]), result)
         return list(firsts.values())
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import queue
@@ -11,7 +12,7 @@ import sys
 import tempfile
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any
@@ -27,18 +28,22 @@ START_SECONDS = 300
 DEATHS_IN_A_ROW = 12
 # glibc would hand the oracle's arrays back to the system after each case, and fault them in again for the next.
 _HEAP = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**29)}
+# Threads that spin between jobs would take the cores from the other workers.
+_SLEEPING = {"OMP_WAIT_POLICY": "passive"}
+_NEIGHBOURS = 32  # cases that go to one worker together, since they often share a weight
 MAX_SAVED = 100  # failures, for each worker; one fault can fail thousands of cases
 _SLOW = {"huge": 20, "layer": 20, **dict.fromkeys(("model", "lifecycle", "size", "large", "state", "steps"), 4)}
 
 
 class _Worker:
-    def __init__(self) -> None:
+    def __init__(self, alone: bool) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
         self._log_start = 0
         # Not `-m`, which would let a folder in the working directory shadow a package.
         start = "import sys; sys.path[:] = filter(None, sys.path); from qsdk._conformance.worker import main; main()"
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
-        self._process = subprocess.Popen([sys.executable, "-c", start], text=True, env=_HEAP | os.environ, **pipes)
+        environment = _HEAP | ({} if alone else _SLEEPING) | os.environ
+        self._process = subprocess.Popen([sys.executable, "-c", start], text=True, env=environment, **pipes)
         self._replies: queue.Queue[str | None] = queue.Queue()
         threading.Thread(target=self._listen, args=(self._process.stdout,), daemon=True).start()
 
@@ -85,6 +90,7 @@ class Setup:
     full: bool = False  # an emulator runs the longest cases too
     save: Path | None = None  # a folder for failures
     model: tuple[Any, ...] | None = None  # as `worker.py` takes it
+    alone: bool = True  # no other worker runs beside it
 
 
 class Runner:
@@ -97,7 +103,7 @@ class Runner:
         self.target, self.parts = started["target"], [Part(**part) for part in started["parts"]]
 
     def _start(self) -> dict[str, Any]:
-        setup, self._worker = self._setup, _Worker()
+        setup, self._worker = self._setup, _Worker(self._setup.alone)
         request = {"name": setup.backend, "emulate": setup.emulate, "device": setup.device, "model": setup.model}
         reply = self._worker.ask(request, START_SECONDS * (_SLOW["layer"] if setup.model else 1))
         if isinstance(reply, str) or "error" in reply:
@@ -150,14 +156,21 @@ class Runner:
 
 
 @contextlib.contextmanager
-def running(setup: Setup, jobs: int) -> Iterator[tuple[Runner, Callable[[Iterable[Any]], Iterator[Result]]]]:
+def running(setup: Setup, jobs: int) -> Iterator[tuple[Runner, Callable[[Sequence[Any]], Iterator[Result]]]]:
     """One of `jobs` runners, and a function that gives the results of cases, in order, from them all."""
     idle: queue.SimpleQueue[Runner] = queue.SimpleQueue()
+    ended, setup = threading.Event(), dataclasses.replace(setup, alone=jobs == 1)
 
-    def run(case: Case) -> Result:
+    def run_all(cases: Sequence[Case]) -> Iterator[Result]:
+        if jobs == 1:  # it needs no thread, and then nothing runs ahead of a caller that stops early
+            return map(runner.run, cases)
+        size = max(1, min(_NEIGHBOURS, len(cases) // (16 * jobs)))
+        return itertools.chain.from_iterable(pool.map(run, (cases[i : i + size] for i in range(0, len(cases), size))))
+
+    def run(cases: Sequence[Case]) -> list[Result]:
         runner = idle.get()
         try:
-            return runner.run(case)
+            return [runner.run(case) for case in cases if not ended.is_set()]
         finally:
             idle.put(runner)
 
@@ -165,7 +178,7 @@ def running(setup: Setup, jobs: int) -> Iterator[tuple[Runner, Callable[[Iterabl
         for runner in pool.map(lambda _: stack.enter_context(contextlib.closing(Runner(setup))), range(jobs)):
             idle.put(runner)
         try:
-            # One runner needs no thread, and then nothing runs ahead of a caller that stops early.
-            yield runner, lambda cases: map(run, cases) if jobs == 1 else pool.map(run, cases)
+            yield runner, run_all
         finally:
+            ended.set()
             pool.shutdown(cancel_futures=True)

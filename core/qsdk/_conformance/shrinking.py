@@ -1,4 +1,7 @@
-"""Runs the cases around a failure, to find the smallest that still fails, and what the failure depends on."""
+"""Runs the cases around a failure, to find the smallest that still fails, and what the failure depends on.
+
+They all have the failure's data, or a corner of it: see `draws.py`.
+"""
 
 import dataclasses
 import re
@@ -8,6 +11,9 @@ from typing import Any
 
 from qsdk._conformance.case import CORE_WEIGHTS, DTYPES, Case
 from qsdk._conformance.outcome import FAILED, PASSED, Result
+from qsdk._conformance.recipes import recipe_format
+from qsdk._conformance.step_operands import is_possible, sizes_in
+from qsdk._conformance.steps import STEP_SCENES
 
 SECONDS = 20.0
 SEEDS = 3  # a tiny case can pass by chance
@@ -35,9 +41,10 @@ def _kind(result: Result) -> str:
 
 
 def _axes(case: Case) -> dict[str, int | str]:
-    """By the name of each, its field, or its place in `lead`."""
+    """By the name of each, its field, its place in `lead`, or a + and the part that it is the size of."""
     if case.category == "steps":
-        return {"batch": 0, "tokens": 1, **({} if case.operator == "feed_forward" else {"earlier tokens": "n"})}
+        past = {} if case.operator in ("feed_forward", "advance") or not case.n else {"earlier tokens": "n"}
+        return {"batch": 0, "tokens": 1, **past, **{part: f"+{part}" for part in sizes_in(case)}}
     sizes: dict[str, int | str] = {"N": "n", "K": "k"}
     if case.stacked:
         return {**({"tokens": 0, "top": 1} if len(case.lead) == 2 else {}), "E": "experts", **sizes}
@@ -45,14 +52,26 @@ def _axes(case: Case) -> dict[str, int | str]:
 
 
 def _size(case: Case, axis: int | str) -> int:
-    return case.lead[axis] if isinstance(axis, int) else getattr(case, axis)
+    if isinstance(axis, int):
+        return case.lead[axis]
+    return sizes_in(case)[axis[1:]] if axis.startswith("+") else getattr(case, axis)
 
 
 def _resized(case: Case, axis: int | str, size: int) -> Case:
+    if isinstance(axis, str) and axis.startswith("+"):
+        return dataclasses.replace(case, routing=re.sub(rf"(?<![^+])({axis[1:]})\d+", rf"\g<1>{size}", case.routing))
     changes: dict[str, Any] = (
         {"lead": (*case.lead[:axis], size, *case.lead[axis + 1 :])} if isinstance(axis, int) else {axis: size}
     )
     return dataclasses.replace(case, **changes)
+
+
+def _is_possible(case: Case) -> bool:
+    """At some sizes a recipe cannot keep its features: a lattice needs whole blocks, for one."""
+    if case.category == "steps":
+        return is_possible(case)
+    usual, own = (recipe_format(case.weight, case.n, k, case.group) for k in (LARGEST_BLOCK, case.k))
+    return own.features == usual.features
 
 
 def shrink(case: Case, failure: Result, run: Callable[[Case], Result]) -> Shrunk:
@@ -72,7 +91,9 @@ class _Search:
         self.case, self.late, self._least = case, False, dict[int | str, int]()
 
     def fails(self, case: Case | None) -> bool | None:
-        """None if there is no telling: it was declined, it failed in another way, or time is up."""
+        """None if there is no telling: it is impossible, it was declined, it failed in another way, or time is up."""
+        if case and case not in self._verdicts and not _is_possible(case) and _is_possible(self.case):
+            return None
         if case and case not in self._verdicts:
             self.late |= time.monotonic() > self._deadline
             self._verdicts[case] = None if self.late else self._verdict(case)
@@ -100,6 +121,7 @@ class _Search:
             return
         if len(self.case.lead) > 1 and self.case.category != "steps" and not self.case.stacked:
             self.adopt(self.case.varied(lead=(self.case.rows,)))
+        yield from self._parts()
         for axis in _axes(self.case).values():
             self.adopt(_resized(self.case, axis, min(ENOUGH, _size(self.case, axis))))
         for name, (value, words) in _PLAIN.items():
@@ -110,6 +132,16 @@ class _Search:
         for name, values, words in (("dtype", DTYPES, "in {}"), ("weight", CORE_WEIGHTS, "with {} weights")):
             if passing := [value for value in values if self.fails(self.case.varied(**{name: value})) is False]:
                 yield "passes " + words.format(" and ".join(passing))
+
+    def _parts(self) -> Iterator[str]:
+        """Leaves out each word of the case that it can."""
+        words = self.case.routing.split("+") if self.case.category in ("steps", "pairs") else []
+        for word in (word for word in words if word not in ("", "plain", *STEP_SCENES)):
+            rest = "+".join(own for own in self.case.routing.split("+") if own != word)
+            routing = rest or "plain" * (self.case.category == "steps")
+            is_size = word != "int8" and re.fullmatch(r"(?!window|experts|period|latent|inputs)[a-z]+\d+", word)
+            if self.adopt(self.case.varied(routing=routing)) is False and not is_size:
+                yield f"passes without {word}"
 
     def sizes(self) -> Iterator[str]:
         for name, axis in _axes(self.case).items() if self.case.category not in ("large", "huge") else ():

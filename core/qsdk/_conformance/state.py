@@ -143,7 +143,7 @@ class _Scene:
         }
         for difference, changes in differences.items():
             with contextlib.suppress(DeclinedError, NotRun):
-                other = self.job(**changes)
+                other = self.job(**changes, seed=case.seed + 1)
                 with because(f"in a call like the one before it, but with {difference}"):
                     other.check(other.run())
             with because(f"after a call with {difference}"):

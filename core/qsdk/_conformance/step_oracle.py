@@ -1,6 +1,8 @@
 """What a decoder's steps mean, in float64, and how far from it a backend may be. docs/spec.md explains the bound."""
 
+import functools
 import math
+import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,6 +18,11 @@ from qsdk._spec.weight import QuantizedWeight
 DISTURBED_RUNS = 8
 
 
+@functools.lru_cache(maxsize=4)
+def _pool(bits: int) -> Tensor:
+    return torch.randn(2**bits, generator=torch.Generator().manual_seed(0)).double()
+
+
 class Past(NamedTuple):
     """Of one attention step."""
 
@@ -28,8 +35,9 @@ class Past(NamedTuple):
 class Run:
     """Its batch is `copies` of the real one. In all but the first, noise plays each rounding that is allowed."""
 
-    def __init__(self, dtype: torch.dtype, copies: int = 1) -> None:
-        self._dtype, self._copies, self._draws = dtype, copies, torch.Generator().manual_seed(0)
+    def __init__(self, dtype: torch.dtype, copies: int = 1, cache_dtype: torch.dtype | None = None) -> None:
+        self._cache_dtype = cache_dtype or dtype
+        self._dtype, self._copies, self._starts = dtype, copies, random.Random(0)
         self._cached: list[tuple[Past, Tensor, Tensor]] = []  # for each cache, with all of its keys and values
         self._layer_inputs = torch.empty(0)
 
@@ -38,9 +46,23 @@ class Run:
         copies, dtype = values.unflatten(0, (self._copies, -1)), dtype or self._dtype
         unit = oracle.UNIT_ROUNDOFF[dtype] + 4 * oracle.SUM_ROUNDOFF
         size = unit * copies[0].abs() + oracle.UNDERFLOW[dtype] + deviation
-        noise = torch.randn(copies.shape, generator=self._draws)
-        noise[0] = 0
-        return torch.addcmul(copies, size, noise).flatten(0, 1)
+        noisy = copies.clone()
+        noisy[1:].addcmul_(size, self._noise(copies[1:].shape))
+        return noisy.flatten(0, 1)
+
+    def _noise(self, shape: torch.Size) -> Tensor:
+        """A run of numbers that were drawn once, from a random start. Drawing would take most of the time."""
+        pool = _pool(max(20, shape.numel().bit_length() + 1))
+        start = self._starts.randrange(len(pool) - shape.numel())
+        return pool[start : start + shape.numel()].view(shape)
+
+    def _stored(self, values: Tensor) -> Tensor:
+        """As a cache reads them back."""
+        if self._cache_dtype in (self._dtype, torch.float32):
+            return values
+        if self._cache_dtype != torch.int8:
+            return self._noisy(values, dtype=self._cache_dtype)
+        return self._noisy(values, values[: len(values) // self._copies].abs().amax(-1, keepdim=True) / 254)
 
     def norm(self, x: Tensor, norm: Norm | None) -> Tensor:
         if not norm:
@@ -102,17 +124,23 @@ class Run:
                 self.norm(values, step.value_norm),
             )
             pairs = (past.keys, keys), (past.values, values)
-            whole = [torch.cat((old.transpose(1, 2).double(), new), 2) for old, new in pairs]
+            whole = [self._stored(torch.cat((old.transpose(1, 2).double(), new), 2)) for old, new in pairs]
             self._cached.append((past, whole[0], whole[1]))
-            written = [keys.transpose(1, 2), values.transpose(1, 2)]
+            written = [own[:, :, -x.shape[1] :].transpose(1, 2) for own in whole]
         past, *whole = self._cached[-1 if step.shares is None else step.shares]
         earlier, length = past.keys.shape[1], past.keys.shape[1] + x.shape[1]
-        all_keys, all_values = (each[:, torch.arange(step.heads) * step.key_heads // step.heads] for each in whole)
+        all_keys, all_values = whole
+
+        def times(by_head: Tensor, by_key_head: Tensor) -> Tensor:
+            """Neighbouring heads share a key head."""
+            grouped = by_head.reshape(len(by_head), step.key_heads, -1, by_head.shape[3])
+            return (grouped @ by_key_head).view(*by_head.shape[:3], -1)
+
         queries = self._turn(self.norm(queries, step.query_norm), past, step.rope.scale)
         if step.query_gain:
             periods = (past.starts[:, None] + torch.arange(x.shape[1])) // step.query_period
             queries = self._noisy(queries * (1 + step.query_gain * periods.double().log1p())[:, None, :, None])
-        scores = queries @ all_keys.mT * step.scale
+        scores = times(queries, all_keys.mT) * step.scale
         scores = step.softcap * (scores / step.softcap).tanh() if step.softcap else scores
         age = torch.arange(earlier, length)[:, None] - torch.arange(length)
         exists = torch.arange(length) >= earlier - past.starts[:, None]
@@ -122,7 +150,7 @@ class Run:
         weights = self._noisy((scores - best).exp()) * seen
         sunk = 0 if step.sinks is None else (step.sinks.double()[:, None, None] - best).exp()
         total = weights.sum(-1, keepdim=True) + sunk
-        mixed = self._noisy((weights / total).nan_to_num(0) @ all_values)
+        mixed = self._noisy((times(weights, all_values) / total).nan_to_num(0))
         if step.gated:
             mixed = self._noisy(mixed * self._noisy(gates.sigmoid()))
         if latent := step.latent:
@@ -254,9 +282,11 @@ def expected_and_bounds(
     head: Projection | None = None,
     softcap: float = 0,
     layer_inputs: LayerInputs | None = None,
+    cache_dtype: torch.dtype | None = None,
 ) -> list[list[tuple[Tensor, Tensor]]]:
     """For each step in turn and then the head, and each of their results. x is [sequences, tokens, width]."""
-    run, remaining = Run(x.dtype, 1 + DISTURBED_RUNS), (Past(*map(_repeated, past)) for past in pasts)
+    run = Run(x.dtype, 1 + DISTURBED_RUNS, cache_dtype)
+    remaining = (Past(*map(_repeated, past)) for past in pasts)
     results = [[_repeated(x.double())]]
     if layer_inputs:
         run.take_layer_inputs(results[0][0], layer_inputs)

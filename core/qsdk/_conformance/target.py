@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from importlib import metadata
 from typing import Any
 
 import torch
@@ -14,15 +15,13 @@ from torch import Tensor
 from qsdk._conformance.memory import Arena, GuardedAllocations, poisoned_heap
 from qsdk._conformance.outcome import Failure
 from qsdk._dispatch.choice import choose
-from qsdk._dispatch.interface import InputRounding, implements
+from qsdk._dispatch.interface import KERNELS, InputRounding, implements
 from qsdk._dispatch.operator import Operator
 from qsdk._dispatch.registry import Entry, registry
 from qsdk._dispatch.selection import Selection, applied, current
 from qsdk._errors import BackendError, InvalidValueError
 from qsdk._spec.format import Format
 from qsdk._spec.weight import QuantizedWeight
-
-_KERNELS = ("dequantize", "embedding", "gemv", "matmul", "matmul_backward", "matmul_experts")
 
 
 def _settings(least: float = math.ulp(0.0), small: float = 2.0**-60) -> dict[str, object]:
@@ -56,17 +55,17 @@ class Target:
             raise InvalidValueError(f"backend {name!r} serves {installed.device_type} devices, not {device}")
         self.options = {"name": name, "emulate": emulate, "device": None if emulate else device}
         self.name, self.package = name, installed.package
+        self.version = next((own.version for own in metadata.distributions(name=self.package)), "")
         self.emulated = emulate or backend.emulated
         self.description = backend.describe()
-        self.prepares, self.binds, self._rounds = (
-            implements(backend, m) for m in ("prepare", "bind", "input_rounding")
-        )
+        self.uploads, self.binds, self._rounds = (implements(backend, m) for m in ("upload", "bind", "input_rounding"))
+        self.prepares = self.uploads or implements(backend, "prepare")
         self.calls: list[str] = []
         self.roundings: set[InputRounding] = set()  # that the case was allowed
         self._arena: Arena | None = None
 
         watched = copy.copy(backend)
-        for kernel in filter(functools.partial(implements, backend), _KERNELS):
+        for kernel in filter(functools.partial(implements, backend), KERNELS):
             setattr(watched, kernel, functools.partial(self._watch, kernel, getattr(backend, kernel)))
         stand_in: Any = {"device_type": self.device.type, "probe": lambda: None, "load": lambda: watched}
         self._installed, self._entry = installed, Entry(name, installed.package, replace(installed.info, **stand_in))

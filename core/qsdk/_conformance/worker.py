@@ -36,6 +36,7 @@ def main() -> None:
         return reply(error=describe(error))
     target, parts = worker.target, map(dataclasses.asdict, worker.subject.parts if worker.subject else ())
     facts = {"emulated": target.emulated, "description": target.description, "package": target.package}
+    facts["version"] = target.version
     reply(target={"device": str(target.device), **facts}, parts=list(parts))
     for line in sys.stdin:
         reply(**worker.answer(**json.loads(line)))

@@ -14,11 +14,14 @@ from qsdk._spec.cache import Cache
 from qsdk._spec.decoder import Decoder, Limits
 from qsdk._spec.format import Format, GroupedFormat
 from qsdk._spec.recurrent import State
+from qsdk._spec.resident import Resident
 from qsdk._spec.runner import Runner
 from qsdk._spec.steps import Attention, DeltaRule
 from qsdk._spec.weight import SLAB_ELEMENTS, QuantizedWeight
 
 API_VERSION = 1
+PADDED_KERNELS = ("gemv", "matmul", "matmul_backward")
+KERNELS = ("dequantize", "embedding", *PADDED_KERNELS, "matmul_experts")
 
 hookimpl = pluggy.HookimplMarker("qsdk")
 
@@ -47,7 +50,7 @@ class Call:
     kernel: str  # the Backend method: dequantize, embedding, gemv, matmul, and so on
     format: Format
     dtype: torch.dtype  # of the input and the result
-    rows: int  # of the result; 0 for dequantize and prepare
+    rows: int  # of the result; 0 for dequantize, prepare and upload
     device: torch.device
 
 
@@ -79,9 +82,13 @@ class Backend:
     features: Collection[str] = ()
 
     gemv_rows: int = 8  # the most rows that `gemv` is ever given
+    row_counts: Sequence[int] = ()  # if set, a product has one of these: the core pads and cuts its input
     slab_elements: int = SLAB_ELEMENTS  # how much of a weight a composed product decodes at once
     strided_input: bool = False  # True: inputs arrive with any strides, which saves the core a copy
     emulated: bool = False  # True if no real device runs the kernels; reports then say so
+    # These two are for a backend that has `upload`.
+    joins_inputs: bool = False  # True: where it can, the core makes one weight of q, k and v, and of gate and up
+    largest_allocation: int | None = None  # in bytes. The engine keeps a cache's keys, and its values, within it.
 
     def supports(self, call: Call) -> Literal[True] | str:
         """True, or the reason for declining. The answer is cached, so it may depend only on `call`."""
@@ -146,7 +153,8 @@ class Backend:
     def bind_decoder(self, decoder: Decoder, cache_dtype: torch.dtype, limits: Limits, /) -> Runner | str:
         """What runs a whole decoder, or the reason for declining. The backend takes all of its packed weights.
 
-        Their tensors stay alive and in place, but may be written to: keep addresses, and never values.
+        Their tensors stay alive and in place, but may be written to: keep addresses, and never values. A backend that
+        has `upload` gets the packed weights resident, and copies the other tensors here.
         """
         raise NotImplementedError
 
@@ -156,6 +164,24 @@ class Backend:
 
     def unprepare(self, weight: QuantizedWeight) -> Mapping[str, Tensor]:
         """The exact inverse of `prepare`."""
+        raise NotImplementedError
+
+    def upload(self, weight: QuantizedWeight) -> Resident:
+        """Copies a weight to a device that torch does not know. Every kernel then finds it in `weight.resident`.
+
+        The copy may still be in a queue when this returns, but must by then have read the weight's tensors.
+        """
+        raise NotImplementedError
+
+    def synchronize(self) -> None:
+        """Waits for all that is in the device's queues. Only a timer needs it."""
+
+    def free_memory(self) -> int:
+        """Bytes that a device with its own memory has left. The engine sizes its cache by them."""
+        raise NotImplementedError
+
+    def bandwidth(self) -> float:
+        """Measures how many bytes a second a device with its own memory reads there."""
         raise NotImplementedError
 
     def tune(self, weights: Sequence[QuantizedWeight], dtype: torch.dtype) -> Iterable[str]:
@@ -179,6 +205,8 @@ def refusal(backend: Backend, call: Call) -> str | None:
         return f"it does not take {format.bits}-bit codes"
     if missing := format.features.difference(backend.features):
         return f"it does not take weights with {', '.join(sorted(missing))}"
+    if backend.row_counts and call.kernel in PADDED_KERNELS and call.rows not in backend.row_counts:
+        return "that is not one of its row counts"
     answer = backend.supports(call)
     if answer is not True:
         return answer if isinstance(answer, str) and answer else f"supports() returned {answer!r} and no reason"

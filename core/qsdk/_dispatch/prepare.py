@@ -1,8 +1,9 @@
-"""Into a vendor's own layout and back."""
+"""Into a vendor's own layout or memory, and back."""
 
 import dataclasses
 
 from qsdk._dispatch.interface import Call, implements, refusal
+from qsdk._dispatch.residence import keeper, kept_by, would_keep
 from qsdk._dispatch.selection import current
 from qsdk._spec.format import dtype_name
 from qsdk._spec.handling import VendorLayout
@@ -11,6 +12,10 @@ from qsdk._spec.weight import QuantizedWeight, in_spec_layout
 
 def prepare_weight(weight: QuantizedWeight) -> QuantizedWeight:
     """The weight in the layout of the backend that would serve it now."""
+    if (entry := keeper()) and would_keep(entry, weight):
+        return kept_by(entry, weight)
+    if weight.format.is_resident:
+        weight = in_spec_layout(weight)
     if weight.device.type == "meta" or weight.format.experts:
         return weight
     entry = next(entry for entry in current().candidates(weight.device.type) if not entry.problem())

@@ -71,6 +71,8 @@ def _checked(backend: object) -> Backend:
         raise TypeError("the backend does not implement dequantize")
     if implements(backend, "prepare") != implements(backend, "unprepare"):
         raise TypeError("the backend must implement both prepare and unprepare, or neither")
+    if implements(backend, "prepare") and implements(backend, "upload"):
+        raise TypeError("the backend implements both prepare and upload; upload alone can choose a layout")
     return backend
 
 

@@ -4,13 +4,17 @@ import array
 import functools
 import hashlib
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
+from qsdk._dispatch.interface import implements
+from qsdk._dispatch.residence import keeper
 from qsdk._engine.pool import Pool
 from qsdk._engine.states import Recurrence, StateSlots, marks_for
+from qsdk._memory import free_memory
 from qsdk._spec.decoder import BLOCK, Carry, Decoder
 from qsdk._spec.packing import ceil_div
 from qsdk._spec.recurrent import slot_shapes
@@ -22,6 +26,26 @@ def block_bytes(decoder: Decoder, dtype: torch.dtype) -> dict[int, int]:
     for step in decoder.attention:
         sizes[step.window] += 2 * BLOCK * step.key_heads * (step.head_size * dtype.itemsize + 4 * (dtype == torch.int8))
     return sizes
+
+
+def free_for_cache(decoder: Decoder) -> int:
+    """In the memory where its cache will be."""
+    entry = keeper() if decoder.device.type == "cpu" else None
+    has_cache = entry and any(implements(entry.backend, method) for method in ("new_cache", "bind_decoder"))
+    if entry and has_cache and implements(entry.backend, "free_memory"):
+        return entry.backend.free_memory()
+    return free_memory(decoder.device)
+
+
+def largest_cache(decoder: Decoder, dtype: torch.dtype) -> int:
+    """The most bytes with which no step's keys can pass the largest allocation of the device."""
+    if not ((entry := keeper()) and (largest := entry.backend.largest_allocation) and decoder.attention):
+        return sys.maxsize
+    sizes = block_bytes(decoder, dtype)
+    return min(
+        largest // (BLOCK * step.key_heads * step.head_size * dtype.itemsize) * sizes[step.window]
+        for step in decoder.attention
+    )
 
 
 def slot_bytes(decoder: Decoder) -> int:

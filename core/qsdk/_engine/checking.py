@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from qsdk._dispatch.registry import REFERENCE
+from qsdk._dispatch.residence import keeper
 from qsdk._dispatch.selection import use_backend
 from qsdk._errors import BackendError, describe
 from qsdk._ops.decoder import bind_decoder
@@ -18,7 +19,11 @@ PROMPT, DECODED = 19, 4  # tokens
 _TOLERANCE = 0.1
 
 
-def compare(device: torch.device, run: Callable[[bool], Tensor]) -> None:
+def needs_check(decoder: Decoder) -> bool:
+    return decoder.device.type != "cpu" or keeper() is not None
+
+
+def compare(device: torch.device | str, run: Callable[[bool], Tensor]) -> None:
     """`run` gives the logits of PROMPT + DECODED tokens. It is told whether it may take them all at once."""
     try:
         got = run(False).float().cpu()
@@ -55,4 +60,5 @@ def check_decoder(decoder: Decoder, cache_dtype: torch.dtype) -> None:
         )
         return torch.cat([runner.run(Batch([span])) for span in spans])
 
-    compare(decoder.device, run)
+    entry = keeper() if decoder.device.type == "cpu" else None
+    compare(entry.name if entry else decoder.device, run)

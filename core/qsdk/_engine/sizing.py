@@ -8,13 +8,12 @@ from dataclasses import dataclass
 import torch
 
 from qsdk._engine.batcher import Batcher
-from qsdk._engine.cache import BlockCache, block_bytes, blocks_for, slot_bytes
+from qsdk._engine.cache import BlockCache, block_bytes, blocks_for, free_for_cache, largest_cache, slot_bytes
 from qsdk._engine.draft import Draft
 from qsdk._engine.scheduler import Pace, Scheduler
 from qsdk._engine.speculation import Speculator
 from qsdk._engine.states import StateSlots
 from qsdk._errors import InvalidValueError
-from qsdk._memory import free_memory
 from qsdk._ops.decoder import Bound, bind_decoder
 from qsdk._spec.decoder import BLOCK, Decoder, Limits
 
@@ -55,7 +54,7 @@ def make_batcher(decoder: Decoder, context: int, options: Options, draft: tuple[
     `draft` is a draft model and its context. The two share the budget by the sizes of their blocks.
     """
     pace = _pace(decoder.device, options)
-    dtype, free = _cache_dtype(decoder, options), free_memory(decoder.device)
+    dtype, free = _cache_dtype(decoder, options), free_for_cache(decoder)
     budget, drafts_budget = min(options.kv_cache_memory or free // 2, free), 0
     if draft:
         own, drafts = (sum(block_bytes(each, _cache_dtype(each, options)).values()) for each in (decoder, draft[0]))
@@ -92,6 +91,7 @@ def _cache_dtype(decoder: Decoder, options: Options) -> torch.dtype:
 def _fit(decoder: Decoder, context: int, options: Options, pace: Pace, budget: int) -> tuple[BlockCache, Limits, int]:
     """A cache, the limits that go with it, and how much of the budget it may come to take."""
     sizes, slot = block_bytes(decoder, _cache_dtype(decoder, options)), slot_bytes(decoder)
+    largest = largest_cache(decoder, _cache_dtype(decoder, options))
 
     def assured(length: int) -> dict[int, int]:
         return {window: blocks_for(window, length, pace.prompt_tokens) for window in sizes}
@@ -100,6 +100,11 @@ def _fit(decoder: Decoder, context: int, options: Options, pace: Pace, budget: i
         return sum(sizes[window] * count for window, count in assured(length).items())
 
     wanted = options.max_model_len or min(BLOCK, context)
+    if needed(wanted) > largest:
+        raise InvalidValueError(
+            f"a request of {wanted} tokens needs a larger buffer for its keys than the device has; "
+            "lower max_model_len, or pass kv_cache_dtype='int8'"
+        )
     if (least := needed(wanted) + slot) > budget:
         raise InvalidValueError(
             f"a request of {wanted} tokens needs {least:,} bytes of cache, and the budget is {budget:,}; "
@@ -109,7 +114,7 @@ def _fit(decoder: Decoder, context: int, options: Options, pace: Pace, budget: i
     slots = max(1, min(budget // 2, budget - needed(wanted)) // slot) if slot else 0
     slots = slots if options.kv_cache_memory else min(slots, pace.sequences + IDLE_STATES)
     states = StateSlots(slot, slots, math.inf if options.kv_cache_memory else IDLE_STATES) if slots else None
-    budget -= slots * slot
+    budget = min(budget - slots * slot, largest)
     length = options.max_model_len or bisect.bisect(range(1, context + 1), budget, key=needed)
     if not options.kv_cache_memory:
         budget = min(budget, pace.sequences * needed(length) + IDLE_TOKENS // BLOCK * sum(sizes.values()))

@@ -19,6 +19,7 @@ from qsdk._checkpoints.source import Checkpoint
 from qsdk._checkpoints.stored import Stored, read_json
 from qsdk._compat.transformers import stretched
 from qsdk._dispatch.prepare import prepare_weight
+from qsdk._dispatch.residence import keeper
 from qsdk._dispatch.selection import default_device
 from qsdk._engine.building import make_decoder
 from qsdk._engine.configs import completed
@@ -30,6 +31,7 @@ from qsdk._engine.weights import CHOICE_BIAS, EMBEDDING, HEAD, LAYER_EMBEDDING
 from qsdk._errors import warn
 from qsdk._llm.loaded import Loaded, check_no_rules
 from qsdk._memory import Shelf, free_memory, release_freed_memory
+from qsdk._ops.resident_decoder import with_resident_weights
 from qsdk._spec.weight import QuantizedWeight, empty_weight
 
 Sources = dict[str, StoredWeight | Stored]
@@ -103,10 +105,13 @@ class Direct:
             if isinstance(weight, QuantizedWeight):
                 format = dataclasses.replace(weight.format, activations=activations(weight.format))
                 weight = QuantizedWeight(format, weight.tensors, weight.dtype)
-                tensors[name] = weight if name in tables else prepare_weight(weight)
-        release_freed_memory()
-        decoder = make_decoder(self._config, {name: tensors[owner] for name, owner in owners.items()})
+                is_uploaded = keeper() and name in on_host  # below, where the decoder shows which weights go together
+                tensors[name] = weight if name in tables or is_uploaded else prepare_weight(weight)
         memory = sum(weight.nbytes for weight in tensors.values())
+        decoder = make_decoder(self._config, {name: tensors[owner] for name, owner in owners.items()})
+        decoder = with_resident_weights(decoder)
+        tensors.clear()
+        release_freed_memory()
         return Loaded(decoder, self._settings, decoder.embedding.shape[0], self.context, memory, files=files)
 
 

@@ -111,7 +111,9 @@ def describe_weights(model: Any) -> str:
 
 
 def _memory(model: Any) -> int:
-    return sum(parameter.nbytes for parameter in model.parameters())
+    weights = (layer.qweight for _, layer in packed_layers(model) if layer._format.is_resident)
+    resident = {id(weight.resident): weight.nbytes for weight in weights}  # tied layers have one
+    return sum(parameter.nbytes for parameter in model.parameters()) + sum(resident.values())
 
 
 def _described(weights: Iterable[QuantizedWeight], memory: int, device: torch.device) -> str:

@@ -23,6 +23,7 @@ from qsdk._errors import ContextLengthError, InvalidTypeError, InvalidValueError
 from qsdk._files import check_text
 from qsdk._integrations.transformers.one_at_a_time import OneAtATime
 from qsdk._llm.loaded import Loaded
+from qsdk._spec.decoder import Decoder
 from qsdk._spec.format import dtype_name
 
 _FILTERS = {"top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}  # with transformers' defaults
@@ -30,6 +31,8 @@ _OTHER_FILTERS = {"typical_p": 1.0, "epsilon_cutoff": 0.0, "eta_cutoff": 0.0, "t
 
 
 class Service:
+    decoder: Decoder | None = None  # if the model runs in the engine
+
     def __init__(self, loaded: Loaded, tokenizer: Any, options: Options, draft: Loaded | None = None) -> None:
         self.model, self.tokenizer, self.settings = loaded.model, tokenizer, loaded.settings
         self.vocabulary, self.context = loaded.vocabulary, loaded.context
@@ -85,8 +88,9 @@ class Service:
         sized = make_batcher(decoder, self.context, options, drafting)
         mapped = [each.files for each in (loaded, draft) if each and each.files]
         sized.batcher.checks = [files.check_unchanged for files in mapped]
-        if decoder.device.type != "cpu":
+        if checking.needs_check(decoder):
             checking.check_decoder(decoder, sized.cache_dtype)
+        self.decoder, self.cache_dtype = sized.bound.runner.decoder, sized.cache_dtype
         self.context, self.at_once = sized.context, options.max_num_seqs
         self._how = f"context: {self.context:,} tokens | cache: {dtype_name(sized.cache_dtype)}"
         self._how += f", up to {sized.budget / 1e6:,.0f} MB"

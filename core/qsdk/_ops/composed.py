@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from qsdk._dispatch.choice import best_kernel, kernel_for
-from qsdk._dispatch.interface import Backend, Call, refusal
+from qsdk._dispatch.interface import Backend, Call, implements, refusal
 from qsdk._dispatch.operator import Kernel, Operator
+from qsdk._dispatch.residence import uploaded
 from qsdk._ops.routes import by_expert, is_gathered
 from qsdk._spec.format import one_expert
 from qsdk._spec.weight import QuantizedWeight, resized, slab_rows
@@ -22,11 +23,15 @@ def from_slabs(product: Kernel, operator: Operator, backend: Backend, call: Call
     return next(filter(None, reasons), None) or functools.partial(product, backend)
 
 
+def _decoded(backend: Backend, slab: QuantizedWeight) -> Tensor:
+    return backend.dequantize(uploaded(backend, slab) if implements(backend, "upload") else slab, torch.float32)
+
+
 def matmul(backend: Backend, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
     out = x.new_empty(len(x), weight.format.shape[0])
     wide = x.float()
     for rows, slab in weight.slabs(backend.slab_elements):
-        product = wide @ backend.dequantize(slab, torch.float32).T
+        product = wide @ _decoded(backend, slab).T
         out[:, rows] = product if bias is None else product + bias[rows]
     return out
 
@@ -34,7 +39,7 @@ def matmul(backend: Backend, x: Tensor, weight: QuantizedWeight, bias: Tensor | 
 def matmul_backward(backend: Backend, grad: Tensor, weight: QuantizedWeight) -> Tensor:
     total = grad.new_zeros(len(grad), weight.format.shape[1], dtype=torch.float32)
     for rows, slab in weight.slabs(backend.slab_elements):
-        total.addmm_(grad[:, rows].float(), backend.dequantize(slab, torch.float32))
+        total.addmm_(grad[:, rows].float(), _decoded(backend, slab))
     return total.to(grad.dtype)
 
 

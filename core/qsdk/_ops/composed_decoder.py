@@ -80,7 +80,7 @@ class ComposedDecoder(Runner):
     def forward(self, batch: Batch) -> Tensor:
         """With the batch on the device. It waits for nothing, unless a product with experts does."""
         decoder, cut = self.decoder, self.decoder.remembering_steps
-        x = _embedded(decoder.embedding, decoder.embedding_scale, batch.tokens)
+        x = self._embedded(decoder.embedding, decoder.embedding_scale, batch.tokens)
         inputs = self._layer_inputs(x, decoder.layer_inputs, batch) if decoder.layer_inputs else None
         tokens = _Tokens(batch, {rope: _angles(rope, batch) for rope in decoder.ropes}, inputs)
         if batch.wanted_count == batch.token_count:
@@ -134,13 +134,17 @@ class ComposedDecoder(Runner):
             post_norm = step.post_norm
         return x if update is None else self.add_and_norm(x, update, post_norm, None)[0]
 
+    def _embedded(self, table: QuantizedWeight | Tensor, scale: float, tokens: Tensor) -> Tensor:
+        x = F.embedding(tokens, table) if isinstance(table, Tensor) else embedding(tokens, table)
+        return x if scale == 1 else x * scale
+
     def _normed(self, x: Tensor, norm: Norm | None) -> Tensor:
         return self.add_and_norm(x.contiguous(), None, None, norm)[1] if norm else x
 
     def _layer_inputs(self, x: Tensor, inputs: LayerInputs, batch: Batch) -> Tensor:
         sizes = -1, len(inputs.norm.weight)
         projected = self._normed(self._project(x, inputs.projection).unflatten(1, sizes), inputs.norm)
-        embedded = _embedded(inputs.embedding, inputs.embedding_scale, batch.tokens).unflatten(1, sizes)
+        embedded = self._embedded(inputs.embedding, inputs.embedding_scale, batch.tokens).unflatten(1, sizes)
         return ((projected + embedded) * 0.5**0.5).transpose(0, 1).contiguous()
 
     def _project(self, x: Tensor, projection: Projection, chosen: Tensor | None = None) -> Tensor:
@@ -243,11 +247,6 @@ def _norm(x: Tensor, norm: Norm | None) -> Tensor:
         return x
     weight = norm.weight.float() + norm.offset if norm.offset else norm.weight.float()
     return F.rms_norm(x.float(), weight.shape, weight, norm.epsilon).to(x.dtype)
-
-
-def _embedded(table: QuantizedWeight | Tensor, scale: float, tokens: Tensor) -> Tensor:
-    x = F.embedding(tokens, table) if isinstance(table, Tensor) else embedding(tokens, table)
-    return x if scale == 1 else x * scale
 
 
 def _angles(rope: Rope, batch: Batch) -> Tensor:

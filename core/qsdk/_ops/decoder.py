@@ -13,6 +13,7 @@ from qsdk._errors import public
 from qsdk._ops import usual_operator
 from qsdk._ops.composed_decoder import ComposedDecoder
 from qsdk._ops.relay import Relay, stages_of
+from qsdk._ops.resident_decoder import with_resident_weights
 from qsdk._spec.decoder import Decoder, Limits
 from qsdk._spec.runner import Runner
 
@@ -31,6 +32,7 @@ class Bound(NamedTuple):
 @public
 def bind_decoder(decoder: Decoder, cache_dtype: torch.dtype, limits: Limits) -> Bound:
     """If its steps are on several devices, each run of them is bound alone."""
+    decoder = with_resident_weights(decoder)
     if len(stages := stages_of(decoder, limits.tokens)) == 1:
         return _bind_whole(decoder, cache_dtype, limits)
     bound = [_bind_whole(stage, cache_dtype, limits) for stage in stages]
@@ -50,6 +52,8 @@ def _bind_whole(decoder: Decoder, cache_dtype: torch.dtype, limits: Limits) -> B
         answer = "no one backend takes all of its weights"
     elif implements(backend := registry().find(name).backend, "bind_decoder"):
         answer = backend.bind_decoder(decoder, cache_dtype, limits)
+    if not isinstance(answer, str) and (most := max(answer.row_counts, default=limits.tokens)) < limits.tokens:
+        answer = f"its decoder takes {most} tokens in a pass, and this one may have {limits.tokens}"
     if isinstance(answer, str):
         return Bound(ComposedDecoder(decoder, cache_dtype, limits), " and ".join((name, *others)), answer)
     return Bound(answer, name, None)

@@ -31,7 +31,7 @@ class Relay(Runner):
 
     def compute(self, batch: Batch) -> Tensor:
         first, *others = self._runners
-        x = first.compute(_for_stage(batch, first.decoder.windows, is_first=True, is_last=False))
+        x = first.run_reserved(_for_stage(batch, first.decoder.windows, is_first=True, is_last=False))
         batches: dict[tuple[tuple[int, ...], bool], Batch] = {}
         for runner in others:
             windows, is_last = key = runner.decoder.windows, runner is others[-1]
@@ -40,7 +40,7 @@ class Relay(Runner):
             room = runner.decoder.embedding
             assert isinstance(room, Tensor)
             room[: len(x)].copy_(x)
-            x = runner.compute(batches[key])
+            x = runner.run_reserved(batches[key])
         return x
 
 

@@ -12,7 +12,7 @@ from qsdk._dispatch.operator import Operator
 from qsdk._errors import OutOfRangeError
 from qsdk._spec.packing import TILE
 from qsdk._spec.slicing import take_rows
-from qsdk._spec.weight import QuantizedWeight
+from qsdk._spec.weight import QuantizedWeight, on_host
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
@@ -48,7 +48,7 @@ def embedding(operator: Operator, indices: Tensor, weight: QuantizedWeight, dtyp
         flat = flat.masked_fill(outside, n + TILE)
     elif outside.any():
         raise OutOfRangeError(f"index {flat[outside][0].item()} is out of range for an embedding of {n} rows")
-    return unsafe_view(dequantize(operator.inner, take_rows(weight, flat), dtype), shape)
+    return unsafe_view(dequantize(operator.inner, take_rows(on_host(weight), flat), dtype), shape)
 
 
 def product(operator: Operator, x: Tensor, weight: QuantizedWeight, *bias: Tensor | None) -> Tensor:

@@ -128,6 +128,15 @@ class Span(NamedTuple):
         return self.start + len(self.tokens)
 
 
+class Shape(NamedTuple):
+    """Of a batch's tensors."""
+
+    tokens: int
+    wanted: int
+    sequences: int
+    width: int  # of the tables: a power of two, so that it seldom changes as sequences grow
+
+
 class Batch:
     """Spans end to end. The tensors are int32 views of `data`, so one copy takes them all to a device.
 
@@ -137,26 +146,32 @@ class Batch:
     tables: [windows, spans, width], the blocks, padded with zeros.
     carries: [spans, 4], the numbers of each span's `Carry`. With no recurrent step it is empty, as is the next.
     snapshots: for each token, the slot that gets the state after it, or NO_SLOT.
+
+    With `row_counts`, the tokens, the wanted tokens and the spans are each padded to one of those. A token that is
+    padding is token 0, at position 0 of the first span, and has no slot. A span that is padding has no tokens.
     """
 
-    def __init__(self, spans: Sequence[Span], data: Tensor | None = None) -> None:
-        self.spans, self.windows = spans, sorted(spans[0].blocks)
-        self.token_count, self.wanted_count = sum(len(span.tokens) for span in spans), sum(s.wanted for s in spans)
-        # A power of two, so that the shapes seldom change as sequences grow.
+    def __init__(self, spans: Sequence[Span], data: Tensor | None = None, row_counts: Sequence[int] = ()) -> None:
+        self.spans, self.windows, self._row_counts = spans, sorted(spans[0].blocks), row_counts
+        counts = [sum(len(span.tokens) for span in spans), sum(span.wanted for span in spans), len(spans)]
+        if row_counts:
+            counts = [count and min(rows for rows in row_counts if rows >= count) for count in counts]
+        self.token_count, self.wanted_count, sequences = counts
         self.width = 1 << (max(span.end - 1 for span in spans) // BLOCK).bit_length()
+        self.shape = Shape(self.token_count, self.wanted_count, sequences, self.width)
         self.memo: dict[Any, Any] = {}  # for what the steps of a pass derive from it alike
         carried = spans[0].carry is not None
-        sizes = [self.token_count] * 4 + [len(spans) + 1, self.wanted_count]
-        sizes += [len(self.windows) * len(spans) * self.width, 4 * len(spans) * carried, self.token_count * carried]
+        sizes = [self.token_count] * 4 + [sequences + 1, self.wanted_count]
+        sizes += [len(self.windows) * sequences * self.width, 4 * sequences * carried, self.token_count * carried]
         padded = [size + -size % 4 for size in sizes]  # kernels are compiled for addresses that are multiples of 16
-        self.data = self._flattened() if data is None else data
+        self.data = self._flattened(padded) if data is None else data
         cuts = [cut for size, whole in zip(sizes, padded, strict=True) for cut in (size, whole - size)]
         views = self.data.split_with_sizes(cuts)[::2]
         self.tokens, self.positions, self.sequences, self.long, self.starts, self.wanted = views[:6]
-        self.tables = views[6].view(len(self.windows), len(spans), self.width)
+        self.tables = views[6].view(len(self.windows), sequences, self.width)
         self.carries, self.snapshots = views[7].view(-1, 4), views[8]
 
-    def _flattened(self) -> Tensor:
+    def _flattened(self, sizes: Sequence[int]) -> Tensor:
         parts = [array.array("i") for _ in range(9)]
         tokens, positions, sequences, long, starts, wanted, tables, carries, snapshots = parts
         starts.append(0)
@@ -172,17 +187,19 @@ class Batch:
                 snapshots.extend([NO_SLOT] * len(span.tokens))
                 for token, slot in span.carry.snapshots:
                     snapshots[starts[index] + token] = slot
-        for blocks in (span.blocks[window][: self.width] for window in self.windows for span in self.spans):
-            tables.extend(blocks)
-            tables.frombytes(bytes(4 * (self.width - len(blocks))))
-        data = array.array("i")
-        for part in parts:
+        for window in self.windows:
+            for blocks in (span.blocks[window][: self.width] for span in self.spans):
+                tables.extend(blocks)
+                tables.frombytes(bytes(4 * (self.width - len(blocks))))
+            tables.frombytes(bytes(4 * self.width * (self.shape.sequences - len(self.spans))))
+        data, fillers = array.array("i"), (0, 0, 0, 0, len(tokens), 0, 0, NO_SLOT, NO_SLOT)
+        for part, size, filler in zip(parts, sizes, fillers, strict=True):
             data += part
-            data.extend([0] * (-len(part) % 4))
+            data.extend([filler] * (size - len(part)))
         return torch.frombuffer(data, dtype=torch.int32)
 
     def to(self, device: torch.device) -> "Batch":
-        return self if device == self.data.device else Batch(self.spans, self.data.to(device))
+        return self if device == self.data.device else Batch(self.spans, self.data.to(device), self._row_counts)
 
     def only_wanted(self) -> "Batch":
         """On the same device. It must want some token."""
@@ -197,9 +214,11 @@ class Batch:
         return self.tables[self.windows.index(window)]
 
     def slots(self, window: int) -> Tensor:
-        """int64 [tokens]: where the new keys and values go."""
+        """int64 [tokens]: where the new keys and values go. For padding it is NO_SLOT."""
         if ("slots", window) not in self.memo:
             places = self.sequences.long() * self.width + self.positions // BLOCK
             blocks = self.table(window).flatten().index_select(0, places)
             self.memo["slots", window] = blocks.long() * BLOCK + self.positions % BLOCK
+            if self._row_counts:
+                self.memo["slots", window][sum(len(span.tokens) for span in self.spans) :] = NO_SLOT
         return self.memo["slots", window]

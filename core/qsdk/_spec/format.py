@@ -14,6 +14,7 @@ from qsdk._errors import InvalidTypeError, InvalidValueError
 from qsdk._spec.handling import VendorLayout, check_activations
 from qsdk._spec.lattices import LATTICE_BLOCK, LATTICES
 from qsdk._spec.packing import BLOCK, TILE, ceil_div
+from qsdk._spec.resident import HANDLE_PARTS
 from qsdk._spec.scales import ENCODINGS, NARROW
 
 VERSION = 1
@@ -101,6 +102,11 @@ class Format:
     def sizes(self) -> tuple[int, ...]:
         """[N, K], or for a stack [E, N, K]."""
         return (self.experts, *self.shape) if self.experts else self.shape
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether the weight is in a device's own memory."""
+        return self.layout is not None and self.layout.parts == HANDLE_PARTS
 
     def as_saved(self) -> Format:
         plain = self.layout is None and self.activations == "float"

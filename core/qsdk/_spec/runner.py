@@ -14,6 +14,7 @@ class Runner:
     """A backend's subclass implements `compute`. One thread calls it at a time."""
 
     batch_invariant = False  # a token's logits have the same bits, whatever the batches were that led to them
+    row_counts: Sequence[int] = ()  # if set, each batch is padded to these. The largest must hold any that is allowed.
 
     def __init__(self, decoder: Decoder, caches: Sequence[Cache], states: Sequence[State] = ()) -> None:
         """There is a cache for each of `decoder.attention`, and a state for each of `decoder.recurrent`."""
@@ -24,7 +25,12 @@ class Runner:
     def run(self, batch: Batch) -> Tensor:
         """Writes the batch's keys and values, and gives new float32 logits, [wanted, outputs]."""
         self.reserve(batch)
-        return self.compute(batch)
+        return self.run_reserved(batch)
+
+    def run_reserved(self, batch: Batch) -> Tensor:
+        if not self.row_counts:
+            return self.compute(batch)
+        return self.compute(Batch(batch.spans, row_counts=self.row_counts))[: batch.wanted_count]
 
     def reserve(self, batch: Batch) -> None:
         """Grows the caches and states to hold the batch. They grow one at a time, so only one is ever held twice."""

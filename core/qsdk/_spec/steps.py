@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -24,6 +25,19 @@ def parts_of(whole: Any, kind: type[Part]) -> Iterator[Part]:
     elif dataclasses.is_dataclass(whole) and not isinstance(whole, QuantizedWeight):
         for field in dataclasses.fields(whole):
             yield from parts_of(getattr(whole, field.name), kind)
+
+
+def replaced(whole: Any, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Any:
+    """With `change` applied to each of its `parts_of` that kind. What holds no changed part stays the same object."""
+    if isinstance(whole, kind):
+        return change(whole)
+    if not (isinstance(whole, tuple) or dataclasses.is_dataclass(whole)):
+        return whole
+    old = whole if isinstance(whole, tuple) else [getattr(whole, field.name) for field in dataclasses.fields(whole)]
+    new = [replaced(each, kind, change) for each in old]
+    if all(map(operator.is_, old, new)):
+        return whole
+    return tuple(new) if isinstance(whole, tuple) else type(whole)(*new)
 
 
 @dataclass(frozen=True)

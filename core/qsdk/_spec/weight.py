@@ -16,6 +16,7 @@ from qsdk._errors import BackendError, InvalidTypeError, InvalidValueError, Mism
 from qsdk._memory import use_huge_pages
 from qsdk._spec.format import FLOAT_DTYPES, Format, check_float, dtype_name, one_expert, parse_format
 from qsdk._spec.packing import ceil_div, tile
+from qsdk._spec.resident import HANDLE, Resident, held_by, new_handle
 from qsdk._spec.scales import ENCODINGS
 
 SLAB_ELEMENTS = 2**19  # dense values that tile-by-tile code holds at once, unless one tile is larger
@@ -61,7 +62,14 @@ class QuantizedWeight:
         return torch.Size(self.format.sizes)
 
     @property
+    def resident(self) -> Any:
+        """What the backend's `upload` gave, if the weight is in a device's own memory. Or else None."""
+        return held_by(self.tensors[HANDLE]).resident if self.format.is_resident else None
+
+    @property
     def nbytes(self) -> int:
+        if self.format.is_resident:
+            return self.resident.nbytes
         return sum(tensor.numel() * tensor.element_size() for tensor in self.tensors.values())
 
     @property
@@ -90,6 +98,9 @@ class QuantizedWeight:
         """One [N, K] weight of a stack. Copies nothing."""
         if not 0 <= index < self.format.experts:
             raise OutOfRangeError(f"there is no expert {index} in {self.format}")
+        if self.format.is_resident:
+            one = self.resident.expert(index)
+            return with_resident(one_expert(self.format), one, self.dtype) if one else on_host(self).expert(index)
         tensors = {name: tensor[index] for name, tensor in self.tensors.items()}
         return QuantizedWeight(one_expert(self.format), tensors, self.dtype)
 
@@ -134,10 +145,27 @@ def register_layout(backend: str, unprepare: Unprepare) -> None:
 def in_spec_layout(weight: QuantizedWeight) -> QuantizedWeight:
     if weight.format.layout is None:
         return weight
-    if (backend := weight.format.layout.backend) not in _unpreparers:
+    if weight.format.is_resident:
+        with torch.inference_mode(False):
+            tensors = weight.resident.download()
+    elif (backend := weight.format.layout.backend) in _unpreparers:
+        tensors = _unpreparers[backend](weight)
+    else:
         raise BackendError(f"this weight is in the {backend} backend's own layout; call qsdk.set_backend({backend!r})")
-    tensors = _unpreparers[backend](weight)
     return QuantizedWeight(dataclasses.replace(weight.format, layout=None), tensors, weight.dtype)
+
+
+def on_host(weight: QuantizedWeight) -> QuantizedWeight:
+    """As `in_spec_layout`, for a call that only reads it and may come again. A resident weight is read back once."""
+    if not weight.format.is_resident:
+        return in_spec_layout(weight)
+    held = held_by(weight.tensors[HANDLE])
+    held.on_host = held.on_host or in_spec_layout(weight).tensors
+    return QuantizedWeight(dataclasses.replace(weight.format, layout=None), held.on_host, weight.dtype)
+
+
+def with_resident(format: Format, resident: Resident, dtype: torch.dtype) -> QuantizedWeight:
+    return QuantizedWeight(format, {HANDLE: new_handle(resident)}, dtype)
 
 
 def _as_stored(format: Format, name: str, tensor: Tensor | None) -> Tensor:

@@ -55,7 +55,8 @@ class QuantizedEmbedding(PackedModule, nn.Embedding):  # type: ignore[override]
         layer = cls._holding(qweight)
         if not isinstance(qweight.format, GroupedFormat) or qweight.format.experts:
             raise InvalidValueError(f"an embedding needs a grouped [N, K] weight, not {qweight.format}")
-        layer._unprepare()
+        if not qweight.format.is_resident:
+            layer._unprepare()
         layer._finish(padding_idx)
         return layer
 

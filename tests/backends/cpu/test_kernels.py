@@ -94,7 +94,7 @@ def test_without_the_library_the_reference_serves_and_says_why(tmp_path, monkeyp
 @pytest.mark.parametrize("recipe", ["int2", "q3_k", "q4_k", "q5_0", "q5_k", "int6", "q6_k", "int7", "int8"])
 def test_the_largest_codes_by_the_largest_int8_inputs_do_not_overflow(recipe, isa, monkeypatch):
     monkeypatch.setenv("QSDK_CPU_ISA", isa)
-    weight = make_weight(recipe, recipe_format(recipe, 64, 256), "random", torch.Generator().manual_seed(0))
+    weight = make_weight(recipe, recipe_format(recipe, 64, 256), "random", 0)
     weight.part("codes")[..., :32], weight.part("codes")[..., 32:] = 0, -1
     x = torch.tensor([[1.0], [-1.0], [1.0]]).expand(3, 256).contiguous()
     expected = x.double() @ qsdk.dequantize(weight, torch.float32).double().T

@@ -14,13 +14,12 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from qsdk._dispatch.choice import FallbackWarning
 from qsdk._dispatch.selection import current
-from qsdk._engine.cache import BlockCache, block_bytes, slot_bytes
-from qsdk._engine.checking import check_decoder
+from qsdk._engine.cache import BlockCache, block_bytes, free_for_cache, largest_cache, slot_bytes
+from qsdk._engine.checking import check_decoder, needs_check
 from qsdk._engine.states import StateSlots
 from qsdk._engine.traits import Unsupported
 from qsdk._errors import BackendError, warn
 from qsdk._integrations.transformers.stock import Reading
-from qsdk._memory import free_memory
 from qsdk._ops.decoder import bind_decoder
 from qsdk._spec.decoder import BLOCK, Batch, Decoder, Limits, Span
 from qsdk._spec.packing import ceil_div
@@ -58,7 +57,8 @@ class Session:
 
         most_columns, sizes = max(most_columns, ids.shape[1] + 1), block_bytes(decoder, decoder.dtype)
         block = max(1, sum(sizes.values()))
-        count = min(len(ids) * ceil_div(most_columns, BLOCK), 1 + free_memory(decoder.device) // block)
+        room = min(free_for_cache(decoder), largest_cache(decoder, decoder.dtype))
+        count = min(len(ids) * ceil_div(most_columns, BLOCK), max(1, room // block))
         states = StateSlots(slot_bytes(decoder), len(ids), 0) if decoder.recurrent else None
         blocks = dict.fromkeys(sizes, count)
         self._blocks = BlockCache(sizes, blocks, count * block, 0, states)
@@ -202,7 +202,7 @@ def _usual_positions(config: Any) -> float:
 
 
 def _check_device(decoder: Decoder) -> None:
-    if decoder.device.type == "cpu":
+    if not needs_check(decoder):
         return
     formats = frozenset(getattr(getattr(own.weight, "format", None), "text", None) for own in decoder.projections())
     if (key := (current(), decoder.device, decoder.dtype, decoder.windows, formats)) not in _verdicts:

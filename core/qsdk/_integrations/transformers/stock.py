@@ -17,6 +17,7 @@ from qsdk._compat.transformers import (
     is_library_class,
     is_recording_hook,
 )
+from qsdk._dispatch.residence import keeper
 from qsdk._engine.building import make_decoder
 from qsdk._engine.families import FAMILIES, WITH_TOWERS
 from qsdk._engine.traits import Config, Unsupported
@@ -85,11 +86,10 @@ class Reading:
         return True
 
 
-def _settings(model: Any) -> tuple[str, list[Any]]:
-    """What the decoder has copies of."""
-    return repr(vars(model.config.get_text_config())), [
-        own.tolist() for own in model.get_decoder().rotary_emb.buffers()
-    ]
+def _settings(model: Any) -> tuple[Any, ...]:
+    """What the decoder has copies of, and who would keep its weights."""
+    frequencies = [own.tolist() for own in model.get_decoder().rotary_emb.buffers()]
+    return repr(vars(model.config.get_text_config())), frequencies, keeper()
 
 
 def _check_library(body: Any, classes: set[Any]) -> None:
@@ -198,7 +198,8 @@ def _weights(module: nn.Module, int8_bits: int) -> Iterator[tuple[str, Any]]:
     if isinstance(module, PackedModule):
         weight = module._weight_to_run()
         format, parts = weight.format, {name: part.detach() for name, part in weight.tensors.items()}
-        if getattr(format, "bits", 9) <= int8_bits and format.activations == "float" and not format.layout:
+        is_free = format.is_resident or not format.layout  # a vendor's layout may rest on what was allowed
+        if getattr(format, "bits", 9) <= int8_bits and format.activations == "float" and is_free:
             format = dataclasses.replace(format, activations="int8")
         yield "weight", QuantizedWeight(format, parts, weight.dtype)
         tensors = module._other_parameters()

@@ -120,7 +120,7 @@ def with_part(weight, name, value):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("factor", [2.0**-20, 2.0**-6, 2.0**9, 2.0**20])
 def test_a_table_may_lie_outside_the_range_of_float16_if_its_weights_do_not(factor, dtype):
-    weight = make_weight("bnb", recipe_format("bnb", 64, 128), "random", torch.Generator().manual_seed(0))
+    weight = make_weight("bnb", recipe_format("bnb", 64, 128), "random", 0)
     weight = with_part(with_part(weight, "table", lambda t: t * factor), "scales", lambda t: t / factor)
     x = torch.randn(2, 128).to(dtype)
     assert_product(cuda.emulate()[0].matmul(x, weight, None), x, weight)
@@ -129,7 +129,7 @@ def test_a_table_may_lie_outside_the_range_of_float16_if_its_weights_do_not(fact
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("zero", [0, 16, 129, 255])
 def test_any_zero_point_of_one_byte_is_taken_from_4_bit_codes(zero, dtype):
-    weight = make_weight("gptq", recipe_format("gptq", 64, 128), "random", torch.Generator().manual_seed(0))
+    weight = make_weight("gptq", recipe_format("gptq", 64, 128), "random", 0)
     weight, x = with_part(weight, "zeros", lambda t: torch.full_like(t, zero)), torch.randn(2, 128).to(dtype)
     assert_product(cuda.emulate()[0].matmul(x, weight, None), x, weight)
 
@@ -210,7 +210,7 @@ def test_tuning_stores_the_fastest_tiles_and_a_damaged_file_is_passed_over(tmp_p
 
     for damage in ("[]", "{", file.read_text().replace('"outputs": 64', '"outputs": 48')):
         file.write_text(damage)
-        with pytest.warns(UserWarning, match="ignoring the tuned tiles"):
+        with pytest.warns(UserWarning, match="ignoring the tuned settings"):
             assert tiles.read_tuned(file) is None
 
 
