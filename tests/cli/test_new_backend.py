@@ -7,13 +7,13 @@ import sys
 import pytest
 
 from qsdk._conformance.cases import all_cases
-from support import ROOT, passed_in_child, run_python, run_qsdk, sample
+from support import ROOT, passed_in_child, run_python, run_qsdk, sample, tiny_llama
 
 pytestmark = pytest.mark.slow
 tomllib = pytest.importorskip("tomllib" if sys.version_info >= (3, 11) else "tomli")
 
 
-FUSED, BIND, PREPARE = re.findall(
+FUSED, BIND, PREPARE, FUSED_NORM = re.findall(
     r"```python\n(.*?)```", (ROOT / "docs" / "writing-a-backend.md").read_text(), re.DOTALL
 )
 
@@ -45,6 +45,38 @@ def test_the_guides_fused_kernel_conforms(kernel):
     report = json.loads(conformance(kernel, "-k", "gemv", *sample(4), "--json").stdout)
     assert report["counts"]["failed"] == 0 and report["counts"]["passed"] > 250
     assert (report["support"]["nf4"]["gemv"], report["support"]["int8"]["gemv"]) == ("own", "composed")
+
+
+def test_the_guides_fused_norm_conforms(kernel):
+    kernel.write_text(f"{kernel.read_text()}\n{FUSED_NORM}")
+    report = json.loads(conformance(kernel, "-k", "steps/", *sample(16), "--json").stdout)
+    assert report["counts"]["failed"] == 0 and report["operators"]["steps"]["own"] > 15
+
+
+@pytest.mark.parametrize("kernel", [["--own-memory"]], indirect=True)
+@pytest.mark.parametrize(
+    ("last", "own", "advice", "trips"),
+    [
+        (1, "dequantize", "write gemv", None),
+        (2, "gemv", "", 2 * 4 + 2),
+        (3, "steps", "", 2 * 5 + 2),
+        (4, "steps", "", 1),
+    ],
+)
+def test_each_step_to_a_decoder_on_a_device_with_its_own_memory_runs(kernel, last, own, advice, trips, tmp_path):
+    sections = re.split(r"^## \d\. ", (ROOT / "docs" / "own-memory.md").read_text(), flags=re.MULTILINE)
+    for name, code in re.findall(r"```python\n# (\S+)\n(.*?)```", "".join(sections[: last + 1]), re.DOTALL):
+        with kernel.with_name(name).open("a") as file:
+            file.write(f"\n{code}")
+    report = json.loads(conformance(kernel, *sample(40), "--json").stdout)
+    assert report["counts"]["failed"] == 0 and report["operators"][own]["own"] > 5
+    assert report["version"] == "1"
+
+    tiny_llama(tied=True).save_pretrained(tmp_path / "shape")
+    options = "--backend", "acme", "--model", tmp_path / "shape", "--operators", "--json"
+    token = json.loads(run_qsdk("bench", *options, path=kernel.parents[1]).stdout)["token"]
+    assert token["next"].startswith(advice) and 0.99 < sum(row["share"] for row in token["operators"]) < 1.01
+    assert trips in (None, sum(row["round_trips"] for row in token["operators"]))
 
 
 def test_the_guides_layout_conforms(kernel):

@@ -12,6 +12,7 @@ import torch
 import wrong_methods
 from qsdk._conformance.cases import all_cases, random_case
 from qsdk._conformance.checks import run_case
+from qsdk._conformance.pairs import pair_cases
 from qsdk._conformance.target import Target
 from qsdk._spec.steps import Norm
 from qsdk.backend import ComposedDecoder
@@ -98,7 +99,8 @@ def with_steps(cls):
     return type("WithSteps", (Right,), {"bind_decoder": lambda self, *arguments: cls(*arguments)})()
 
 
-POST_NORMS = [case for case in CASES if "post-norm" in case.id and case.category == "steps"]
+PAIRS = set(pair_cases())
+POST_NORMS = [case for case in CASES if "post-norm" in case.id and case.category == "steps" and case not in PAIRS]
 
 
 def test_a_step_may_round_less_when_it_is_fused_with_the_next():

@@ -84,5 +84,5 @@ def test_a_rounding_that_the_user_or_the_contract_refuses_is_never_run(declared,
     with qsdk.use_backend("rounding", strict=True), torch.no_grad():
         layer(x)  # what this call binds must not outlive the permission
         explanation = qsdk.explain(x, qsdk.prepare(layer, activations=activations).qweight)
-        assert (explanation.kernel, explanation.rounding) == ("composed", None)
+        assert (explanation.kernel, explanation.rounding) == ("matmul", None)  # padded to four rows
         assert_layer(layer, x)

@@ -65,6 +65,26 @@ def test_a_failure_is_shrunk_and_only_what_matters_is_named(cls, failing, findin
     assert run_case(shrunk.case, Target("reference")).status == "passed"
 
 
+def test_a_lattice_is_shrunk_only_to_sizes_that_it_can_have():
+    tried = []
+
+    def run(case):
+        tried.append(case)
+        return Result(case.id, "failed" if case.weight == "iq2_xs" and case.k % 256 == 0 else "passed", "wrong")
+
+    shrunk = shrink(case := Case("format", "gemv", "iq2_xs", k=768), run(case), run)
+    assert shrunk.case.k == 256 and not any(" K " in finding for finding in shrunk.findings)
+    assert all(case.k % 256 == 0 for case in tried if case.weight == "iq2_xs")
+
+
+def test_a_step_is_shrunk_to_the_parts_that_matter():
+    register("candidate", wrong_backends.WRONG["HoldsEightHeadsForAKeyHead"][0]())
+    case = Case.parse("steps/attend/int4/m3x1-n40-k32/fp32-random-heads12+keys1+sinks+softcap+uneven")
+    run = functools.partial(run_case, target=Target("candidate"))
+    shrunk = shrink(case, run(case), run)
+    assert shrunk.findings == ["passes at heads = 8, fails from 9"] and shrunk.case.routing == "heads9+keys1"
+
+
 def test_a_failure_that_does_not_come_again_is_said_to_depend_on_earlier_calls():
     case = Case("shape", "gemv")
     shrunk = shrink(case, Result(case.id, "failed", "wrong"), lambda case: Result(case.id, "passed"))

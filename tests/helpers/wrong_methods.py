@@ -10,6 +10,7 @@ import weakref
 
 import torch
 
+from keepers import Keeper, WholeKeeper
 from qsdk.backend import Cache, ComposedDecoder, QuantizedWeight, State
 from wrong_backends import RIGHT, Right, wrong
 
@@ -90,7 +91,7 @@ class Repacks(MoreScales):
         )
 
 
-RIGHT += [Whole, Repacks]
+RIGHT += [Whole, Repacks, Keeper, WholeKeeper]
 
 
 # bind
@@ -198,7 +199,7 @@ class TheOutputsIndexHas16Bits(Whole):
         return super().sums(x, w)[:, torch.arange(w.shape[0]) % 2**16]
 
 
-@wrong("in the rows of expert", "-e384")
+@wrong("in the rows of expert", "-e384", "wraps at 8 bits")
 class TheExpertsIndexHas8Bits(Whole):
     def one_expert(self, x, w, index, bias):
         return super().one_expert(x, w, index % 256, bias)
@@ -449,7 +450,7 @@ class SharesAScaleBetweenKeysAndValues(Cache):
             self.scales[..., 1] = self.scales[..., 0]
 
 
-@steps_with("are wrong", "attend/int4/m2x3")
+@steps_with("are wrong", "fp32-loud-fenced-heads")
 class TakesTheSoftmaxOfRawScores(Cache):
     def attend(self, queries, batch):
         keys = self.read(batch.slots(self.step.window))[0].repeat_interleave(self.step.heads // self.step.key_heads, 1)
@@ -497,6 +498,62 @@ class ClaimsToBeBatchInvariant(ComposedDecoder):
     batch_invariant = True
 
 
+@steps_with("are wrong", "reused")
+class KeepsItsOwnCopyOfFullBlocks(Cache):
+    """It takes a block that it has attended to once to stay as it is."""
+
+    def attend(self, queries, batch):
+        copies, keys = vars(self).setdefault("copies", {}), self.keys.unflatten(0, (-1, 16))
+        for span in batch.spans:
+            for block in span.blocks[self.step.window][: span.start // 16]:
+                keys[block] = copies.setdefault(block, keys[block].clone())
+        return super().attend(queries, batch)
+
+
+@steps_with("are wrong", "grown")
+class LosesItsScalesWhenItGrows(Cache):
+    def grow(self, blocks):
+        super().grow(blocks)
+        if self.scales is not None:
+            self.scales.fill_(1)
+
+
+@steps_with("are wrong", "far")
+class SlotsHave16Bits(Cache):
+    def write(self, keys, values, batch):
+        batch.memo["slots", self.step.window] = batch.slots(self.step.window) % 2**16
+        super().write(keys, values, batch)
+
+
+@steps_with("are wrong", "forked")
+class RunsEachSequenceToItsEndInTurn(ComposedDecoder):
+    def compute(self, batch):
+        return torch.cat([super(type(self), self).compute(type(batch)([span])) for span in batch.spans])
+
+
+@steps_with("outside the slots", "mixed")
+class HasOneTableForAllWindows(ComposedDecoder):
+    def forward(self, batch):
+        batch.table = lambda window: batch.tables[0]
+        return super().forward(batch)
+
+
+@wrong(start="pairs/backward", cause="quantized to int8")
+class BackwardRoundsTheGradientWithInt8Activations(Whole):
+    def matmul_backward(self, grad, w):
+        step = grad.float().abs().amax(1, keepdim=True) / 127
+        rounded = ((grad / step).round() * step).nan_to_num().to(grad.dtype)
+        return super().matmul_backward(rounded if w.format.activations == "int8" else grad, w)
+
+
+@wrong("did not give back", "dtype/")
+class UploadsLater(WholeKeeper):
+    def upload(self, weight):
+        copy = super().upload(weight)
+        copy.weight = weight
+        return copy
+
+
 @steps_with("are wrong", "decoder")
 class GivesEveryBlockTheFirstCache(ComposedDecoder):
     def forward(self, batch):
@@ -529,6 +586,15 @@ class ChoosesFromEveryGroupOfExperts(Misreading):
     def changed(self, step):
         routing = getattr(step, "routing", None)
         return dataclasses.replace(step, routing=dataclasses.replace(routing, groups=1)) if routing else step
+
+
+@steps_with("are wrong", "far-bias")
+class HoldsTheRoutersBiasInTheModelsDtype(Misreading):
+    def changed(self, step):
+        if not (routing := getattr(step, "routing", None)) or routing.bias is None:
+            return step
+        bias = routing.bias.to(step.network.output.weight.dtype)
+        return dataclasses.replace(step, routing=dataclasses.replace(routing, bias=bias))
 
 
 class Carrying(State):

@@ -18,7 +18,7 @@ from qsdk._dispatch.choice import COMPOSED, forget_choices, kernel_for
 from qsdk._dispatch.interface import KERNELS, implements
 from qsdk._dispatch.registry import registry
 from qsdk._dispatch.residence import keeper
-from qsdk._dispatch.selection import get_backend
+from qsdk._dispatch.selection import current, get_backend
 from qsdk._ops import usual_operator
 from qsdk._ops.composed_decoder import ComposedDecoder
 from qsdk._ops.decoder import bind_decoder
@@ -76,11 +76,16 @@ def profile(decoder: Decoder, cache_dtype: torch.dtype) -> dict[str, Any]:
 
 def _advice(rows: list[dict[str, Any]], composed: bool) -> str:
     """For the operator that has the most time to give."""
-    row = max(rows, key=lambda row: row["share"] * (1 - min(1, row["of_bandwidth"] or 0)))
+
+    def spare(row: dict[str, Any]) -> float:
+        return row["share"] * (1 - min(1, row["of_bandwidth"] or 0))
+
+    if spare(row := max(rows, key=spare)) < 0.1:
+        return "nothing stands out: no operator could save a tenth of a token"
     name, share, trips = row["operator"], f"{row['share']:.0%} of a token", sum(row["round_trips"] for row in rows)
+    if name == REST and not composed:
+        return f"shorten what a pass costs apart from its steps, which is {share}"
     if row["served"] != OWN:
-        if name == REST and not composed:
-            return f"shorten what a pass costs before any step, which is {share}"
         method = "bind_decoder" if row["served"] == "torch" else _METHODS.get(name, "bind_decoder")
         how = COMPOSED if row["served"] == COMPOSED else f"served by {row['served']}"
         return f"write {method}: {name} is {share}, and is {how}"
@@ -175,17 +180,17 @@ class _Watch(TorchFunctionMode):
         super().__init__()
         self._runner, self._shares, self._trips = runner, dict[tuple[str, str], Share](), 0
         for method, name in (("add_and_norm", "norm"), ("rotate", "rotation"), ("gate", "gate")):
-            self._watch(
-                runner, method, _fixed(name, getattr(type(runner), method) is not getattr(ComposedDecoder, method))
-            )
+            self._watch(runner, method, _fixed(name, OWN if _overrides(runner, method, ComposedDecoder) else COMPOSED))
         self._watch(runner, "_multiply", self._product)
         self._watch(runner, "_embedded", self._embedding)
         for cache in runner.caches:
-            self._watch(cache, "write", _fixed("cache write", type(cache).write is not Cache.write))
-            own = type(cache).attend is not Cache.attend
-            self._watch(cache, "attend", _fixed("attend", own, _cache_bytes(cache.step, cache.dtype)))
+            maker = _maker_of(cache, "new_cache", cache.dtype, 1)
+            self._watch(cache, "write", _fixed("cache write", maker if _overrides(cache, "write", Cache) else COMPOSED))
+            served = maker if _overrides(cache, "attend", Cache) else COMPOSED
+            self._watch(cache, "attend", _fixed("attend", served, _cache_bytes(cache.step, cache.dtype)))
         for state in runner.states:
-            self._watch(state, "advance", _fixed("delta rule", type(state) is not State))
+            served = _maker_of(state, "new_state", 1) if _overrides(state, "advance", State) else COMPOSED
+            self._watch(state, "advance", _fixed("delta rule", served))
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._trips += func in self._WAITING and not args[0].is_cpu
@@ -247,15 +252,28 @@ class _Watch(TorchFunctionMode):
         for _ in _turns():
             self._shares = {}
             rest = _seconds(run, device) - sum(share.seconds for share in self._shares.values())
-            for key, share in (*self._shares.items(), (REST, Share(REST, COMPOSED, rest))):
+            for key, share in (*self._shares.items(), ((REST, COMPOSED), Share(REST, COMPOSED, rest))):
                 times[key].append(share.seconds)
         self._shares, self._trips = {}, 0
         with self, self._counting_kernels():  # apart, since counting takes time
             run().cpu()
         others = max(0, self._trips - sum(share.round_trips for share in self._shares.values()))
-        counted = {**self._shares, REST: Share(REST, COMPOSED, round_trips=others)}
+        counted = self._shares | {(REST, COMPOSED): Share(REST, COMPOSED, round_trips=others)}
         return [dataclasses.replace(share, seconds=statistics.median(times[key])) for key, share in counted.items()]
 
 
-def _fixed(name: str, own: bool, nbytes: int = 0) -> Callable[..., Share]:
-    return lambda *_: Share(name, OWN if own else COMPOSED, nbytes=nbytes)
+def _fixed(name: str, served: str, nbytes: int = 0) -> Callable[..., Share]:
+    return lambda *_: Share(name, served, nbytes=nbytes)
+
+
+def _overrides(instance: object, method: str, base: type) -> bool:
+    return getattr(type(instance), method) is not getattr(base, method)
+
+
+def _maker_of(made: Cache | State, method: str, *arguments: Any) -> str:
+    """A backend that has no cache or state of its own gets that of the next for its device."""
+    for entry in current().candidates(made.step.device.type):
+        has_one = not entry.problem() and implements(entry.backend, method)
+        if has_one and type(getattr(entry.backend, method)(made.step, *arguments)) is type(made):
+            return OWN if entry.name == get_backend() else entry.name
+    return OWN  # its decoder made it

@@ -73,7 +73,8 @@ class Case:
 
     @classmethod
     def parse(cls, text: str) -> "Case":
-        if (found := _ID.fullmatch(text)) and recipe(found["weight"]):
+        found = _ID.fullmatch(text)
+        if found and (recipe(found["weight"]) or (found["category"], found["weight"]) == ("steps", "dense")):
             fields: dict[str, Any] = {name: value for name, value in found.groupdict().items() if value}
             numbers = {name: int(fields[name]) for name in fields.keys() & {"n", "k", "group", "seed", "experts"}}
             if fields.pop("row", None):

@@ -82,8 +82,10 @@ def _what(case: Mismatch) -> str | None:
 
 def _mistakes(case: Mismatch) -> Mistakes:
     x, values, bias, weight = case.x, case.operands.dense.values, case.bias, case.operands.weight
-    for cause, misread in _misplacings(values):
+    for cause, misread in _misplacings(values, _cut_that_fits(case)):
         yield cause, case.model(x, misread, bias)
+    if x is not None and case.dtype != torch.float32:
+        yield from _narrow_sums(case, x)
     if isinstance(weight.format, GroupedFormat) and values.size <= MAX_WEIGHTS / 8:
         for cause, misread in _misreadings(weight.format, oracle.arrays(weight)):
             yield cause, case.model(x, misread, bias)
@@ -104,11 +106,34 @@ def _mistakes(case: Mismatch) -> Mistakes:
         yield "the result is rounded toward zero, not to the nearest", np.where(too_far, lower, case.true)
 
 
-def _misplacings(values: Array) -> Mistakes:
+def _cut_that_fits(case: Mismatch) -> int:
+    """How many columns, in eights, a product would have to stop at to give its first few wrong elements."""
+    (rows, outputs), values = np.argwhere(case.wrong)[:8].T, case.operands.dense.values
+    if case.x is None or case.true.shape[1] != len(values) or case.x.shape[1] != values.shape[1]:
+        return 0
+    tails = (case.x[rows] * values[outputs])[:, ::-1].cumsum(1)[:, ::-1][:, ::8]
+    misses = np.abs((case.true - case.got)[rows, outputs, None] - tails).sum(0)
+    return 8 * int(np.nan_to_num(misses, nan=np.inf).argmin())
+
+
+def _narrow_sums(case: Mismatch, x: Array) -> Mistakes:
+    depth = x.shape[1]
+    for run in (2**power for power in range(5, 15) if 1 < depth / 2**power <= 16):
+        total = np.zeros_like(case.true)
+        for start in range(0, depth, run):
+            own = x * ((start <= np.arange(depth)) & (np.arange(depth) < start + run))
+            last = start + run >= depth
+            total = rounded(
+                total + case.model(own, case.operands.dense.values, case.bias if last else None), case.dtype
+            )
+        yield "partial sums are held in 16 bits", total
+
+
+def _misplacings(values: Array, cut: int) -> Mistakes:
     n, k = values.shape
     yield "the weight is transposed", values.T.reshape(n, k)
     yield "the weight is transposed", values.reshape(k, n).T
-    for kept in {k - 1, *(k - k % 2**power for power in range(2, 17))} - {0, k}:
+    for kept in {k - 1, cut, *(k - k % 2**power for power in range(2, 17))} - {0, k}:
         if kept > k / 2:
             yield f"the weight's columns from {kept} on, of {k}, are left out", values * (np.arange(k) < kept)
     for bits in (8, 16):
@@ -196,3 +221,6 @@ def _misreadings(format: GroupedFormat, stored: dict[str, Array]) -> Mistakes:
         yield "bfloat16 scales are read as float16", decoded(dataclasses.replace(format, scale_type="float16"))
     if format.scale_type == "float16" and not format.super_size:
         yield "subnormal scales are flushed to zero", decoded(scales=scales * (scales & 0x7C00 != 0))
+    if format.scale_type == "float16" and format.super_size:
+        wide = {name: part * (part & 0x7C00 != 0) for name, part in stored.items() if name.startswith("super_")}
+        yield "subnormal super scales are flushed to zero", decoded(format, **wide)

@@ -1,5 +1,6 @@
 """One call of one operator, with its operands on the device between canaries. It can be made any number of times."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Mapping
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from qsdk import _ops
 from qsdk._conformance.case import Case
 from qsdk._conformance.compare import expect_dense, expect_product, true_result
+from qsdk._conformance.diagnose import LEAST_WRONG
 from qsdk._conformance.memory import Arena
 from qsdk._conformance.operands import Operands, make_operands, shares_inputs
 from qsdk._conformance.outcome import Failure, NotRun
@@ -212,7 +214,16 @@ class _Experts(_Unbound):
             try:
                 expect_product(rows[own], operands.expert(index, own), case.backward, rounding)
             except Failure as failure:
+                failure = self._with_other_expert(failure, rows[own], own, index)
                 raise failure.within(f"in the rows of expert {index}") from None
+
+    def _with_other_expert(self, failure: Failure, got: Tensor, own: Tensor, index: int) -> Failure:
+        """With the cause, if the rows are right for the index's low byte."""
+        if index >= 256 and got.numel() >= LEAST_WRONG and "likely cause" not in str(failure):
+            with contextlib.suppress(Failure):
+                expect_product(got, self.operands.expert(index % 256, own), self.case.backward)
+                return Failure(f"{failure}\nlikely cause: the expert's index wraps at 8 bits", failure.tensors)
+        return failure
 
 
 JOBS: dict[str, type[Job]] = {

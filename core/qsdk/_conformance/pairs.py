@@ -79,11 +79,12 @@ _STEPS: list[tuple[str, Factors]] = [
     }),
     ("feed_forward", {**_NETWORK, "inner": (32, 72, 300, 1100)}),
     ("feed_forward", {
-        **_NETWORK, "k": (32, 88), "inner": (32, 72), "data": ("random", "silent"), "mixture": (
+        **_NETWORK, "k": (32, 88), "inner": (32, 72), "data": ("random",), "mixture": (
             "experts4+top1", "experts8+top2", "experts60+top4", "experts128+top8", "experts16+top4+groups4+kept2",
             "experts256+top8+groups8+kept4",
         ),
-        "shares": ("", "sigmoid"), "sum": ("normalized", "unnormalized"), "choice": ("plain-choice", "biased-choice"),
+        "shares": ("", "sigmoid"), "sum": ("normalized", "unnormalized"),
+        "choice": ("plain-choice", "biased-choice", "biased-choice+far-bias"),
         "shared": ("", "shared", "own-norms"),
     }),
     ("advance", {

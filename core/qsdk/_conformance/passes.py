@@ -43,10 +43,10 @@ class Passes:
                 rows += tokens[count - wanted :]
                 done[sequence] += count
             if (fork := self.layout.fork) and not plan:
-                first = spans[0]
-                tokens = first.tokens[fork:]
-                forked = self.layout.span(len(self.counts), tokens, first.start + fork, len(tokens), first.long)
-                spans, rows = [forked._replace(carry=first.carry), *spans], [*tokens, *rows]
+                whole = spans[0]
+                tail = whole.tokens[fork:]
+                forked = self.layout.span(len(self.counts), tail, whole.start + fork, len(tail), whole.long)
+                spans, rows = [forked._replace(carry=whole.carry), *spans], [*tail, *rows]
             yield Batch(spans), rows
 
     def decoys(self) -> Iterator[Pass]:

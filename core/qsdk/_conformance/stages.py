@@ -14,7 +14,7 @@ from torch import Tensor
 from qsdk._conformance import oracle
 from qsdk._conformance.outcome import Failure
 from qsdk._conformance.step_oracle import Run
-from qsdk._conformance.step_scenes import Problem, Scene, WrongCache
+from qsdk._conformance.step_scenes import LostInGrowing, Problem, Scene, WrongCache
 from qsdk._spec.decoder import Decoder
 from qsdk._spec.slicing import take_rows
 from qsdk._spec.steps import Attention, DeltaRule, FeedForward, Norm, Projection, Rope, Scale, Step, replaced
@@ -31,27 +31,33 @@ class _NoTelling(Exception):
 def first_wrong_stage(scene: Scene, name: str, failure: Failure) -> str | None:
     """`name` is that of the scene's method that failed."""
     if name in ("write_cache", "attend", "advance"):
-        return DELTA_RULE if name == "advance" else CACHE_WRITE if isinstance(failure, WrongCache) else SCORES
+        return DELTA_RULE if name == "advance" else _in_cache(failure)
     try:
         return _Search(scene, name if name in ("growing", "guessing") else "once").in_decoder()
     except _NoTelling:
         return None
 
 
+def _in_cache(failure: Failure) -> str:
+    if isinstance(failure, LostInGrowing):
+        return "cache growth"
+    return CACHE_WRITE if isinstance(failure, WrongCache) else SCORES
+
+
 class _Search:
     def __init__(self, scene: Scene, name: str) -> None:
         self._scene, self._name, self._problem = scene, name, scene.problem
 
-    def failure(self, decoder: Decoder, x: Tensor, pasts: tuple[Tensor, ...] = ()) -> Failure | None:
+    def failure(self, decoder: Decoder, x: Tensor, pasts: tuple[Tensor, ...] = (), name: str = "") -> Failure | None:
         scene = Scene(self._scene.case, self._scene.target, Problem(self._problem.maker, decoder, x, pasts))
         found = None
         try:
-            getattr(scene, self._name)()
+            getattr(scene, name or self._name)()
         except Failure as failure:
             found = failure
         except Exception as error:
             raise _NoTelling from error
-        if self._scene.is_own and not scene.is_own:
+        if self._scene.is_own and not scene.is_own and not name:
             raise _NoTelling
         return found
 
@@ -101,13 +107,17 @@ class _Search:
 
         if step.norm and self.of_steps((step.norm,), x):
             return NORM
+        if isinstance(step, Attention) and (
+            written := self.failure(Decoder(x.flatten(0, 1), (step,)), x, pasts, "write_cache")
+        ):
+            return _in_cache(written)
         try:
             on, bare = set[str](), failure(())
         except _NoTelling:
             on, bare = {_DENSE_DECLINED}, failure({_DENSE_DECLINED})
         if bare:
             if isinstance(step, Attention):
-                return "latent attention" if step.latent else CACHE_WRITE if isinstance(bare, WrongCache) else SCORES
+                return "latent attention" if step.latent else _in_cache(bare)
             return GATE if isinstance(step, FeedForward) else DELTA_RULE
         later = [ROTATION, SCORES, GATE] if isinstance(step, Attention) else [ROUTING]
         for stage in (PROJECTION, NORM, *later):

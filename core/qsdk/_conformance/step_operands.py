@@ -142,11 +142,13 @@ class Maker:
             router = Projection(self.draws("router").normal(count, width) * width**-0.5)
         shared = self.network("shared", 48) if has & {"shared", "own-norms"} else None
         biased = "biased-choice" in has or ("sigmoid" in has and "plain-choice" not in has)
+        # A trained bias drifts far from zero, and then only its low bits tell the experts apart.
+        bias = self.draws("choice").normal(count) / (4 if "sigmoid" in has else count) + 100 * ("far-bias" in has)
         return Routing(
             router, self.sizes.get("top", 2), "normalized" in has or not has & {"shared", "unnormalized"},
             shared and dataclasses.replace(shared, output=self.normed("shared", shared.output, "own-norms")),
             gate if "shared" in has else None, "sigmoid" in has,
-            self.draws("choice").normal(count) / (4 if "sigmoid" in has else count) if biased else None,
+            bias if biased else None,
             self.sizes.get("groups", 1), self.sizes.get("kept", 1),
             self.noise("gains", count, size=0.3) + 1 if "own-norms" in has else None,
             *(self.norm(name, width, "own-norms") for name in ("router", "shared input", "experts")),
@@ -258,8 +260,8 @@ class Maker:
         x = self.noise("x", *case.lead, _CANDIDATES if routing else 1, case.k, size=0.5)
         if case.data == "loud":  # its square is past float16
             x[..., 3] = 300
-        elif case.data == "silent":  # a router would find all experts alike
-            x.flatten(0, 1)[::2] *= 2.0**-6 if routing else 0
+        elif case.data == "silent":
+            x.flatten(0, 1)[::2] = 0
         if routing and isinstance(step, FeedForward):
             run = Run(self.dtype)
             scores = run.scores(x.double(), run.norm(x.double(), step.norm), routing)

@@ -38,6 +38,10 @@ class WrongCache(Failure):
     """What a pass left in the cache is wrong, as opposed to its result."""
 
 
+class LostInGrowing(WrongCache):
+    pass
+
+
 @dataclasses.dataclass(frozen=True)
 class Problem:
     """On the host. x is [sequences, tokens, width], and the embedding has each of its rows."""
@@ -285,13 +289,15 @@ class Scene:
             self._check_only_written(cache, before, after)
             bound = cache_oracle.stored_bound(written, cache.dtype)
             _expect("what was read back", after[:, self._new_slots(cache)], written.double(), bound)
-            self._check_earlier(cache, after)
+        if self.case.words & {"grown", "reused"}:
+            with _about_the_cache(LostInGrowing if "grown" in self.case.words else WrongCache):
+                self._check_earlier(cache, after)
         return cache, batch, after
 
     def _check_earlier(self, cache: Cache, contents: Tensor) -> None:
         for sequence, start in enumerate(self.layout.starts):
             past = self.problem.pasts[0][:, sequence, self.case.n - start :]
-            if start and self.case.words & {"grown", "reused"}:
+            if start:
                 held = contents[:, self.layout.slots(cache.step.window, sequence, 0, start)]
                 _expect("the earlier tokens", held, past.double(), cache_oracle.stored_bound(past, cache.dtype))
 
@@ -316,11 +322,11 @@ class Scene:
 
 
 @contextlib.contextmanager
-def _about_the_cache() -> Iterator[None]:
+def _about_the_cache(kind: type[WrongCache] = WrongCache) -> Iterator[None]:
     try:
         yield
     except Failure as failure:
-        raise WrongCache(str(failure), failure.tensors) from None
+        raise kind(str(failure), failure.tensors) from None
 
 
 def _fields(decoder: Decoder) -> tuple[Any, ...]:

@@ -88,7 +88,7 @@ class Backend:
     emulated: bool = False  # True if no real device runs the kernels; reports then say so
     # These two are for a backend that has `upload`.
     joins_inputs: bool = False  # True: where it can, the core makes one weight of q, k and v, and of gate and up
-    largest_allocation: int | None = None  # in bytes. The engine keeps a cache's keys, and its values, within it.
+    largest_allocation: int | None = None  # in bytes. A step's keys, its values and its state each stay within it.
 
     def supports(self, call: Call) -> Literal[True] | str:
         """True, or the reason for declining. The answer is cached, so it may depend only on `call`."""

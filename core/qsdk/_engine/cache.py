@@ -39,13 +39,20 @@ def free_for_cache(decoder: Decoder) -> int:
 
 def largest_cache(decoder: Decoder, dtype: torch.dtype) -> int:
     """The most bytes with which no step's keys can pass the largest allocation of the device."""
-    if not ((entry := keeper()) and (largest := entry.backend.largest_allocation) and decoder.attention):
-        return sys.maxsize
-    sizes = block_bytes(decoder, dtype)
-    return min(
-        largest // (BLOCK * step.key_heads * step.head_size * dtype.itemsize) * sizes[step.window]
-        for step in decoder.attention
-    )
+    sizes, largest = block_bytes(decoder, dtype), _largest_allocation()
+    keys = ((step, BLOCK * step.key_heads * step.head_size * dtype.itemsize) for step in decoder.attention)
+    return min((largest // size * sizes[step.window] for step, size in keys), default=largest)
+
+
+def most_slots(decoder: Decoder) -> int:
+    """Likewise, of a recurrent state."""
+    sizes = (4 * math.prod(shape) for step in decoder.recurrent for shape in slot_shapes(step))
+    return max(1, _largest_allocation() // max(sizes, default=1))
+
+
+def _largest_allocation() -> int:
+    entry = keeper()
+    return (entry.backend.largest_allocation if entry else None) or sys.maxsize
 
 
 def slot_bytes(decoder: Decoder) -> int:

@@ -8,7 +8,15 @@ from dataclasses import dataclass
 import torch
 
 from qsdk._engine.batcher import Batcher
-from qsdk._engine.cache import BlockCache, block_bytes, blocks_for, free_for_cache, largest_cache, slot_bytes
+from qsdk._engine.cache import (
+    BlockCache,
+    block_bytes,
+    blocks_for,
+    free_for_cache,
+    largest_cache,
+    most_slots,
+    slot_bytes,
+)
 from qsdk._engine.draft import Draft
 from qsdk._engine.scheduler import Pace, Scheduler
 from qsdk._engine.speculation import Speculator
@@ -113,6 +121,7 @@ def _fit(decoder: Decoder, context: int, options: Options, pace: Pace, budget: i
     # Recurrent states get up to half, and for good, since memory that the blocks have taken never comes back.
     slots = max(1, min(budget // 2, budget - needed(wanted)) // slot) if slot else 0
     slots = slots if options.kv_cache_memory else min(slots, pace.sequences + IDLE_STATES)
+    slots = min(slots, most_slots(decoder))
     states = StateSlots(slot, slots, math.inf if options.kv_cache_memory else IDLE_STATES) if slots else None
     budget = min(budget - slots * slot, largest)
     length = options.max_model_len or bisect.bisect(range(1, context + 1), budget, key=needed)

@@ -37,7 +37,8 @@ def replaced(whole: Any, kind: type | tuple[type, ...], change: Callable[[Any], 
     new = [replaced(each, kind, change) for each in old]
     if all(map(operator.is_, old, new)):
         return whole
-    return tuple(new) if isinstance(whole, tuple) else type(whole)(*new)
+    kind_of_whole: Any = type(whole)
+    return tuple(new) if isinstance(whole, tuple) else kind_of_whole(*new)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from qsdk.backend import (
     Limits,
     QuantizedWeight,
     Runner,
+    State,
     read_tuned,
     steps,
     tuned_file,
@@ -27,6 +28,7 @@ from qsdk.backend import (
 from qsdk_webgpu.cache import DeviceCache
 from qsdk_webgpu.decoder import DeviceDecoder, why_not
 from qsdk_webgpu.device import THREADS, Device, Launch
+from qsdk_webgpu.state import DeviceState, fits
 from qsdk_webgpu.weights import DeviceWeight
 
 SLICES = (1, 2, 4)  # how many threads may share one output's sum
@@ -102,6 +104,11 @@ class WebGpuBackend(Backend):
 
     def new_cache(self, step: steps.Attention, dtype: torch.dtype, blocks: int) -> Cache:
         return DeviceCache(self._device, step, dtype, blocks)
+
+    def new_state(self, step: steps.DeltaRule, slots: int) -> State | str:
+        return (
+            DeviceState(self._device, step, slots) if fits(self._device, step, slots) else "it needs too large a buffer"
+        )
 
     def bind_decoder(self, decoder: Decoder, cache_dtype: torch.dtype, limits: Limits) -> Runner | str:
         reason = why_not(decoder, limits, self._device)

@@ -7,14 +7,14 @@ import struct
 import threading
 from collections.abc import Sequence
 from importlib import resources
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import wgpu
 from torch import Tensor
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
-Buffer = wgpu.GPUBuffer
+Buffer: TypeAlias = wgpu.GPUBuffer
 THREADS = 64  # in a workgroup, unless a launch says otherwise
 _MOST_GROUPS = 65535  # along one side of a grid
 _USAGE = wgpu.BufferUsage
@@ -59,7 +59,7 @@ class Device:
         assert adapter
         limits = {name: adapter.limits[name] for name in ("max-buffer-size", "max-storage-buffer-binding-size")}
         self.info, self.largest = adapter.info, min(*limits.values(), 2**30)  # bytes that a kernel can see of a buffer
-        self._device = adapter.request_device_sync(required_limits=limits)  # type: ignore[arg-type]
+        self._device = adapter.request_device_sync(required_limits=limits)
         self._lock, self._pipelines = threading.RLock(), dict[str, tuple[Any, Any]]()
         self._absent = self.empty(4)
 
@@ -105,13 +105,13 @@ class Device:
             pipeline, layout = self._compiled(header + source, list(buffers.values()))
             uniform = self._device.create_buffer_with_data(data=packed + bytes(-len(packed) % 16), usage=_USAGE.UNIFORM)
             bound = [uniform, *(arguments.get(name) or self._absent for name in buffers)]
-            entries: Any = [{"binding": index, "resource": buffer} for index, buffer in enumerate(bound)]
+            entries = [{"binding": index, "resource": buffer} for index, buffer in enumerate(bound)]
             return Launch(pipeline, self._device.create_bind_group(layout=layout, entries=entries), groups)
 
     def _compiled(self, code: str, access: Sequence[str]) -> tuple[Any, Any]:
         if code not in self._pipelines:
             kinds, stage = enumerate(["uniform", *access]), wgpu.ShaderStage.COMPUTE
-            entries: Any = [{"binding": index, "visibility": stage, "buffer": {"type": kind}} for index, kind in kinds]
+            entries = [{"binding": index, "visibility": stage, "buffer": {"type": kind}} for index, kind in kinds]
             layout = self._device.create_bind_group_layout(entries=entries)
             pipeline = self._device.create_compute_pipeline(
                 layout=self._device.create_pipeline_layout(bind_group_layouts=[layout]),
@@ -135,7 +135,7 @@ class Device:
                 size += 4 * words
             self._device.queue.submit([encoder.finish()])
             staging.map_sync("READ_NOSYNC")  # plain READ submits once more
-            result = torch.frombuffer(staging.read_mapped(copy=False), dtype=torch.float32).clone()
+            result = torch.frombuffer(staging.read_mapped(), dtype=torch.float32)
             staging.unmap()
         return result
 

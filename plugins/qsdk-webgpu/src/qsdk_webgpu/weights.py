@@ -21,7 +21,8 @@ _TILED = ("codes", "scales", "zeros", "offsets", "super_scales", "super_offsets"
 
 class DeviceWeight(Resident):
     def __init__(self, device: Device, weight: QuantizedWeight | Tensor) -> None:
-        self._device, self._expert = device, None
+        self._device = device
+        self._expert: int | None = None  # of a stack, the one that it stands for
         self.n, self.k = weight.shape[-2:]
         self._lead, experts = weight.shape[:-2], weight.shape[:-2].numel()
         tensors, self._settings = _dense(weight) if isinstance(weight, Tensor) else _packed(weight)
