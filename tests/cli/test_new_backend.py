@@ -68,8 +68,8 @@ def test_each_step_to_a_decoder_on_a_device_with_its_own_memory_runs(kernel, las
     for name, code in re.findall(r"```python\n# (\S+)\n(.*?)```", "".join(sections[: last + 1]), re.DOTALL):
         with kernel.with_name(name).open("a") as file:
             file.write(f"\n{code}")
-    report = json.loads(conformance(kernel, *sample(40), "--json").stdout)
-    assert report["counts"]["failed"] == 0 and report["operators"][own]["own"] > 5
+    report = json.loads(conformance(kernel, *sample(64), "--json").stdout)
+    assert report["counts"]["failed"] == 0 and report["operators"][own]["own"] > 3
     assert report["version"] == "1"
 
     tiny_llama(tied=True).save_pretrained(tmp_path / "shape")

@@ -117,6 +117,8 @@ def test_a_slip_in_a_norm_that_is_fused_with_a_sum_is_caught_in_every_dtype():
     class NormsBeforeAdding(ComposedDecoder):
         def add_and_norm(self, x, update, post_norm, norm):
             summed, normed = super().add_and_norm(x, update, post_norm, norm)
+            if norm is None:
+                return summed, normed
             mean_square = lambda t: t.float().square().mean(-1, keepdim=True) + norm.epsilon  # noqa: E731
             return summed, (normed * torch.sqrt(mean_square(summed) / mean_square(x))).to(x.dtype)
 

@@ -156,6 +156,7 @@ def test_the_engine_joins_the_inputs_of_a_backend_that_asks(chip, folder):
     expected = answer(families.exact_llm(folder, speculative=None))
     qsdk.set_backend("chip")
     llm = families.exact_llm(folder, speculative=None)
+    assert sum(own.nbytes for own in chip.held) > 50_000
     chip.counts.clear()
     assert answer(llm) == expected
     assert chip.counts["product"] == 4 * (2 * (4 if chip.joins_inputs else 7) + 1)

@@ -546,6 +546,20 @@ class BackwardRoundsTheGradientWithInt8Activations(Whole):
         return super().matmul_backward(rounded if w.format.activations == "int8" else grad, w)
 
 
+@wrong(start="values/backward")
+class BackwardFoldsARowsScaleIntoTheGradient(Whole):
+    def matmul_backward(self, grad, w):
+        if w.format.group_size < w.shape[1] or w.format.offsets or w.format.permuted:
+            return super().matmul_backward(grad, w)
+        return ((grad * self.part(w, "scales")[:, 0]).to(grad.dtype).float() @ self.levels(w)).to(grad.dtype)
+
+
+@wrong(start="n262208")
+class HasAGridOfAtMost131070Outputs(Whole):
+    def sums(self, x, w):
+        return super().sums(x, w).index_fill(1, torch.arange(w.shape[0])[131070:], 0)
+
+
 @wrong("did not give back", "dtype/")
 class UploadsLater(WholeKeeper):
     def upload(self, weight):
@@ -588,7 +602,7 @@ class ChoosesFromEveryGroupOfExperts(Misreading):
         return dataclasses.replace(step, routing=dataclasses.replace(routing, groups=1)) if routing else step
 
 
-@steps_with("are wrong", "far-bias")
+@steps_with("are wrong", "drifted")
 class HoldsTheRoutersBiasInTheModelsDtype(Misreading):
     def changed(self, step):
         if not (routing := getattr(step, "routing", None)) or routing.bias is None:

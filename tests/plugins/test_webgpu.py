@@ -37,7 +37,7 @@ def test_it_uses_only_the_plugin_interface():
 
 
 def test_it_conforms():
-    report = json.loads(run_qsdk("conformance", "--backend", "webgpu", *sample(16), "--json").stdout)
+    report = json.loads(run_qsdk("conformance", "--backend", "webgpu", *sample(24), "--json").stdout)
     assert report["counts"]["failed"] == 0 and report["version"] == "0.1.0"
     assert all(report["operators"][name]["own"] for name in ("gemv", "backward", "experts", "embedding", "steps"))
 

@@ -27,7 +27,8 @@ def _row(rows, width, row, columns, wanted):
     earlier, own, kept, has_slot = rows
     old = tl.load(earlier + row * width + columns, mask=wanted & (row < kept) & has_slot, other=0)
     new = tl.load(own + (row - kept).to(tl.int64) * width + columns, mask=wanted & (row >= kept), other=0)
-    return old + new.to(tl.float32)
+    # Not their sum: Triton's interpreter drops an `other` of 0 from the load of a scalar.
+    return tl.where(row < kept, tl.where(has_slot, old, 0), new.to(tl.float32))
 
 
 @triton.jit

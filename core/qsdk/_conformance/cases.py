@@ -178,6 +178,10 @@ def _values() -> Iterator[Case]:
         axes.update(weight=weights[::3], dtype=dtypes[0])
         yield from grid("values", operator=["embedding", "backward"], lead=(5,), **{**axes, "bias": False})
         yield from grid("values", operator="matmul_experts", lead=(2, 3), routing="spread", experts=3, **axes)
+        # With one group a row, a kernel may move the scale out of its sum, or into its input.
+        axes.update(weight=weights[:3], group=-1)
+        yield from grid("values", operator="linear", lead=rows(1, 19), **axes)
+        yield from grid("values", operator="backward", lead=(5,), **{**axes, "bias": False})
 
 
 def _encodings() -> Iterator[Case]:
@@ -351,6 +355,7 @@ def _full() -> Iterator[Case]:
         yield from kernels("model", few=1, many=64, weight=["nf4", "int4-asym"], size=size, data="random")
     # More than 2**31 elements in the weight, then in the result.
     yield from kernels("huge", few=1, many=17, weight=["int4", "int8"], size=(65728, 32768))
+    yield from grid("huge", operator="embedding", weight=["int4", "int8"], size=(65728, 32768), lead=(40,))
     yield from grid("huge", operator="matmul_4bit", weight="int4", size=(65728, 32), lead=(32768,))
 
 

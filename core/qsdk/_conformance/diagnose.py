@@ -15,6 +15,7 @@ from qsdk._spec.format import GroupedFormat
 Model = Callable[[Array | None, Array, Array | None], Array]  # the operator, as a function of x, weight and bias
 Mistakes = Iterator[tuple[str, Array]]
 LEAST_WRONG = 6  # fewer elements could fit a mistake by chance
+_WRAPS = range(8, 17)  # an index may be narrow, or start again with each piece that is staged
 MAX_WEIGHTS = 2**22  # each mistake makes them again
 
 
@@ -136,7 +137,7 @@ def _misplacings(values: Array, cut: int) -> Mistakes:
     for kept in {k - 1, cut, *(k - k % 2**power for power in range(2, 17))} - {0, k}:
         if kept > k / 2:
             yield f"the weight's columns from {kept} on, of {k}, are left out", values * (np.arange(k) < kept)
-    for bits in (8, 16):
+    for bits in _WRAPS:
         if n > 2**bits:
             yield f"the index of the weight's row wraps at {bits} bits", values[np.arange(n) % 2**bits]
         if k > 2**bits:
@@ -160,7 +161,7 @@ def _misread_inputs(x: Array, dtype: torch.dtype) -> Mistakes:
     yield "inputs far smaller than the largest in their row are lost", x * (np.abs(x) > largest * 2.0**-13)
     if len(x) > 2:
         yield "every row is computed from the first row of x", x[:1].repeat(len(x), 0)
-    for bits in (8, 16):
+    for bits in _WRAPS:
         if len(x) > 2**bits:
             yield f"the index of the row of x wraps at {bits} bits", x[np.arange(len(x)) % 2**bits]
 
@@ -217,6 +218,10 @@ def _misreadings(format: GroupedFormat, stored: dict[str, Array]) -> Mistakes:
     scales = stored["scales"]
     if scales.shape[1] > 2:  # with two groups, any wrong choice of a group looks like this
         yield "every group uses the first group's scale", decoded(scales=np.broadcast_to(scales[:, :1], scales.shape))
+    for bits in (bits for bits in _WRAPS if 2**bits < format.shape[1] and 2**bits % format.group_size == 0):
+        groups = np.arange(scales.shape[1]) % (2**bits // format.group_size)
+        wrapped = {name: stored[name][:, groups] for name in ("scales", "zeros", "offsets") if name in stored}
+        yield f"the index of the group starts again every {2**bits} columns", decoded(format, **wrapped)
     if format.scale_type == "bfloat16":
         yield "bfloat16 scales are read as float16", decoded(dataclasses.replace(format, scale_type="float16"))
     if format.scale_type == "float16" and not format.super_size:

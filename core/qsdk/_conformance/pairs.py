@@ -84,7 +84,7 @@ _STEPS: list[tuple[str, Factors]] = [
             "experts256+top8+groups8+kept4",
         ),
         "shares": ("", "sigmoid"), "sum": ("normalized", "unnormalized"),
-        "choice": ("plain-choice", "biased-choice", "biased-choice+far-bias"),
+        "choice": ("plain-choice", "biased-choice", "biased-choice+drifted", "biased-choice+sunk"),
         "shared": ("", "shared", "own-norms"),
     }),
     ("advance", {

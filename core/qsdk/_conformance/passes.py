@@ -55,6 +55,15 @@ class Passes:
         spans = [span._replace(tokens=[last - token for token in span.tokens]) for span in reversed(batch.spans)]
         yield Batch(spans), [WRONG_GUESS] * batch.wanted_count
 
+    def as_prompts(self) -> Iterator[Pass]:
+        """Two tokens at a time. Only a sequence's last is wanted, so nothing need wait for the passes before that."""
+        firsts = range(0, max(self.counts), 2)
+        plan = [{s: min(2, count - first) for s, count in enumerate(self.counts) if count > first} for first in firsts]
+        lasts = {sequence * self.length + count - 1 for sequence, count in enumerate(self.counts)}
+        for batch, _ in self.planned(plan):
+            spans = [span._replace(wanted=int(span.tokens[-1] in lasts)) for span in batch.spans]
+            yield Batch(spans), [span.tokens[-1] for span in spans if span.wanted]
+
     def in_chunks(self, pick: random.Random) -> Iterator[Pass]:
         left, plan = dict(enumerate(self.counts)), []
         while left:

@@ -26,7 +26,12 @@ def check_repeated(case: Case, target: Target) -> None:
         tiles = (torch.arange(case.n // TILE) % TILES).to(target.device)
         parts = small.weight.to(target.device).tensors
         tensors = {name: part[tiles] if part.dim() > 1 else part for name, part in parts.items()}
-        weight = prepare_weight(QuantizedWeight(resized(small.weight.format, case.n), tensors, small.weight.dtype))
+        weight = QuantizedWeight(resized(small.weight.format, case.n), tensors, small.weight.dtype)
+        if case.operator == "embedding":
+            indices = torch.linspace(0, case.n - 1, case.rows, dtype=torch.float64).long()
+            got = _ops.embedding(indices.to(target.device), prepare_weight(weight) if target.uploads else weight)
+            return expect_dense(got, dataclasses.replace(small, indices=indices % period))
+        weight = prepare_weight(weight)
         if case.operator == "dequantize":
             got, periods = _ops.dequantize(weight), (period, case.k)
             expect_dense(got[:period], small)
@@ -47,3 +52,4 @@ def check_repeated(case: Case, target: Target) -> None:
                 f"the first wrong element is {[start + row, column]}: "
                 f"expected {first[row, column]:.9g}, got {block[row, column]:.9g}"
             )
+    return None

@@ -4,6 +4,7 @@ It finds the first step that fails alone, on the oracle's input. It strips that 
 puts the stages back in turn. The one with which the step begins to fail is named. The data stay the same throughout.
 """
 
+import contextlib
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
@@ -14,7 +15,7 @@ from torch import Tensor
 from qsdk._conformance import oracle
 from qsdk._conformance.outcome import Failure
 from qsdk._conformance.step_oracle import Run
-from qsdk._conformance.step_scenes import LostInGrowing, Problem, Scene, WrongCache
+from qsdk._conformance.step_scenes import Problem, Scene, WrongCache
 from qsdk._spec.decoder import Decoder
 from qsdk._spec.slicing import take_rows
 from qsdk._spec.steps import Attention, DeltaRule, FeedForward, Norm, Projection, Rope, Scale, Step, replaced
@@ -30,6 +31,8 @@ class _NoTelling(Exception):
 
 def first_wrong_stage(scene: Scene, name: str, failure: Failure) -> str | None:
     """`name` is that of the scene's method that failed."""
+    if "grown" in scene.case.words and _passes_ungrown(scene, name):
+        return "cache growth"
     if name in ("write_cache", "attend", "advance"):
         return DELTA_RULE if name == "advance" else _in_cache(failure)
     try:
@@ -38,9 +41,16 @@ def first_wrong_stage(scene: Scene, name: str, failure: Failure) -> str | None:
         return None
 
 
+def _passes_ungrown(scene: Scene, name: str) -> bool:
+    case = replace(scene.case, routing="+".join(word for word in scene.case.routing.split("+") if word != "grown"))
+    try:
+        getattr(Scene(case, scene.target), name)()
+    except Exception:
+        return False
+    return True
+
+
 def _in_cache(failure: Failure) -> str:
-    if isinstance(failure, LostInGrowing):
-        return "cache growth"
     return CACHE_WRITE if isinstance(failure, WrongCache) else SCORES
 
 
@@ -67,6 +77,9 @@ class _Search:
     def in_decoder(self) -> str | None:
         problem, decoder = self._problem, self._problem.decoder
         inputs = [problem.x, *(results[0][0].to(problem.x.dtype) for results in problem.expected)]
+        with contextlib.suppress(_NoTelling):
+            if self.of_steps((Scale(problem.x.new_ones(1)),), problem.x):
+                return "the batch, since even a pass that only copies its tokens is wrong"
         alone = list(self._separable(inputs))
         for number, step, x, pasts in alone:
             if self.of_steps((step,), x, pasts):

@@ -72,7 +72,8 @@ class Kept:
         self._pairs: list[tuple[Tensor, Tensor]] = []
 
     def add(self, result: Tensor) -> Tensor:
-        self._pairs.append((result, result.clone()))
+        if result.numel():  # all empty ones have the same address
+            self._pairs.append((result, result.clone()))
         return result
 
     def verify(self) -> None:

@@ -142,8 +142,9 @@ class Maker:
             router = Projection(self.draws("router").normal(count, width) * width**-0.5)
         shared = self.network("shared", 48) if has & {"shared", "own-norms"} else None
         biased = "biased-choice" in has or ("sigmoid" in has and "plain-choice" not in has)
-        # A trained bias drifts far from zero, and then only its low bits tell the experts apart.
-        bias = self.draws("choice").normal(count) / (4 if "sigmoid" in has else count) + 100 * ("far-bias" in has)
+        # A trained bias may drift, so that only its low bits tell the experts apart, or so that no rank is positive.
+        bias = self.draws("choice").normal(count) / (4 if "sigmoid" in has else count)
+        bias += 100 * ("drifted" in has) - 4 * ("sunk" in has)
         return Routing(
             router, self.sizes.get("top", 2), "normalized" in has or not has & {"shared", "unnormalized"},
             shared and dataclasses.replace(shared, output=self.normed("shared", shared.output, "own-norms")),

@@ -38,10 +38,6 @@ class WrongCache(Failure):
     """What a pass left in the cache is wrong, as opposed to its result."""
 
 
-class LostInGrowing(WrongCache):
-    pass
-
-
 @dataclasses.dataclass(frozen=True)
 class Problem:
     """On the host. x is [sequences, tokens, width], and the embedding has each of its rows."""
@@ -195,6 +191,9 @@ class Scene:
         self.fill(runner)
         with because("in a cache that was used and has grown, and with only some tokens wanted"):
             self.check(runner, expected, self.passes.planned(wants_all=False))
+        self.fill(runner)
+        with because("in chunks that want no logits"):
+            self.check(runner, expected, self.passes.as_prompts())
 
     def guessing(self) -> None:
         self.check(self.bind(), self.problem.expected, self.passes.with_guesses(self.pick))
@@ -289,9 +288,7 @@ class Scene:
             self._check_only_written(cache, before, after)
             bound = cache_oracle.stored_bound(written, cache.dtype)
             _expect("what was read back", after[:, self._new_slots(cache)], written.double(), bound)
-        if self.case.words & {"grown", "reused"}:
-            with _about_the_cache(LostInGrowing if "grown" in self.case.words else WrongCache):
-                self._check_earlier(cache, after)
+            self._check_earlier(cache, after)
         return cache, batch, after
 
     def _check_earlier(self, cache: Cache, contents: Tensor) -> None:
@@ -322,11 +319,11 @@ class Scene:
 
 
 @contextlib.contextmanager
-def _about_the_cache(kind: type[WrongCache] = WrongCache) -> Iterator[None]:
+def _about_the_cache() -> Iterator[None]:
     try:
         yield
     except Failure as failure:
-        raise kind(str(failure), failure.tensors) from None
+        raise WrongCache(str(failure), failure.tensors) from None
 
 
 def _fields(decoder: Decoder) -> tuple[Any, ...]:

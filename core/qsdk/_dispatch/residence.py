@@ -38,7 +38,7 @@ def would_keep(entry: Entry, weight: QuantizedWeight, as_table: bool = False) ->
     """Only if a kernel of its own would read the weight there."""
     readers = ("embedding",) if as_table else ("gemv", "matmul", *["matmul_experts"] * bool(weight.format.experts))
     call = Call("upload", dataclasses.replace(weight.format, layout=None), weight.dtype, 0, weight.device)
-    has_reader = any(implements(entry.backend, kernel) for kernel in readers)
+    has_reader = any(implements(entry.backend, kernel) for kernel in (*readers, "bind_decoder"))
     return weight.device.type == "cpu" and has_reader and not refusal(entry.backend, call)
 
 

@@ -31,7 +31,7 @@ from qsdk._engine.weights import CHOICE_BIAS, EMBEDDING, HEAD, LAYER_EMBEDDING
 from qsdk._errors import warn
 from qsdk._llm.loaded import Loaded, check_no_rules
 from qsdk._memory import Shelf, free_memory, release_freed_memory
-from qsdk._ops.resident_decoder import with_resident_weights
+from qsdk._ops.resident_decoder import packed_bytes, with_resident_weights
 from qsdk._spec.weight import QuantizedWeight, empty_weight
 
 Sources = dict[str, StoredWeight | Stored]
@@ -109,7 +109,9 @@ class Direct:
                 tensors[name] = weight if name in tables or is_uploaded else prepare_weight(weight)
         memory = sum(weight.nbytes for weight in tensors.values())
         decoder = make_decoder(self._config, {name: tensors[owner] for name, owner in owners.items()})
-        decoder = with_resident_weights(decoder)
+        if keeper():
+            memory -= packed_bytes(decoder)
+            memory += packed_bytes(decoder := with_resident_weights(decoder))
         tensors.clear()
         release_freed_memory()
         return Loaded(decoder, self._settings, decoder.embedding.shape[0], self.context, memory, files=files)

@@ -17,7 +17,7 @@ from qsdk.nn._experts import QuantizedExperts, QuantizedStack
 from qsdk.nn._packed import PackedModule
 
 _OWN_ATTRIBUTES = (
-    "_format", "_dtype", "_arrived", "_shortcut", "_header_seen", "_place", "_dense_class",
+    "_format", "_dtype", "_arrived", "_shortcut", "_header_seen", "_place", "_dense_class", "_tie", "_is_managed",
     "_activate", "_layout", "_low_ranks",
 )  # fmt: skip
 STACK_ORIGINS = "stack_origins"  # an attribute of experts that were packed

@@ -6,22 +6,27 @@ from typing import Any
 import torch
 
 from qsdk._dispatch.registry import Entry
-from qsdk._dispatch.residence import keeper, kept_by, would_keep
+from qsdk._dispatch.residence import is_kept_by, keeper, kept_by, would_keep
 from qsdk._errors import InvalidValueError, MismatchError
 from qsdk._spec.decoder import Decoder
 from qsdk._spec.joining import join
-from qsdk._spec.steps import Attention, Network, Projection, replaced
+from qsdk._spec.resident import is_any_held
+from qsdk._spec.steps import Attention, Network, Projection, parts_of, replaced
 from qsdk._spec.weight import QuantizedWeight, in_spec_layout, resized
 
 
 def with_resident_weights(decoder: Decoder) -> Decoder:
     """For the selected backend. With any other kind of backend, weights that are resident come back."""
     entry, moved = keeper(), dict[tuple[int, str], QuantizedWeight]()
+    if not (entry or is_any_held()):  # the walk below takes milliseconds, and `generate` binds for each call
+        return decoder
     if entry and entry.backend.joins_inputs:
         decoder = replaced(decoder, (Attention, Network), lambda part: _with_joined_inputs(entry, part))
     multiplied = {_identity(own.weight) for own in decoder.projections() if isinstance(own.weight, QuantizedWeight)}
 
     def move(weight: QuantizedWeight) -> QuantizedWeight:
+        if is_kept_by(entry, weight.format):
+            return weight
         if (key := _identity(weight)) not in moved:
             if entry and would_keep(entry, weight, as_table=key not in multiplied):
                 moved[key] = kept_by(entry, weight)
@@ -30,6 +35,11 @@ def with_resident_weights(decoder: Decoder) -> Decoder:
         return weight if moved[key].format == weight.format else moved[key]
 
     return replaced(decoder, QuantizedWeight, move)
+
+
+def packed_bytes(decoder: Decoder) -> int:
+    """Wherever they are."""
+    return sum({_identity(weight): weight.nbytes for weight in parts_of(decoder, QuantizedWeight)}.values())
 
 
 def _identity(weight: QuantizedWeight) -> tuple[int, str]:

@@ -48,6 +48,10 @@ def new_handle(resident: Resident) -> Tensor:
     return handle
 
 
+def is_any_held() -> bool:
+    return bool(_held)
+
+
 def held_by(handle: Tensor) -> Held:
     if (held := _held.get(handle.untyped_storage())) is None:
         raise BackendError(
