@@ -6,11 +6,11 @@ and may have one kernel for a token and another for a prompt. So the pairs are c
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from qsdk._conformance.case import CORE_WEIGHTS, DTYPES, Case
-from qsdk._conformance.covering import Factors, Row, covering
+from qsdk._conformance.covering import Cost, Factors, Row, covering
 from qsdk._conformance.recipes import ON_LATTICES, recipe
 
 # Between them they have each option of a format. `_spelled_weights` has the pairs of those.
@@ -106,6 +106,17 @@ _DECODER: Factors = {
     "long rope": ("", "long"),
     "stored": ("", "in-fp16"),
 }
+# The largest that published models have of one size. Each meets every option, while the other sizes stay small.
+_LARGEST_PRODUCTS = (("n", 18944), ("k", 18944))
+_LARGEST_WEIGHTS = ("int4-asym", "q4_k", "gptq", "table4")
+_LARGEST_STEPS = {
+    "write_cache": (("keys", 40),),
+    "attend": (("keys", 40), ("size", 576), ("sharing", 128)),
+    "attention": (("keys", 32), ("size", 512), ("k", 5376)),
+    "feed_forward": (("k", 5376),),
+    "advance": (("keys", 16),),
+}
+_SIZES = ("n", "k", "experts", "keys", "size", "sharing", "inner", "values", "mixture", "reach")
 _FIELDS = ("weight", "n", "k", "lead", "dtype", "group", "data", "layout", "bias", "experts")
 
 
@@ -119,11 +130,20 @@ def _products() -> Iterator[Case]:
         factors, cost = {**_PRODUCT, **own}, functools.partial(_product_cost, operator)
         others = {**factors, "weight": _WEIGHTS[:: 4 if operator == "experts_backward" else 1], "group": (None,)}
         others |= {"n": (24, 200, 576), "k": (256, 100, 1280), "data": ("random", "exact", "outliers")}
-        for seed, row in enumerate((*covering(factors, cost), *covering(others, cost, about="weight"))):
+        small = {**factors, "weight": _LARGEST_WEIGHTS, "n": (8,), "k": (32,), "lead": factors["lead"][:2]}
+        largest = _with_largest(_LARGEST_PRODUCTS, small | {"group": (None, -1), "data": ("random",)}, lambda row: 1)
+        for seed, row in enumerate((*covering(factors, cost), *covering(others, cost, about="weight"), *largest)):
             words = "+".join(filter(None, (level for name, level in row.items() if name not in _FIELDS)))
             fields = {name: level for name, level in row.items() if name in _FIELDS}
             if case := Case("pairs", operator, routing=words, seed=seed % 3, **fields).varied():
                 yield case
+
+
+def _with_largest(sizes: Sequence[tuple[str, int]], factors: Factors, cost: Cost) -> Iterator[Row]:
+    """`cost` only says what is possible."""
+    plain = {name: levels[:1] if name in _SIZES else levels for name, levels in factors.items()}
+    for name, size in sizes:
+        yield from covering({**plain, name: (size,)}, lambda row: None if cost(row) is None else 1, about=name)
 
 
 def _product_cost(operator: str, row: Row) -> float | None:
@@ -154,6 +174,10 @@ def _steps() -> Iterator[Case]:
     ):
         rows = covering({**factors, "lead": leads, "dtype": dtypes}, functools.partial(_step_cost, operator))
         yield from (_step_case(operator, row) for row in rows)
+    for operator, factors in _STEPS:
+        options = {**factors, "lead": ((1, 1), (2, 5)), "dtype": ("fp32", "bf16")}
+        largest = _with_largest(_LARGEST_STEPS[operator], options, functools.partial(_step_cost, operator))
+        yield from (_step_case(operator, row) for row in largest)
     for row in covering(_DECODER, lambda row: 1 if row["reach"][1] or not row["windows"] else None):
         yield _step_case("decoder", {**row, "lead": (2, 9), "bias": True})
 
