@@ -4,7 +4,7 @@ The blocks start full of NaN, and a sequence seldom fills its last. They are sca
 block 0 is nobody's. Words in the case change that:
 
 ordered: they follow each other, from block 0.
-far: some have numbers so high that a slot needs more than 16 bits.
+far: some have numbers so high that a slot needs more than 16 bits. With farthest, a block does.
 prefix: the sequences share their first blocks.
 forked: one more sequence shares those that the first fills in the same pass, and comes before it in the batch.
 grown: the cache grows once it holds the earlier tokens.
@@ -23,7 +23,7 @@ from qsdk._spec.decoder import BLOCK, MOST_PENDING, NO_SLOT, Batch, Carry, Span
 from qsdk._spec.packing import ceil_div
 from qsdk._spec.runner import Runner
 
-FAR_BLOCKS = 4096 + 2
+_FAR_BLOCKS = {"far": 2**12 + 2, "farthest": 2**16 + 2}
 _SPARE = 40  # blocks, and slots of a state: more than a runner takes ahead of need
 
 
@@ -43,7 +43,8 @@ class Layout:
         self.fork = edge - starts[0] if "forked" in words and edge < starts[0] + tokens else None  # its first new token
         sizes = [ceil_div(start + tokens, BLOCK) for start in (*starts, *starts[: bool(self.fork)])]
         # The suite fills and watches only these. Within this class a block is its place among them.
-        self._numbers = [block + FAR_BLOCKS * ("far" in words) * (block % 2) for block in range(1 + sum(sizes))]
+        far = max((blocks for word, blocks in _FAR_BLOCKS.items() if word in words), default=0)
+        self._numbers = [block + far * (block % 2) for block in range(1 + sum(sizes))]
         self._blocks: dict[int, list[list[int]]] = {}
         for window in windows or [0]:
             numbers = 1 + draws.of("blocks", window).order(sum(sizes))

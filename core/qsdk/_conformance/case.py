@@ -125,7 +125,11 @@ class Case:
             queries = self.lead[0] * (self.lead[1] if self.operator != "feed_forward" else 1)
             if self.operator in ("advance", "delta_rule") or "recurrent" in self.words:  # it takes a token at a time
                 return self.rows > 14 or max(parts, default=0) > 8
-            return max(self.n, self.k, self.rows, self.rows * max(parts, default=0)) > 1000 or queries > 64
+            return (
+                max(self.n, self.k, self.rows, self.rows * max(parts, default=0)) > 1000
+                or queries > 64
+                or "farthest" in self.words
+            )
         sized = self.category in ("size", "state", "large", "pairs")
         return sized and (max(self.rows, self.n, self.k) > LONG_SIDE or self.elements > 2**18)
 

@@ -179,9 +179,9 @@ def _values() -> Iterator[Case]:
         yield from grid("values", operator=["embedding", "backward"], lead=(5,), **{**axes, "bias": False})
         yield from grid("values", operator="matmul_experts", lead=(2, 3), routing="spread", experts=3, **axes)
         # With one group a row, a kernel may move the scale out of its sum, or into its input.
-        axes.update(weight=weights[:3], group=-1)
-        yield from grid("values", operator="linear", lead=rows(1, 19), **axes)
-        yield from grid("values", operator="backward", lead=(5,), **{**axes, "bias": False})
+        axes.update(weight=weights[:3])
+        yield from grid("values", operator="linear", lead=rows(1, 19), group=-1, **axes)
+        yield from grid("values", operator="backward", lead=(5,), group=-1, **{**axes, "bias": False})
 
 
 def _encodings() -> Iterator[Case]:
@@ -340,6 +340,7 @@ def _cache() -> Iterator[Case]:
     shapes = ["heads1+keys1", "heads9+keys1", "heads32+keys2", "heads5+keys5"]
     shapes += [f"heads2+keys1+size{size}{kind}" for size in (8, 40, 128, 256, 512) for kind in ("", "+in-int8")]
     yield from cache(operator="attend", routing=shapes, lead=[(2, 1), (1, 19)], dtype=["fp16", "fp32"])
+    yield from cache(operator="attend", routing="heads1+keys1+size8+farthest", lead=[(2, 1), (1, 19)], dtype="fp16")
     kinds = ["uneven", "uneven+window16", "window1+sinks", "uneven+window270+softcap", "sinks+in-int8"]
     yield from cache(
         operator="attend", routing=kinds, lead=[(3, 1), (2, 35)], n=[0, 16, 255, 600], dtype=["bf16", "fp32"]

@@ -105,6 +105,8 @@ def _expect(
     with np.errstate(invalid="ignore"):
         excess = np.abs(got - expected) - (0 if bound is None else bound)
     wrong, broken = ~(excess <= 0) & (got != expected), ~np.isfinite(true)
+    if bound is not None and np.isinf(got).any():  # which is how a result past the dtype rounds
+        wrong &= ~np.isinf(got) | (got != rounded(true + np.copysign(bound, true), result.dtype))
     wrong[broken] = np.isfinite(got[broken])
     if not wrong.any():
         return

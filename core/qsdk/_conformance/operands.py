@@ -122,8 +122,10 @@ def make_operands(case: Case) -> Operands:
         weight, dense = _weight(case, case.seed)
         decoded = (dense,)
     x = _shaped(draw("x", case.rows, case.n if case.backward else case.k), case.data, case.draws.of("sizes"))
-    if allowed := case.category == "int8" or "int8" in case.words:
-        weight = QuantizedWeight(dataclasses.replace(weight.format, activations="int8"), weight.tensors, dtype)
+    allowed = case.category == "int8" or "int8" in case.words
+    if allowed or "unrounded" in case.words:
+        format = dataclasses.replace(weight.format, activations="int8" if allowed else "exact")
+        weight = QuantizedWeight(format, weight.tensors, dtype)
     rounds = allowed and not case.backward
     if rounds and case.data == "exact":  # a 127 in each block makes its step a power of two, so no input is rounded
         order = weight.tensors.get("permutation", torch.arange(case.k))

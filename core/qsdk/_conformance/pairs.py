@@ -27,7 +27,7 @@ _PRODUCT: Factors = {
     "data": ("random", "exact", "outliers", "nan-row", "zero-groups"),
     "layout": ("contiguous", "transposed", "unaligned", "fenced"),
     "bias": (False, True),
-    "activations": ("", "int8"),
+    "activations": ("", "int8", "unrounded"),  # the last is activations="exact"
 }
 _ROUTED: Factors = {
     "lead": ((1, 1), (1, 8), (5, 2), (40, 4), (150, 1)),
@@ -59,7 +59,11 @@ _STEP: Factors = {
     "factor": ("", "scaled"),
     "wanted": ("", "few-wanted"),
 }
-_NETWORK: Factors = {**_STEP, "inputs": ("", "joined", "beside-int8"), "gate": ("", "gelu", "clamped")}
+_NETWORK: Factors = {
+    **_STEP,
+    "inputs": ("", "joined", "beside-int8"),
+    "gate": ("", "gelu", "clamped", "limited", "sloped"),
+}
 _STEPS: list[tuple[str, Factors]] = [
     ("write_cache", {
         "keys": (1, 3, 8), "size": (16, 80, 128, 576), "reach": ((0, 0), (15, 0), (100, 21)), "stored": _STORED,
@@ -109,10 +113,10 @@ _DECODER: Factors = {
 # The largest that published models have of one size. Each meets every option, while the other sizes stay small.
 _LARGEST_PRODUCTS = (("n", 18944), ("k", 18944))
 _LARGEST_WEIGHTS = ("int4-asym", "q4_k", "gptq", "table4")
-_LARGEST_STEPS = {
+_LARGEST_STEPS: dict[str, Sequence[tuple[str, Any]]] = {
     "write_cache": (("keys", 40),),
-    "attend": (("keys", 40), ("size", 576), ("sharing", 128)),
-    "attention": (("keys", 32), ("size", 512), ("k", 5376)),
+    "attend": (("lead", (70, 2)), ("keys", 40), ("size", 576), ("sharing", 128)),
+    "attention": (("lead", (70, 2)), ("keys", 32), ("size", 512), ("k", 5376)),
     "feed_forward": (("k", 5376),),
     "advance": (("keys", 16),),
 }
@@ -139,7 +143,7 @@ def _products() -> Iterator[Case]:
                 yield case
 
 
-def _with_largest(sizes: Sequence[tuple[str, int]], factors: Factors, cost: Cost) -> Iterator[Row]:
+def _with_largest(sizes: Sequence[tuple[str, Any]], factors: Factors, cost: Cost) -> Iterator[Row]:
     """`cost` only says what is possible."""
     plain = {name: levels[:1] if name in _SIZES else levels for name, levels in factors.items()}
     for name, size in sizes:

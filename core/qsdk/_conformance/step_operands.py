@@ -36,6 +36,7 @@ from qsdk._spec.weight import QuantizedWeight
 
 _CANDIDATES = 16
 _GATES = {"gelu": Gate(1.6, 0.07), "clamped": Gate(1.7, limit=0.8, offset=1.0, interleaved=True)}
+_GATES |= {"limited": Gate(limit=0.8), "sloped": Gate(1.7)}  # each is SiLU's but for one field
 
 
 @functools.lru_cache(maxsize=512)
