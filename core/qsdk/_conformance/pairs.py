@@ -27,7 +27,7 @@ _PRODUCT: Factors = {
     "data": ("random", "exact", "outliers", "nan-row", "zero-groups"),
     "layout": ("contiguous", "transposed", "unaligned", "fenced"),
     "bias": (False, True),
-    "activations": ("", "int8", "unrounded"),  # the last is activations="exact"
+    "activations": ("", "int8"),  # not "exact", which a plugin for the first release need not know
 }
 _ROUTED: Factors = {
     "lead": ((1, 1), (1, 8), (5, 2), (40, 4), (150, 1)),
