@@ -13,6 +13,7 @@ from qsdk._dispatch.selection import get_backend, set_backend, use_backend
 from qsdk._engine.params import SamplingParams, StructuredOutputsParams
 from qsdk._errors import QsdkError
 from qsdk._export import export
+from qsdk._export.reader import CheckpointReader
 from qsdk._integrations import import_hooks as _import_hooks
 from qsdk._integrations.dequantize_model import dequantize_model
 from qsdk._llm import LLM
@@ -23,17 +24,17 @@ from qsdk._models.config import QuantizationConfig
 from qsdk._models.prepare import prepare
 from qsdk._ops import dequantize, gemv, linear, matmul_4bit, matmul_experts
 from qsdk._ops.quantizer import quantize
-from qsdk._spec.joining import join
+from qsdk._spec.joining import join, stack
 from qsdk._spec.slicing import split
 from qsdk._spec.weight import QuantizedWeight
 
 __version__ = "0.2.0"
 
 __all__ = [
-    "LLM", "FallbackWarning", "QsdkError", "QuantizationConfig", "QuantizedWeight", "SamplingParams",
-    "StructuredOutputsParams", "backend", "dequantize", "dequantize_model", "explain", "export", "gemv", "get_backend",
-    "join", "linear", "list_backends", "load_pretrained", "matmul_4bit", "matmul_experts", "nn", "prepare", "quantize",
-    "quantize_model", "read_checkpoint", "set_backend", "split", "use_backend",
+    "LLM", "CheckpointReader", "FallbackWarning", "QsdkError", "QuantizationConfig", "QuantizedWeight",
+    "SamplingParams", "StructuredOutputsParams", "backend", "dequantize", "dequantize_model", "explain", "export",
+    "gemv", "get_backend", "join", "linear", "list_backends", "load_pretrained", "matmul_4bit", "matmul_experts", "nn",
+    "prepare", "quantize", "quantize_model", "read_checkpoint", "set_backend", "split", "stack", "use_backend",
 ]  # fmt: skip
 
 _import_hooks.install()

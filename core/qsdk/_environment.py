@@ -25,6 +25,11 @@ def environment() -> dict[str, str]:
     }
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether its calls are going into a graph, so that nothing may wait for it."""
+    return getattr(getattr(torch, device.type, None), "is_current_stream_capturing", lambda: False)()
+
+
 def new_graph(device: torch.device) -> Any:
     """Something to capture the device's calls in, or None if torch has nothing for it."""
     return getattr(getattr(torch, device.type, None), f"{device.type.upper()}Graph", lambda: None)()

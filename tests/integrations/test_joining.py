@@ -1,11 +1,43 @@
-"""A library that qsdk does not fit still imports, is left as it was, and is given no packed layer."""
+"""No library is patched until a quantized model is made.
+
+One that qsdk does not fit still imports, is left as it was, and is given no packed layer.
+"""
 
 import pytest
 
-from support import run_python
+import qsdk
+from support import run_python, tiny_llama
 
 pytest.importorskip("peft")
 pytestmark = pytest.mark.slow
+
+
+def test_nothing_is_patched_until_a_quantized_model_is_made(tmp_path):
+    qsdk.quantize_model(tiny_llama(), quiet=True).save_pretrained(tmp_path)
+    program = """if True:
+        import inspect, sys, torch, peft, transformers.trainer_utils, torch.optim.swa_utils
+        from diffusers import DiffusionPipeline, ModelMixin
+        from transformers import AutoModelForCausalLM, PreTrainedModel
+
+        def main():
+            from peft import prepare_model_for_kbit_training as prepare
+
+            classes = [PreTrainedModel, peft.PeftModel, peft.tuners.tuners_utils.BaseTuner, ModelMixin]
+            classes += [DiffusionPipeline, torch.optim.swa_utils.AveragedModel]
+            functions = [prepare, transformers.trainer_utils.validate_quantization_for_training]
+            state = lambda: [*(dict(vars(kind)) for kind in classes), *(f.__code__ for f in functions)]
+            before, signature = state(), inspect.signature(prepare)
+            import qsdk
+            qsdk.linear(torch.ones(32), qsdk.quantize(torch.ones(8, 32)))
+            qsdk.read_checkpoint(sys.argv[1]), qsdk.CheckpointReader(sys.argv[1])
+            print(before == state())
+            model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
+            print(any(old == new for old, new in zip(before, state())), signature == inspect.signature(prepare))
+            print(prepare(model).is_gradient_checkpointing)
+
+        main()"""
+    pytest.importorskip("diffusers")
+    assert run_python("-c", program, tmp_path).stdout.split() == ["True", "False", "True", "True"]
 
 
 def test_a_peft_that_lacks_a_name_is_not_patched_in_part_and_takes_no_packed_model():
@@ -16,6 +48,7 @@ def test_a_peft_that_lacks_a_name_is_not_patched_in_part_and_takes_no_packed_mod
         before = dict(vars(BaseTuner))
         del other.prepare_model_for_kbit_training  # among the last to be patched
         import qsdk
+        qsdk.nn.QuantizedLinear(32, 8)
         print(before == dict(vars(BaseTuner)))
         adapt = lambda model: peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"]))
         print(type(adapt(torch.nn.Sequential(torch.nn.Linear(32, 8)))).__name__)
@@ -37,6 +70,7 @@ def test_a_transformers_that_lacks_a_name_is_not_patched_in_part_and_nothing_is_
         del PreTrainedModel._adjust_bias
         before = dict(vars(PreTrainedModel))
         import qsdk
+        qsdk.nn.QuantizedLinear(32, 8)
         print(before == dict(vars(PreTrainedModel)))
         for call in (lambda: qsdk.quantize_model(model), lambda: qsdk.load_pretrained(sys.argv[1])):
             try:

@@ -160,7 +160,6 @@ class TritonBackend(Backend):
             for stack in stacks:
                 most = min(most, _most_routed(stack.format) // rows if isinstance(stack, QuantizedWeight) else 0)
         return most
-        return most
 
     def matmul_backward(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
         if self._lacks(grad.dtype, weight.device):

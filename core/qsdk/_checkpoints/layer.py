@@ -14,7 +14,7 @@ from torch import Tensor
 from qsdk._checkpoints.stored import Stored, blaming
 from qsdk._spec.format import Format, GroupedFormat, one_expert
 from qsdk._spec.packing import TILE, ceil_div
-from qsdk._spec.slicing import OUTPUTS, columns_format, cut_outputs, cut_stored_columns
+from qsdk._spec.slicing import COLUMNS, OUTPUTS, columns_format, cut_outputs, cut_stored_columns
 from qsdk._spec.stacks import stack
 from qsdk._spec.weight import QuantizedWeight, assemble, check_values, resized
 
@@ -32,6 +32,12 @@ class Window(NamedTuple):
     def of(self, format: Format) -> Format:
         format, span = resized(format, self.rows.stop - self.rows.start), range(self.columns.start, self.columns.stop)
         return format if len(span) == format.shape[1] else columns_format(format, span)
+
+    def cut_from(self, weight: QuantizedWeight) -> QuantizedWeight:
+        """For a weight that can only be had whole."""
+        rows, columns = (range(span.start, span.stop) for span in self)
+        part = weight if len(rows) == weight.shape[0] else cut_outputs(weight, rows)
+        return part if len(columns) == weight.shape[1] else cut_stored_columns(part, columns, self.of(weight.format))
 
 
 @dataclass(frozen=True)
@@ -51,9 +57,36 @@ class StoredLayer:
             check_values(weight)
         return weight
 
+    def load_part(self, rows: range, columns: range) -> QuantizedWeight:
+        """Some outputs of some stored columns. It reads little else."""
+        window = Window(self._around(rows, OUTPUTS), self._around(columns, COLUMNS))
+        weight = self.load(torch.float32, window)
+        if len(rows) < weight.shape[0]:
+            weight = cut_outputs(weight, _within(rows, window.rows))
+        if len(columns) < weight.shape[1]:
+            format = resized(columns_format(self.format, columns), len(rows))
+            weight = cut_stored_columns(weight, _within(columns, window.columns), format)
+        return weight
+
     def load_piece(self, span: range, dim: int) -> tuple[QuantizedWeight, Tensor | None]:
-        """Some outputs, or some stored columns and with a permutation their numbers. It reads little else."""
-        format, (n, k) = self.format, self.format.shape
+        """Some outputs, or some stored columns and with a permutation their numbers."""
+        rows, columns = map(range, self.format.shape)
+        if dim == OUTPUTS:
+            return self.load_part(span, columns), None
+        if not self.format.permuted:
+            return self.load_part(rows, span), None
+        whole = self.load(torch.float32)
+        return cut_stored_columns(whole, span), whole.tensors["permutation"][span.start : span.stop].clone()
+
+    def only(self, rows: range) -> StoredLayer:
+        def read(window: Window) -> Mapping[str, Tensor]:
+            return self.load_part(rows[window.rows], range(self.format.shape[1])[window.columns]).tensors
+
+        return StoredLayer(resized(self.format, len(rows)), read, self.origin)
+
+    def _around(self, span: range, dim: int) -> slice:
+        """The least that can be read with it."""
+        format, k = self.format, self.format.shape[1]
         step = format.shape[dim]
         if isinstance(format, GroupedFormat) and dim == OUTPUTS:
             step = TILE
@@ -61,13 +94,11 @@ class StoredLayer:
             # A row that is one of ggml's blocks is still read whole.
             sizes = (size for size in (format.group_size, format.super_size) if 0 < size < k or size == 256)
             step = math.lcm(64, *sizes)
-        around = slice(span.start // step * step, min(ceil_div(span.stop, step) * step, format.shape[dim]))
-        inner = range(span.start - around.start, span.stop - around.start)
-        if dim == OUTPUTS:
-            return cut_outputs(self.load(torch.float32, Window(around, slice(0, k))), inner), None
-        weight = self.load(torch.float32, Window(slice(0, n), around))
-        columns = weight.tensors["permutation"][span.start : span.stop].clone() if format.permuted else None
-        return cut_stored_columns(weight, inner, columns_format(format, span)), columns
+        return slice(span.start // step * step, min(ceil_div(span.stop, step) * step, format.shape[dim]))
+
+
+def _within(span: range, around: slice) -> range:
+    return range(span.start - around.start, span.stop - around.start)
 
 
 @dataclass(frozen=True)

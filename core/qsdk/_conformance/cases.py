@@ -270,7 +270,6 @@ def _steps() -> Iterator[Case]:
         routing=["invariant+inner256+size128+heads2", "invariant+inner256+size128+heads2+int8"],
         weight=weights[5:],
         k=512,
-        lead=(2, 13),
     )
     yield from invariant(routing=["invariant+experts+shared", "invariant+beside-dense+clamped+int8"])
     scenes = ["invariant+uneven", "invariant+uneven+window300+sinks+softcap", "invariant+heads7+keys1+size40+window21"]

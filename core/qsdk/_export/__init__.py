@@ -18,11 +18,11 @@ from qsdk._checkpoints.stored import Stored
 from qsdk._compat.transformers import saves_in_its_own_way
 from qsdk._errors import InvalidValueError, public, require, unknown, warn
 from qsdk._export import compressed_tensors, folders, gguf
-from qsdk._export.adapters import with_lora
 from qsdk._export.companions import Companions, check_apart, companions_of, home_of
-from qsdk._export.contents import Contents, from_checkpoint, quantized, spare_tensors
+from qsdk._export.contents import Contents, quantized, spare_tensors
 from qsdk._export.in_memory import from_model
 from qsdk._export.plain import refusing
+from qsdk._export.sources import as_it_is, lazily
 from qsdk._files import is_draft, staged, staged_folder
 from qsdk._integrations.transformers.logs import plain_logs
 from qsdk._loading.pretrained import FitPlan, load_checkpoint, named_dtype, quantizing_options
@@ -122,7 +122,7 @@ def _write_gguf(source: Any, companions: Companions, destination: Path, job: Job
     if companions.tokenizer is None and job.tokenizer is None:
         warn("the model has no tokenizer beside it, so none is written; see --tokenizer")
     with staged(destination.resolve()) as draft:  # now, in case nothing can be written there
-        contents, from_gguf = _as_it_is(source, job), getattr(source, "is_gguf", False)
+        contents, from_gguf = as_it_is(source, job.dtype), getattr(source, "is_gguf", False)
         keys = gguf.describe(contents, companions.tokenizer, job.allow_differences, from_gguf)
         gguf.write(_as_asked(source, contents, companions, job, draft.parent), keys, draft)
         check_destination(destination, job)
@@ -137,7 +137,7 @@ def _write_folder(source: Any, companions: Companions, destination: Path, job: J
         if job.to == OWN:
             _write_own(source, spare, companions, job, draft)
         else:
-            contents = _as_asked(source, _as_it_is(source, job), companions, job, draft.parent)
+            contents = _as_asked(source, as_it_is(source, job.dtype), companions, job, draft.parent)
             writer = folders.write_dense if job.to == DENSE else compressed_tensors.write
             writer(dataclasses.replace(contents, spare=spare), draft)
         companions.save(draft)
@@ -154,20 +154,6 @@ def _check_schemes(job: Job) -> None:
         format = scheme_format((1, 4096), config.scheme, config.group_size, config.symmetric)
         with refusing("the scheme", format, target.NAME, target.DEFAULT_SCHEME):
             target.check_format(format)
-
-
-def _lazily(checkpoint: Checkpoint, job: Job) -> Contents | None:
-    """None if the model must be loaded."""
-    return None if checkpoint.base_record else from_checkpoint(checkpoint, job.dtype)
-
-
-def _as_it_is(source: Any, job: Job) -> Contents:
-    if isinstance(source, Checkpoint):
-        contents = _lazily(source, job)
-        if contents and (contents := with_lora(contents, source.adapter) if source.adapter else contents):
-            return contents
-        source = load_checkpoint(source, job.dtype, "cpu")[0]
-    return from_model(source, job.dtype)
 
 
 def _as_asked(source: Any, contents: Contents, companions: Companions, job: Job, scratch: Path) -> Contents:
@@ -197,8 +183,8 @@ def _write_own(
     """An adapter stays one. Its base is now in the folder, so it needs no record of that."""
     base = dataclasses.replace(checkpoint, adapter=None, base_record=None if job.quantize else checkpoint.base_record)
     calibrates = job.quantize and job.quantize.calibrates_on
-    if (base.layers and job.quantize) or (not calibrates and _lazily(base, job)):
-        contents = _as_asked(base, _as_it_is(base, job), companions, job, folder.parent)
+    if (base.layers and job.quantize) or (not calibrates and lazily(base, job.dtype)):
+        contents = _as_asked(base, as_it_is(base, job.dtype), companions, job, folder.parent)
         folders.write_own(dataclasses.replace(contents, spare=spare), folder)
     elif saves_in_its_own_way(model := _quantized_on_load(base, job)):
         folders.save_by_itself(model, folder)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from qsdk._checkpoints import folder as kinds
 from qsdk._checkpoints.files import fetch, weights_in
-from qsdk._checkpoints.hub import HUB_ID
+from qsdk._checkpoints.hub import HUB_ID, HUB_OPTIONS
 from qsdk._checkpoints.readers.gguf.container import read_container
 from qsdk._checkpoints.source import Checkpoint
 from qsdk._errors import InvalidValueError, NotFoundError
@@ -60,7 +60,8 @@ def _place_named(name: str, options: Mapping[str, Any]) -> Path:
 
 
 def _downloaded(repository: str, options: Mapping[str, Any]) -> Path:
-    return kinds.download_companions(repository, options.get("subfolder", ""), revision=options.get("revision"))
+    hub_options = {name: options[name] for name in HUB_OPTIONS if name in options}
+    return kinds.download_companions(repository, options.get("subfolder", ""), **hub_options)
 
 
 def check_apart(home: Home, destination: Path) -> None:

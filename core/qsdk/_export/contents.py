@@ -76,11 +76,11 @@ def _cast(tensor: Stored, dtype: torch.dtype) -> Stored:
 
 
 def lazily_packed(name: str, format: Format, load: Callable[[int], QuantizedWeight]) -> StoredWeight:
-    """`load` is given an expert's number, or else 0. The result can only be read whole."""
+    """`load` is given an expert's number, or else 0."""
     origin = lazy(name, (), torch.uint8, torch.Tensor)
 
     def layer(index: int) -> StoredLayer:
-        return StoredLayer(one_expert(format), lambda _: load(index).tensors, origin)
+        return StoredLayer(one_expert(format), lambda window: window.cut_from(load(index)).tensors, origin)
 
     return StoredStack(format, layer, origin) if format.experts else layer(0)
 

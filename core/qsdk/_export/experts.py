@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qsdk._checkpoints.layer import StoredWeight
+from qsdk._checkpoints.layer import StoredStack, StoredWeight
 from qsdk._compat.transformers import experts_layout
 from qsdk._errors import InvalidValueError
 from qsdk._export.contents import Contents, by_expert, lazily_packed, lazy, matrix_of
 from qsdk._spec.slicing import take_rows
-from qsdk._spec.weight import QuantizedWeight, resized
+from qsdk._spec.weight import resized
 from qsdk.nn._experts import FUSED, HALVES
 
 
@@ -62,9 +62,10 @@ def _dense_share(matrices: Callable[[int], Tensor], transposed: bool, rows: slic
 def _packed_share(name: str, stack: StoredWeight, pick: Callable[[int], slice]) -> StoredWeight:
     if stack.format.kind != "grouped":
         raise InvalidValueError(f"{name} is half of a codebook weight; pass --quantize")
-    rows = torch.arange(stack.format.shape[0], device="cpu")[pick(stack.format.shape[0])]
-
-    def load(expert: int) -> QuantizedWeight:
-        return take_rows(matrix_of(stack, expert), rows)
-
-    return lazily_packed(name, resized(stack.format, len(rows)), load)
+    rows = range(stack.format.shape[0])[pick(stack.format.shape[0])]
+    format = resized(stack.format, len(rows))
+    if rows.step == 1 and isinstance(stack, StoredStack):
+        return StoredStack(format, lambda expert: stack.expert(expert).only(rows), stack.origin)
+    return lazily_packed(
+        name, format, lambda expert: take_rows(matrix_of(stack, expert), torch.tensor(rows, device="cpu"))
+    )

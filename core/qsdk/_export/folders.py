@@ -23,6 +23,11 @@ from qsdk._spec.state import marker_name
 
 SHARD_BYTES = 5 * 10**9
 _STORED_AS = {name: stored for stored, name in DTYPE_NAMES.items()}
+# transformers' classes have these built in, and vLLM's read them from the config.
+_SPELLED_OUT: dict[str, dict[str, Any]] = {
+    "deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    "qwen3_vl_moe_text": {"norm_topk_prob": True},
+}
 
 
 def write_own(contents: Contents, folder: Path) -> None:
@@ -60,15 +65,20 @@ def check_biases(contents: Contents) -> None:
         raise InvalidValueError(f"transformers would drop {key}, since the model's config has no place for it")
 
 
-def write_folder(contents: Contents, tensors: Mapping[str, Stored], record: Any, folder: Path) -> None:
+def write_configs(contents: Contents, record: Any, folder: Path) -> None:
     config = copy.deepcopy(contents.skeleton.config)
     config.architectures = [type(contents.skeleton).__name__]
+    text = config.get_text_config()
+    text.update(_SPELLED_OUT.get(text.model_type, {}))
     if record:
         config.quantization_config = record
     config.save_pretrained(folder)
     if contents.generation:  # transformers loads settings that its `save_pretrained` refuses
         contents.generation.to_json_file(folder / "generation_config.json")
 
+
+def write_folder(contents: Contents, tensors: Mapping[str, Stored], record: Any, folder: Path) -> None:
+    write_configs(contents, record, folder)
     shards, room = list[list[str]](), 0
     for name, tensor in tensors.items():
         if not shards or tensor.nbytes > room:

@@ -8,13 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qsdk._checkpoints.layer import StoredWeight
+from qsdk._checkpoints.layer import StoredStack, StoredWeight
 from qsdk._checkpoints.stored import Stored
 from qsdk._compat.transformers import SavedNames
-from qsdk._export.contents import Contents, lazily_packed, lazy, lazy_group, matrix_of
+from qsdk._export.contents import Contents, lazy, lazy_group
 from qsdk._export.experts import experts_in, taken_apart
 from qsdk._integrations.transformers.names import TransformersNames
-from qsdk._spec.format import one_expert
 
 _ROLES = ("gate_proj", "up_proj", "down_proj")
 
@@ -26,12 +25,15 @@ class Published(NamedTuple):
 
 
 def published(contents: Contents) -> Published:
-    """As `save_pretrained` would write the dense model."""
+    """As the dense model's own files have them."""
     saved, names = SavedNames(contents.skeleton), TransformersNames(contents.skeleton)
     dense, packed = _one_by_one(contents, saved, names)
     conversions = defaultdict[str, dict[str, Stored]](dict)
     for key in list(dense):
-        if conversion := saved.conversion(key):
+        # transformers turns some only on loading, and by their shape, so it would misread a square one.
+        if saved.transposes(key) and dense[key].shape[-1] != dense[key].shape[-2]:
+            dense[key] = turned(dense[key])
+        elif conversion := saved.conversion(key):
             conversions[conversion][key] = dense.pop(key)
     modules = [*packed, *(name for name, _ in contents.skeleton.named_modules())]
     renamed = saved.renamed({*dense, *(f"{name}.weight" for name in modules)})
@@ -45,6 +47,11 @@ def published(contents: Contents) -> Published:
         if saved.conversion(f"{name}.weight") or names(f"{layers[name]}.weight_scale")[0] != f"{name}.weight_scale":
             layers[name] = name
     return Published({**contents.spare, **tensors}, packed, layers)
+
+
+def turned(tensor: Stored) -> Stored:
+    *experts, n, k = tensor.shape
+    return lazy(tensor.name, (*experts, k, n), tensor.dtype, lambda: tensor.read().mT)
 
 
 def _converted(saved: SavedNames, group: Mapping[str, Stored]) -> dict[str, Stored]:
@@ -71,13 +78,9 @@ def _one_by_one(
         whole = [(packed.pop(f"{owner}.{role}", None), stacks.get(f"{owner}.{role}")) for role in _ROLES]
         for index in range(len(contents.skeleton.get_submodule(owner).down_proj)):
             for name, (weight, stack) in zip((f"{owner}.{index}.{leaf}" for leaf in leaves), whole, strict=True):
-                if weight:
-                    packed[name] = _expert(name, weight, index)
+                if isinstance(weight, StoredStack):
+                    packed[name] = weight.expert(index)
                 elif stack:
                     read = functools.partial(stack.expert, index)
                     dense[f"{name}.weight"] = lazy(f"{name}.weight", stack.shape[1:], stack.dtype, read)
     return dense, packed
-
-
-def _expert(name: str, stack: StoredWeight, index: int) -> StoredWeight:
-    return lazily_packed(name, one_expert(stack.format), lambda _: matrix_of(stack, index))

@@ -1,7 +1,6 @@
 """A library is joined wholly or not at all. One that was not still imports, but it is given no packed layer."""
 
 import importlib
-from collections.abc import Iterable
 
 from torch import nn
 
@@ -12,12 +11,11 @@ from qsdk._models.packed import has_packed
 _failures: dict[str, str] = {}  # by the start of the names of the library's modules
 
 
-def join(library: str, modules: Iterable[str]) -> None:
-    """Imports these modules of qsdk's, which patch the library."""
+def join(library: str, module: str) -> None:
+    """Imports this module of qsdk's, which registers with the library or patches it."""
     try:
         with all_or_none():
-            for module in modules:
-                importlib.import_module(module)
+            importlib.import_module(module)
     except Exception as error:
         if not _failures:
             nn.modules.module.register_module_module_registration_hook(_check_new_child)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import sys
+import inspect
 from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
@@ -14,7 +14,8 @@ _patched: list[tuple[Any, str, Any]] = []  # each owner, name and earlier value,
 
 
 def patch(owner: Any, name: str, value: Any) -> None:
-    _patched.append((owner, name, vars(owner).get(name, _ABSENT)))
+    is_slot = isinstance(owner, FunctionType) and hasattr(FunctionType, name)
+    _patched.append((owner, name, getattr(owner, name) if is_slot else vars(owner).get(name, _ABSENT)))
     setattr(owner, name, value)
 
 
@@ -45,7 +46,7 @@ def around(owner: Any, *names: str) -> Callable[[Function], Function]:
             elif isinstance(owner, type):
                 patch(owner, name, _wrapped(found, wrapper))
             else:
-                _replace_everywhere(name, found, _wrapped(found, wrapper))
+                _wrap_in_place(inspect.unwrap(found), wrapper)
         return wrapper
 
     return install
@@ -55,11 +56,17 @@ def _wrapped(original: Any, wrapper: Callable[..., Any]) -> Any:
     return functools.wraps(original)(lambda *arguments, **options: wrapper(original, *arguments, **options))
 
 
-def _replace_everywhere(name: str, original: FunctionType, replacement: FunctionType) -> None:
-    """Other modules, the user's among them, may have imported it by name."""
-    for module in list(sys.modules.values()):
-        if getattr(module, "__dict__", {}).get(name) is original:
-            patch(module, name, replacement)
+def _wrap_in_place(function: Any, wrapper: Callable[..., Any]) -> None:
+    """The function itself changes, since a program may have imported it by name long before."""
+    original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
+    original.__kwdefaults__, original.__annotations__ = function.__kwdefaults__, function.__annotations__
+    patch(function, "__wrapped__", original)  # for its signature
+    patch(function, "__kwdefaults__", {"_qsdk_call": functools.partial(wrapper, original)})
+    patch(function, "__code__", _call_through.__code__)
+
+
+def _call_through(*arguments: Any, _qsdk_call: Any, **options: Any) -> Any:
+    return _qsdk_call(*arguments, **options)
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from qsdk._checkpoints.reading import DENSE, open_model
 from qsdk._checkpoints.source import Checkpoint
 from qsdk._dispatch.selection import default_device
 from qsdk._errors import CheckpointError, InvalidTypeError, InvalidValueError, public, require, warn
+from qsdk._first_use import announce_use
 from qsdk._integrations.adapters import LOADING_OPTIONS, load_adapter
 from qsdk._integrations.calibrating import calibrated_from_files
 from qsdk._integrations.owners import settle
@@ -162,6 +163,8 @@ def load_checkpoint(
     """
     if quantize and checkpoint.layers:
         raise InvalidValueError(f"{checkpoint.where} is already quantized ({checkpoint.method}); leave quantize unset")
+    if checkpoint.layers or checkpoint.base_record:
+        announce_use()
     for message in checkpoint.warnings:
         warn(message)
     if device_map is None and (device := default_device()).type != "cpu":

@@ -8,6 +8,7 @@ from torch import nn
 
 from qsdk._compat.transformers import is_conv1d
 from qsdk._errors import InvalidTypeError, InvalidValueError, public
+from qsdk._first_use import announce_use
 from qsdk._integrations.accelerate import is_offloaded
 from qsdk._integrations.calibrating import calibrated_in_memory
 from qsdk._integrations.joining import check_joined
@@ -60,6 +61,7 @@ def quantize_model(
     options: dict[str, Any] = {"group_size": group_size, "symmetric": symmetric, "skip": skip, "embeddings": embeddings}
     config = QuantizationConfig(scheme, layers=layers, calibration=calibration, bits=bits, seed=seed, **options)
     check_activations(activations)
+    announce_use()
     check_joined(model)
     plan = plan_quantizing(model, config, activations)
     for name in (step.keys[0].rpartition(".")[0] for step in plan.steps):

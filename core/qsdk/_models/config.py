@@ -12,6 +12,7 @@ from torch import Tensor
 
 from qsdk._errors import InvalidTypeError, InvalidValueError, unknown
 from qsdk._files import read_text
+from qsdk._first_use import announce_use
 from qsdk._spec.format import VERSION
 from qsdk._spec.schemes import check_options
 
@@ -85,6 +86,7 @@ class QuantizationConfig:
     quant_method = "qsdk"
 
     def __post_init__(self) -> None:
+        announce_use()  # a pipeline of diffusers must be ready for this object before it has made any layer
         check_options(self.scheme, self.group_size, self.symmetric)
         self.skip = _check_skip(self.skip)
         if not isinstance(self.layers, Mapping | None) or not all(isinstance(key, str) for key in self.layers or ()):
@@ -121,7 +123,8 @@ class QuantizationConfig:
         return options | ({"layers": layers} if layers else {})
 
 
-BUDGETED = QuantizationConfig()  # in `layers`: pack it, and let the budget say how
+# In `layers`: pack it, and let the budget say how. It has the defaults, and its making announces no use.
+BUDGETED = object.__new__(QuantizationConfig)
 
 
 def _own_config(value: Any) -> QuantizationConfig | None:

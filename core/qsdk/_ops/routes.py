@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qsdk._environment import is_capturing
 from qsdk._spec.steps import Routing
 
 # Up to here a device copies each row's expert, so the host need not know which that is. With more rows the copies would
-# cost more than one wait.
+# cost more than one wait, unless a graph allows none.
 GATHERED_ROWS = 32
 
 
@@ -72,7 +73,7 @@ def by_expert(x: Tensor, chosen: Tensor, product: Callable[[Tensor, int], Tensor
 
 
 def is_gathered(chosen: Tensor) -> bool:
-    return not chosen.is_cpu and chosen.numel() <= GATHERED_ROWS
+    return not chosen.is_cpu and (chosen.numel() <= GATHERED_ROWS or is_capturing(chosen.device))
 
 
 def dense_experts(x: Tensor, stack: Tensor, chosen: Tensor, bias: Tensor | None) -> Tensor:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from qsdk._errors import InvalidValueError, MismatchError, public
-from qsdk._spec import slicing
+from qsdk._spec import slicing, stacks
 from qsdk._spec.format import CodebookFormat, Format, GroupedFormat
 from qsdk._spec.packing import tile, untile
 from qsdk._spec.slicing import COLUMNS, NO_OUTLIERS, OUTPUTS, by_column, check_cuts, check_dim, end_to_end, store
-from qsdk._spec.stacks import common_format, stack, widened
+from qsdk._spec.stacks import common_format, widened
 from qsdk._spec.weight import QuantizedWeight, check_weight, empty_weight, in_spec_layout, resized, slab_rows
 
 
@@ -34,15 +34,28 @@ def join(qweights: Iterable[QuantizedWeight], dim: int = 0) -> QuantizedWeight:
         raise MismatchError(f"weights to join may differ only along that dimension, but these are {described}")
     count = weights[0].format.experts
     if dim < OUTPUTS:
-        experts = [weight.expert(index) for weight in weights for index in range(weight.format.experts)]
-        return stack(experts, len(experts), common_format([expert.format for expert in experts]))
+        return stack(weight.expert(index) for weight in weights for index in range(weight.format.experts))
     if count:
-        return stack((join([weight.expert(index) for weight in weights], dim) for index in range(count)), count)
+        return stacks.stack((join([weight.expert(index) for weight in weights], dim) for index in range(count)), count)
     if len({getattr(weight.format, "lattice", "") for weight in weights}) > 1:
         weights = [slicing.without_lattice(weight) for weight in weights]
     if dim == OUTPUTS:
         return _join_outputs(weights)
     return _join_groups(weights) if isinstance(weights[0].format, GroupedFormat) else _join_codebooks(weights)
+
+
+@public
+def stack(qweights: Iterable[QuantizedWeight]) -> QuantizedWeight:
+    """As `torch.stack`: from [N, K] weights of one format, a stack of experts [E, N, K]."""
+    given = list(qweights)
+    for weight in given:
+        check_weight(weight)
+    if not given or any(weight.format.experts for weight in given):
+        raise InvalidValueError("stack needs at least one weight, and each must be [N, K]; for stacks use join")
+    if len({weight.device for weight in given}) > 1:
+        raise MismatchError("weights to stack must be on one device")
+    experts = [in_spec_layout(weight) for weight in given]
+    return stacks.stack(experts, len(experts), common_format([expert.format for expert in experts]))
 
 
 def _shared(weights: Sequence[QuantizedWeight], name: str) -> Tensor:

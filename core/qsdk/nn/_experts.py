@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from qsdk._compat.accelerate import rebind_hook
 from qsdk._compat.torch import is_traced, own_children, own_parameters, take_over
 from qsdk._compat.transformers import ExpertsLayout, Initialized, expert_norm, experts_activation, experts_layout
+from qsdk._errors import MismatchError, public
 from qsdk._ops import dequantize, matmul_experts
 from qsdk._ops.routes import same_choice
 from qsdk._spec.weight import QuantizedWeight
@@ -18,7 +19,16 @@ FUSED, HALVES = "gate_up_proj", ("gate_proj", "up_proj")
 
 
 class QuantizedStack(PackedModule):
-    """One projection of every expert: [E, N, K]."""
+    """One projection of every expert: [E, N, K]. A call is `qsdk.matmul_experts`."""
+
+    @classmethod
+    @public
+    def from_qweight(cls, qweight: QuantizedWeight) -> "QuantizedStack":
+        """A layer around an existing stack, whose memory it shares."""
+        layer = cls._holding(qweight)
+        if not qweight.format.experts:
+            raise MismatchError(f"{qweight.format} is no stack of experts; make one with qsdk.stack")
+        return layer
 
     def forward(self, input: Tensor, experts: Tensor, bias: Tensor | None = None) -> Tensor:
         return matmul_experts(input, self._weight_to_run(), experts, bias)
@@ -46,7 +56,7 @@ class QuantizedExperts(Initialized, nn.Module):
 
     def hold(self, name: str, qweight: QuantizedWeight) -> QuantizedStack:
         own_parameters(self).pop(FUSED if name == "gate_proj" else name, None)
-        self.add_module(name, stack := QuantizedStack._holding(qweight))
+        self.add_module(name, stack := QuantizedStack.from_qweight(qweight))
         return stack
 
     def projections(self) -> dict[str, list[QuantizedStack]]:

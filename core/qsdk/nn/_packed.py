@@ -28,6 +28,7 @@ from qsdk._compat.torch import (
 from qsdk._compat.transformers import Initialized
 from qsdk._dispatch.residence import is_kept_by, keeper, kept_by, would_keep
 from qsdk._errors import InvalidValueError, MismatchError, concerning
+from qsdk._first_use import announce_use
 from qsdk._ops import dequantize, is_sharded
 from qsdk._spec.format import FLOAT_DTYPES, CodebookFormat, Format, GroupedFormat
 from qsdk._spec.state import HEADER, header_tensor, read_header
@@ -69,6 +70,7 @@ class PackedModule(Initialized, Stateful):
         return layer
 
     def _hold(self, weight: QuantizedWeight, header: Tensor | None = None) -> None:
+        announce_use()
         format, parameters = weight.format, {}
         tensors = {_parameter_name(format, name): tensor for name, tensor in weight.tensors.items()}
         with torch.inference_mode(False):
@@ -243,6 +245,7 @@ class PackedModule(Initialized, Stateful):
         return keep_integers
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        announce_use()
         super().__setstate__(state)
         self._note_tie()
 

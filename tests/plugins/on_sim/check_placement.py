@@ -121,3 +121,12 @@ def test_an_expert_outside_the_stack_gives_nan_in_its_row():
     out = qsdk.matmul_experts(x.to("sim"), stack.to("sim"), chosen.to("sim")).cpu()
     assert out.isnan().all(-1).tolist() == [[False, True], [True, False]]
     torch.testing.assert_close(out[[0, 1], [0, 1]], qsdk.matmul_experts(x, stack, torch.tensor([[0], [3]]))[:, 0])
+
+
+def test_experts_wait_for_nothing_while_a_graph_is_captured(monkeypatch):
+    stack = packed("mixtral").model.layers[0].mlp.experts.down_proj.qweight
+    x, chosen = torch.randn(40, 96), torch.randint(0, 4, (40, 2))
+    expected, operands = qsdk.matmul_experts(x, stack, chosen), (x.to("sim"), stack.to("sim"), chosen.to("sim"))
+    monkeypatch.setattr("qsdk._ops.routes._sorted", lambda chosen: pytest.fail("it read the choice of experts"))
+    monkeypatch.setattr(torch.sim, "is_current_stream_capturing", lambda: True, raising=False)
+    torch.testing.assert_close(qsdk.matmul_experts(*operands).cpu(), expected, rtol=1e-4, atol=1e-4)

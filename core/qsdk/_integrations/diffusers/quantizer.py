@@ -13,6 +13,7 @@ from torch import Tensor
 from qsdk._checkpoints.reading import open_saved
 from qsdk._compat import diffusers as compat
 from qsdk._errors import CheckpointError
+from qsdk._first_use import announce_use
 from qsdk._integrations.dequantize_model import dequantize_model
 from qsdk._integrations.joining import check_joined
 from qsdk._integrations.owners import Library, is_ours
@@ -83,6 +84,7 @@ class Quantizer(compat.QuantizerHooks, DiffusersQuantizer):
         return [key for key in loaded_keys if key not in markers]
 
     def before_loading(self, model: Any) -> None:
+        announce_use()
         check_joined(model)
         for name, parameter in model.named_parameters():  # a packed layer takes its dtype from the dense one
             if parameter.is_floating_point() and set(name.split(".")).intersection(compat.float32_modules(model)):

@@ -14,6 +14,7 @@ from qsdk._checkpoints.files import IMPORT_NOTICE, WEIGHTS_KEY, open_shards
 from qsdk._checkpoints.reading import open_saved
 from qsdk._compat import transformers as compat
 from qsdk._errors import InvalidValueError
+from qsdk._first_use import announce_use
 from qsdk._integrations.accelerate import open_offloaded_on_cpu
 from qsdk._integrations.dequantize_model import dequantize_model
 from qsdk._integrations.joining import check_joined
@@ -62,6 +63,7 @@ class Quantizer(compat.QuantizerHooks, HfQuantizer):
         return True
 
     def before_loading(self, model: Any, files: Sequence[str] | None) -> None:
+        announce_use()
         check_joined(model)
         plan, record = getattr(model, "loading_plan", None), self.quantization_config.to_dict()
         if not plan:

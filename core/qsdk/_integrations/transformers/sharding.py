@@ -16,17 +16,16 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Replicate
 
 from qsdk._checkpoints.layer import StoredLayer, StoredStack, Window
-from qsdk._checkpoints.stored import Stored, blaming
+from qsdk._checkpoints.rounding import quantized_as_read
 from qsdk._compat.transformers import experts_layout
 from qsdk._dispatch.selection import default_device
 from qsdk._errors import InvalidTypeError, InvalidValueError, concerning, unknown, warn
 from qsdk._models.carry_out import stand_ins
 from qsdk._models.obstacles import experts_obstacle
 from qsdk._models.plan import Plan, Step
-from qsdk._ops.quantizer import quantize, quantize_as
 from qsdk._parallel.layers import ParallelExperts, own_span, share_last_outputs, share_parameters
 from qsdk._parallel.styles import ColwiseParallel, LinearStyle, RowwiseParallel, dense_linear, is_plain_linear, narrowed
-from qsdk._spec.slicing import OUTPUTS, columns_format, cut_outputs, cut_stored_columns
+from qsdk._spec.slicing import OUTPUTS, columns_format
 from qsdk._spec.weight import empty_weight, resized
 
 STYLES: dict[str, LinearStyle | None] = {
@@ -151,7 +150,9 @@ class Sharding:
         if step and len(step.layers) > 1:
             raise InvalidValueError(f"its weight is shared by {' and '.join(step.layers)}")
         if step:
-            layer: Any = step.source or _quantized_as_read(self._dense.pop(self._source(step.keys[0])).tensor, step)
+            layer: Any = step.source
+            if not layer:
+                layer = quantized_as_read(self._dense.pop(self._source(step.keys[0])).tensor, step.format, step.dtype)
 
             def read(_: Window) -> dict[str, Tensor]:
                 weight, columns["own"] = layer.load_piece(span, dim)
@@ -208,26 +209,3 @@ def _twin(module: nn.Module) -> nn.Module:
     hooks = {name: value for name, value in vars(nn.Module()).items() if "hook" in name}
     twin.__dict__.update(hooks)
     return twin
-
-
-def _quantized_as_read(dense: Stored, step: Step) -> StoredLayer:
-    """A window holds whole groups, so it gets the codes that one process would choose."""
-    format: Any = step.format
-
-    def read(window: Window) -> dict[str, Tensor]:
-        if format.narrow_type != "int8":  # one scale is the whole weight's
-            with blaming(f"{dense.file}: tensor {dense.name}"):
-                weight = quantize_as(dense.read().to(step.dtype), format)
-            rows, columns = (range(span.start, span.stop) for span in window)
-            return cut_stored_columns(cut_outputs(weight, rows), columns, window.of(format)).tensors
-        size = format.group_size
-        groups = window.entries(size)
-        wide = slice(groups.start * size, min(groups.stop * size, format.shape[1]))
-        with blaming(f"{dense.file}: tensor {dense.name}"):
-            values = dense.block(window.rows, wide).to(step.dtype)
-            weight = quantize(values, format.scheme, group_size=size, symmetric=not format.zeros)
-        if wide != window.columns:  # one group is the whole row
-            weight = cut_stored_columns(weight, range(window.columns.start, window.columns.stop))
-        return weight.tensors
-
-    return StoredLayer(format, read, dense)

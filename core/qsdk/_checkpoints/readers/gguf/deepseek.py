@@ -64,6 +64,8 @@ def latent(header: Header, config: Config) -> Config:
     if rope["rope_type"] == "yarn" and (weight := 10 * header.real("rope.scaling.yarn_log_multiplier", default=0.0)):
         gain = header.real("rope.scaling.attn_factor", default=1.0)
         rope |= {"mscale": weight, "mscale_all_dim": weight, "attention_factor": gain}
+        if gain == 1:  # the two others imply it, and to vLLM it would mean that the scores are not scaled
+            del rope["attention_factor"]
     settings: Config = _experts(header) | {
         "q_lora_rank": header.count("attention.q_lora_rank") or None,
         "kv_lora_rank": header.integer("attention.kv_lora_rank"),
