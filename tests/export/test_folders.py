@@ -99,6 +99,12 @@ def test_experts_give_the_same_logits_in_transformers(family, layers, to, tmp_pa
     assert error(opened(folder)(IDS).logits, model(IDS).logits) < 1e-5
 
 
+@pytest.mark.parametrize("scheme", ["int4", "int8"])
+def test_experts_share_a_group_though_one_projection_has_short_rows(scheme, tmp_path):
+    model = qsdk.quantize_model(tiny_moe("qwen3_moe", hidden_size=128, moe_intermediate_size=32), scheme)
+    assert error(opened(exported(model, tmp_path, PACKED))(IDS).logits, model(IDS).logits) < 1e-5
+
+
 @pytest.mark.parametrize(
     "options", [{"symmetric": False}, {"layers": {"*.down_proj": "int8"}}, {"layers": {"*.0.mlp.experts.*": None}}]
 )

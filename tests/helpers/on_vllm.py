@@ -10,8 +10,8 @@ import vllm
 from vllm.distributed import parallel_state
 from vllm.model_executor.models import registry
 
+import families
 import qsdk
-from families import as_rows
 from support import SEED
 
 RANKS = int(os.environ.get("WORLD_SIZE", "1"))
@@ -27,6 +27,9 @@ LAYOUTS = {"one": {}} if RANKS == 1 else {
     "tensor": {"tensor_parallel_size": RANKS},
     "experts": {"tensor_parallel_size": RANKS, "enable_expert_parallel": True},
 }  # fmt: skip
+TOLERANCE = 2e-4  # of a log-probability. Both sides are float32, and add in their own orders.
+FAMILIES = sorted({*families.FAMILIES, *families.TOWERS} - {"gemma4", "gemma4_unified"})  # ours lack their towers
+AS_PUBLISHED = {"gpt_oss": {"swiglu_limit": 7.0}, "glm4_moe_lite": {"rope_interleave": True, "attention_bias": False}}
 PROMPTS = [torch.randint(3, 32, (n,), generator=torch.Generator().manual_seed(n)).tolist() for n in (12, 5)]
 
 registry._run_in_subprocess = lambda inspect: inspect()  # it would import vLLM anew for each class of model
@@ -56,15 +59,15 @@ def model_of(llm):
     return llm.llm_engine.model_executor.driver_worker.get_model()
 
 
-def difference(llm, model, prompts=PROMPTS):
+def difference(llm, model, **options):
     """The largest, over the whole vocabulary, for unequal prompts in one batch and for tokens decoded after them."""
     params = vllm.SamplingParams(
         max_tokens=3, temperature=0, prompt_logprobs=-1, logprobs=-1, detokenize=False, ignore_eos=True
     )
     worst = 0.0
-    for result in llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False):
+    for result in llm.generate([{"prompt_token_ids": prompt} for prompt in PROMPTS], params, use_tqdm=False, **options):
         (answer,) = result.outputs
-        got = as_rows([*result.prompt_logprobs, *answer.logprobs])
+        got = families.as_rows([*result.prompt_logprobs, *answer.logprobs])
         with torch.no_grad():
             expected = model(torch.tensor([[*result.prompt_token_ids, *answer.token_ids[:-1]]])).logits[0]
         assert got.shape == expected.shape

@@ -109,6 +109,7 @@ def register() -> None:
     _cpu_ops.cpu_attn_reshape_and_cache = write_cache
     _cpu_ops.cpu_attention_with_kv_cache = attend
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
-    torch.ops._C.prepack_moe_weight = lambda weight, packed, isa: packed.copy_(weight)
-    torch.ops._C.cpu_fused_moe = dense_experts
-    torch.ops._C.init_cpu_memory_env = lambda nodes: None  # it binds memory to a NUMA node
+    native: Any = torch.ops._C
+    native.prepack_moe_weight = lambda weight, packed, isa: packed.copy_(weight)
+    native.cpu_fused_moe = dense_experts
+    native.init_cpu_memory_env = lambda nodes: None  # it binds memory to a NUMA node

@@ -109,6 +109,11 @@ class Stored:
         offset = None if self.offset is None else self.offset + span.start * self.nbytes // self.shape[0]
         return replace(self.narrowed(span, 0), offset=offset)
 
+    def transposed(self) -> Stored:
+        """With its last two dimensions swapped."""
+        shape = (*self.shape[:-2], *self.shape[-2:][::-1])
+        return replace(self, shape=shape, read=lambda: self.read().mT.contiguous(), offset=None)
+
     def as_bytes(self, *shape: int) -> Stored:
         return replace(
             self, shape=shape, dtype=torch.uint8, read=lambda: self.read().reshape(-1).view(torch.uint8).view(shape)

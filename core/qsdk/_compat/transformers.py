@@ -349,7 +349,7 @@ class SavedNames:
     def transposes(self, key: str) -> bool:
         """Whether its published form has only its last two dimensions swapped."""
         pattern = self._library.apply_converters(key, self._converters)[1]
-        steps = next((rule.operations for rule in self._converters if pattern in rule.source_patterns), [])
+        steps: Any = next((rule.operations for rule in self._converters if pattern in rule.source_patterns), [])
         last = len(self._model.get_parameter(key).shape) - 1 if len(steps) == 1 and hasattr(steps[0], "dim0") else 0
         return last > 0 and {steps[0].dim0, steps[0].dim1} == {last - 1, last} and self.conversion(key) == key
 

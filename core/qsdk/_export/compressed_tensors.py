@@ -91,12 +91,13 @@ def write(contents: Contents, folder: Path) -> None:
     tensors, packed, names = published(decoded(contents, dense.__contains__))
     if not packed:
         raise InvalidValueError(f"no layer of this model is quantized; pass --quantize {DEFAULT_SCHEME}, or --to dense")
-    forms = {}
+    forms, for_experts = {}, _group_of_experts(packed)
     for name, weight in packed.items():
         if weight.format.experts or is_conv1d(modules.get(name)):
             raise InvalidValueError(f"{name} is no linear layer, and {NAME} holds no other kind; use --to dense")
         with refusing(name, weight.format, NAME, DEFAULT_SCHEME):
-            forms[name] = _form(weight.format, _in_blocks(weight), model.config.dtype)
+            group = for_experts if _EXPERT.fullmatch(name) else None
+            forms[name] = _form(weight.format, _in_blocks(weight), model.config.dtype, group)
     if not opens_without_weights(
         model, (name for name in linears if name in forms and "weight" not in forms[name].parts)
     ):
@@ -125,6 +126,16 @@ def write(contents: Contents, folder: Path) -> None:
         "ignore": sorted(name for name in ignored if not name.endswith(".bias")),
     }
     write_folder(contents, tensors, record, folder)
+
+
+def _group_of_experts(packed: Mapping[str, StoredWeight]) -> int | None:
+    """Of integers. All experts need one, though a short row has a smaller one. None if each row is a single group."""
+    formats: list[Any] = [weight.format for name, weight in packed.items() if _EXPERT.fullmatch(name)]
+    if not all(isinstance(each, GroupedFormat) and not (each.table or each.float_codes) for each in formats):
+        return None
+    if all(each.group_size >= each.shape[1] for each in formats):
+        return None
+    return math.gcd(*(size for each in formats for size in (each.group_size, each.shape[1])))
 
 
 def _scheme(name: str, form: _Form) -> dict[str, Any]:
@@ -190,16 +201,16 @@ def _in_blocks(weight: StoredWeight) -> bool:
     return torch.equal(scales[::_BLOCK].repeat_interleave(_BLOCK, 0)[: len(scales)], scales)
 
 
-def _form(format: Format, in_blocks: bool, dtype: torch.dtype) -> _Form:
+def _form(format: Format, in_blocks: bool, dtype: torch.dtype, group: int | None = None) -> _Form:
     if not isinstance(format, GroupedFormat) or format.offsets or format.lattice:
         raise NoExactForm("that has no offsets, lattices or codebooks")
     (n, k), kept = format.shape, format.scale_type in map(dtype_name, FLOAT_DTYPES) and not format.super_size
     # Its readers want whole groups, so the scales of a row that ends in a short one are repeated.
-    size = format.group_size if in_blocks else math.gcd(format.group_size, k)
+    size = format.group_size if in_blocks else group or math.gcd(format.group_size, k)
     # An expert is decoded in the type of its scales, so a float32 model has those in float32.
     scale_type = getattr(torch, format.scale_type) if kept and dtype != torch.float32 else torch.float32
     scales = (ceil_div(n, _BLOCK) if in_blocks else n, ceil_div(k, size)), scale_type
-    strategy: Any = {"strategy": "channel"} if size == k else {"strategy": "group", "group_size": size}
+    strategy: Any = {"strategy": "channel"} if size == k and not group else {"strategy": "group", "group_size": size}
     if format.table:
         return _fp4_form(format)
     if format.float_codes:

@@ -32,7 +32,7 @@ def published(contents: Contents) -> Published:
     for key in list(dense):
         # transformers turns some only on loading, and by their shape, so it would misread a square one.
         if saved.transposes(key) and dense[key].shape[-1] != dense[key].shape[-2]:
-            dense[key] = turned(dense[key])
+            dense[key] = dense[key].transposed()
         elif conversion := saved.conversion(key):
             conversions[conversion][key] = dense.pop(key)
     modules = [*packed, *(name for name, _ in contents.skeleton.named_modules())]
@@ -47,11 +47,6 @@ def published(contents: Contents) -> Published:
         if saved.conversion(f"{name}.weight") or names(f"{layers[name]}.weight_scale")[0] != f"{name}.weight_scale":
             layers[name] = name
     return Published({**contents.spare, **tensors}, packed, layers)
-
-
-def turned(tensor: Stored) -> Stored:
-    *experts, n, k = tensor.shape
-    return lazy(tensor.name, (*experts, k, n), tensor.dtype, lambda: tensor.read().mT)
 
 
 def _converted(saved: SavedNames, group: Mapping[str, Stored]) -> dict[str, Stored]:

@@ -20,7 +20,7 @@ from qsdk._export.companions import companions_of, home_of
 from qsdk._export.contents import decoded, quantized, spare_tensors
 from qsdk._export.folders import check_biases, write_configs
 from qsdk._export.lazy import LazyTensor, LazyWeight
-from qsdk._export.published import published, turned
+from qsdk._export.published import published
 from qsdk._export.sources import as_it_is
 from qsdk._integrations.transformers.logs import plain_logs
 from qsdk._loading.pretrained import named_dtype, quantizing_options
@@ -94,7 +94,7 @@ class CheckpointReader:
         tensors = {name: _dense(self._own(name, tensor.shape) or tensor) for name, tensor in dense.items()}
         for key, tensor in self._contents.dense.items():
             if saved.transposes(key) and tensor.shape[-1] == tensor.shape[-2]:  # an export leaves it as it is
-                tensors[names[key]] = _dense(turned(tensor))
+                tensors[names[key]] = _dense(tensor.transposed())
         weights = defaultdict[str, list[StoredWeight]](list)
         for layer in sorted(packed):  # a gate comes before its up
             weights[keys[layer]].append(packed[layer])

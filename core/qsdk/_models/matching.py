@@ -72,6 +72,13 @@ def plan_loading(
 
     for name, tensor in tensors.items():
         key, converted = names(name)
+        if (
+            key == name
+            and key in names.expected
+            and tensor.shape != names.expected[key].shape
+            and names.transposes(key)
+        ):
+            tensor = tensor.transposed()
         if not converted and key in names.expected and tensor.shape != (shape := names.expected[key].shape):
             if leeway.can_decode and not leeway.new_sizes:  # a library that reads the file itself also checks it
                 complain(tensor.error(f"has shape {list(tensor.shape)}, but the config needs {list(shape)}"))

@@ -15,6 +15,9 @@ class Names(Protocol):
     def __call__(self, key: str) -> tuple[str, bool]:
         """The model's name for a file's tensor, and whether the library must first merge or split it."""
 
+    def transposes(self, key: str) -> bool:
+        """Whether a file may have this tensor under the model's own name, with its last two dimensions swapped."""
+
     def stacked(self, key: str) -> tuple[str, int | None] | None:
         """For one expert's matrix, if the library does no more than stack it: the stack's name in the model.
 

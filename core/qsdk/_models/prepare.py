@@ -7,6 +7,7 @@ from torch import nn
 from qsdk._dispatch.prepare import prepare_weight
 from qsdk._dispatch.residence import keeper
 from qsdk._errors import InvalidTypeError, public
+from qsdk._memory import release_freed_memory
 from qsdk._models.packed import packed_layers
 from qsdk._spec.handling import check_activations
 from qsdk._spec.weight import QuantizedWeight, in_spec_layout
@@ -54,4 +55,5 @@ def prepare(target: Target, *, activations: str | None = None) -> Target:
             weight = layer.qweight
             if (prepared := prepare_weight(weight)) is not weight:
                 layer._hold(prepared)
+    release_freed_memory()  # a load ends here
     return target

@@ -63,6 +63,9 @@ class _Names:
     def __call__(self, key: str) -> tuple[str, bool]:
         return key, False
 
+    def transposes(self, key: str) -> bool:
+        return False
+
     def stacked(self, key: str) -> None:
         return None
 

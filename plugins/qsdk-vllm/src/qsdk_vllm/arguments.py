@@ -31,7 +31,9 @@ _LATENT = {"rope_interleave": True, "attention_bias": False}
 _ASSUMED: dict[str, dict[str, Any]] = {
     "gpt_oss": {"swiglu_limit": 7.0}, "deepseek_v2": _LATENT, "deepseek_v3": _LATENT, "glm4_moe_lite": _LATENT,
 }  # fmt: skip
-ROWS_AN_EXPERT = 2  # with more, a backend sorts the tokens by expert, which no graph can hold
+# Up to the larger of these, qsdk's GPU kernels take all the chosen experts in one launch.
+_ROUTED_ROWS, _ROWS_AN_EXPERT = 64, 2
+_VLLM_LARGEST_GRAPH = 512
 
 
 def adopt(arguments: Any) -> None:
@@ -108,10 +110,14 @@ def _digest(folder: Path) -> str:
 
 
 def limit_graphs(arguments: Any, model_config: object) -> None:
-    """In a graph each token reads its experts anew, which for many tokens is slower than no graph."""
+    """With many tokens it pays to sort them by expert. That waits for the device, which no graph may."""
     if not (isinstance(model_config, ModelConfig) and (experts := model_config.get_num_experts())):
         return
-    chosen = getattr(model_config.hf_text_config, "num_experts_per_tok", None) or 1
+    if arguments.enable_expert_parallel:
+        experts //= arguments.tensor_parallel_size * arguments.data_parallel_size
+    chosen = max(1, model_config.model_arch_config.num_experts_per_token)
+    tokens = max(_ROUTED_ROWS, _ROWS_AN_EXPERT * experts) // chosen
     places = arguments, arguments.compilation_config
-    if not any(place.max_cudagraph_capture_size or place.cudagraph_capture_sizes for place in places):
-        arguments.max_cudagraph_capture_size = max(8, ROWS_AN_EXPERT * experts // chosen)
+    is_given = any(place.max_cudagraph_capture_size or place.cudagraph_capture_sizes for place in places)
+    if not is_given and tokens < _VLLM_LARGEST_GRAPH:
+        arguments.max_cudagraph_capture_size = max(1, tokens)

@@ -55,7 +55,7 @@ class Source:
             self.decoded.add(self.name)
         axes = view.axes()
         if axes is None:
-            return self.tensor.read(dtype=view.dtype)[tuple(map(_compact, view.indices))].expand(view.shape)
+            return self.tensor.read(dtype=view.dtype)[tuple(map(_compact, view.origins))].expand(view.shape)
         block = self.tensor.read(*(axis.around for axis in axes), dtype=view.dtype)
         for dim, axis in enumerate(axes):
             if not axis.is_run:
@@ -94,7 +94,7 @@ class Deferred(Tensor):
 
     whole: Source | Target
     like: Tensor  # on the meta device
-    indices: tuple[Tensor, ...]  # for each dimension of the whole, every element's position in it
+    origins: tuple[Tensor, ...]  # for each dimension of the whole, every element's position in it
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -102,7 +102,7 @@ class Deferred(Tensor):
         device = whole.device if isinstance(whole, Target) else torch.device("cpu")
         layout = like.shape, like.stride(), like.storage_offset()
         view = Tensor._make_wrapper_subclass(cls, *layout, dtype=like.dtype, device=device)
-        view.whole, view.like, view.indices = whole, like, tuple(indices)
+        view.whole, view.like, view.origins = whole, like, tuple(indices)
         return view
 
     @classmethod
@@ -119,8 +119,8 @@ class Deferred(Tensor):
 
     def axes(self) -> list[Axis] | None:
         """One for each dimension of the whole. None if the view has split or merged some."""
-        axes = []
-        for index in map(_compact, self.indices):
+        axes: list[Axis] = []
+        for index in map(_compact, self.origins):
             dims = [dim for dim, side in enumerate(index.shape) if side > 1]
             if len(dims) > 1 or any(axis.dim in dims for axis in axes):
                 return None
@@ -160,11 +160,11 @@ class Deferred(Tensor):
         is_cast = func is aten._to_copy.default and (kwargs.get("dtype") or self.dtype).is_floating_point
         if func is aten.clone.default or (is_cast and kwargs.get("device") in (None, self.device)):
             like = func(self.like, **{name: kwargs[name] for name in kwargs.keys() & {"dtype", "memory_format"}})
-            return Deferred(self.whole, like, [_compact(i).contiguous().expand(like.shape) for i in self.indices])
+            return Deferred(self.whole, like, [_compact(i).contiguous().expand(like.shape) for i in self.origins])
         return None
 
     def _viewed(self, func: Any, args: Any, kwargs: Any) -> Any:
-        like, *indices = (func(tensor, *args, **kwargs) for tensor in (self.like, *self.indices))
+        like, *indices = (func(tensor, *args, **kwargs) for tensor in (self.like, *self.origins))
         if isinstance(like, Tensor):
             return Deferred(self.whole, like, indices)
         return [Deferred(self.whole, own, rest) for own, *rest in zip(like, *indices, strict=True)]
@@ -173,14 +173,21 @@ class Deferred(Tensor):
         if func is aten.zero_.default or (func is aten.fill_.Scalar and args[0] == 0):
             values = None
         elif func is aten.copy_.default:
-            given = args[0]
-            is_lazy = isinstance(given, Deferred) and isinstance(given.whole, Source) and given.shape == self.shape
-            values = given if is_lazy else given.detach().to("cpu", copy=True)
+            values = self._kept(args[0])
         else:
             return None
         if self.numel():
             target.copies.append((self, values))
         return self
+
+    def _kept(self, given: Tensor) -> Tensor:
+        if given.numel() != self.numel():  # torch would repeat it, as for experts that the ranks cannot share evenly
+            shapes = f"{list(given.shape)} of the checkpoint into {list(self.shape)}"
+            raise UnsupportedError(f"vLLM's model copies {shapes} of {self.whole.name}; try other parallel sizes")
+        given = given.reshape(self.shape)
+        if not isinstance(given, Deferred):
+            return given.detach().to("cpu", copy=True)
+        return given if isinstance(given.whole, Source) else given._values()
 
 
 def _compact(index: Tensor) -> Tensor:

@@ -59,10 +59,13 @@ class PackedLinearMethod(LinearMethodBase):
             layer.weight, layer.quant_method = weight, self._dense
             return
         retire(layer, "weight")
-        if isinstance(layer, VocabParallelEmbedding) and not isinstance(layer, ParallelLMHead):
-            (part,) = weight.parts
-            layer.table, layer.use_fused_embedding = qsdk.nn.QuantizedEmbedding.from_qweight(part.qweight), False
-        layer.projection = weight  # some models use their embedding as the head
+        if isinstance(layer, ParallelLMHead) or not isinstance(layer, VocabParallelEmbedding):
+            layer.projection = weight
+            return
+        part: Any = weight.parts[0]  # a table has no other
+        layer.table, layer.use_fused_embedding = qsdk.nn.QuantizedEmbedding.from_qweight(part.qweight), False
+        # Some models use it as their head. As no child, it gets no second copy in a vendor's layout.
+        vars(layer)["projection"] = weight
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         out = layer.projection(x)

@@ -34,7 +34,7 @@ def method_for(layer: nn.Module) -> PackedLinearMethod | PackedExpertsMethod | N
 
 @register_model_loader(NAME)
 class QsdkLoader(DefaultModelLoader):
-    def load_weights(self, model: nn.Module, model_config: Any) -> None:
+    def load_weights(self, model: Any, model_config: Any) -> None:
         if model_config.quantization != NAME:  # a draft model, which shares the main one's load format
             DefaultModelLoader(replace(self.load_config, load_format="auto")).load_weights(model, model_config)
             return
@@ -42,6 +42,9 @@ class QsdkLoader(DefaultModelLoader):
             raise UnsupportedError("qsdk cannot load weights into a model that is running; start the engine again")
         settings, decoded = Settings(**model_config.hf_config.quantization_config["settings"]), set[str]()
         _defer_embeddings(model)
+        for name, parameter in model.named_parameters():
+            if isinstance(parameter, Deferred):
+                parameter.whole.name = name
         reader = settings.open(model_config.hf_token, model_config.dtype)
         loaded = model.load_weights(_tensors(reader, decoded))
         self.track_weights_loading(model, loaded)
@@ -56,7 +59,7 @@ def _tensors(reader: qsdk.CheckpointReader, decoded: set[str]) -> Iterator[tuple
         yield name, Deferred.of(Source(name, tensor, decoded)) if is_matrix else tensor.read()
 
 
-def _defer_embeddings(model: nn.Module) -> None:
+def _defer_embeddings(model: Any) -> None:
     """Their dense weights are freed before anything was written to them. Tied ones stay tied."""
     placeholders: dict[nn.Parameter, nn.Parameter] = {}
     for layer in model.modules():
@@ -71,24 +74,27 @@ def _defer_embeddings(model: nn.Module) -> None:
             layer.weight = placeholders.setdefault(dense, layer.weight)
 
 
-def _fill(model: nn.Module) -> None:
+def _fill(model: Any) -> None:
     @functools.cache  # tied layers have one target
     def held(target: Target) -> Projection | nn.Parameter:
         if not target.is_filled():
             raise UnsupportedError(f"vLLM's model found no tensor of the checkpoint for some of {target.name}")
         return pack(target) or nn.Parameter(target.dense(), requires_grad=False)
 
-    for name, parameter in model.named_parameters():
-        if isinstance(parameter, Deferred):
-            parameter.whole.name = name
     for layer in list(model.modules()):
         if isinstance(getattr(layer, "quant_method", None), PackedLinearMethod | PackedExpertsMethod):
             layer.quant_method.fill(layer, held)
 
 
-def _report(model: nn.Module, decoded: set[str]) -> None:
-    projections = [module for module in model.modules() if isinstance(module, Projection)]
-    weights = [part.qweight for each in projections for part in each.parts if hasattr(part, "qweight")]
+def _address(weight: qsdk.QuantizedWeight) -> int:
+    """Tied layers have the same."""
+    return next(iter(weight.tensors.values())).data_ptr()
+
+
+def _report(model: Any, decoded: set[str]) -> None:
+    weights = {
+        _address(layer.qweight): layer.qweight for layer in model.modules() if hasattr(layer, "qweight")
+    }.values()
     size = sum(weight.nbytes for weight in weights) / 2**20
     backends = {qsdk.explain(torch.empty(w.shape[-1], dtype=w.dtype, device=w.device), w).backend for w in weights}
     logger.info("qsdk holds %d packed weights of %.0f MiB, on %s", len(weights), size, " and ".join(sorted(backends)))

@@ -179,6 +179,6 @@ def _side_by_side(first: qsdk.QuantizedWeight, second: qsdk.QuantizedWeight) -> 
 
 def _dense_layer(target: Target, rows: Tensor) -> nn.Linear:
     layer = nn.Linear(target.shape[1], int(rows.sum()), bias=False, device="meta")
-    copies = [(place, values) for place, values in target.copies if rows[place.indices[0][..., 0]].any()]
+    copies = [(place, values) for place, values in target.copies if rows[place.origins[0][..., 0]].any()]
     layer.weight = nn.Parameter(dataclasses.replace(target, copies=copies).dense()[rows], requires_grad=False)
     return layer
