@@ -84,6 +84,16 @@ def test_an_adapter_is_merged_or_served_by_vllm(tmp_path):
         assert difference(llm, adapted) > 100 * TOLERANCE
 
 
+def test_a_draft_model_is_left_to_vllm(tmp_path):
+    families.build().save_pretrained(tmp_path / "draft")
+    draft = {"method": "draft_model", "model": str(tmp_path / "draft"), "num_speculative_tokens": 2}
+    params = vllm.SamplingParams(max_tokens=8, temperature=0, detokenize=False)
+    with engine(folder := saved(tmp_path / "main"), speculative_config=draft, max_model_len=32) as llm:
+        (result,) = llm.generate([{"prompt_token_ids": PROMPTS[0]}], params)
+    expected = reference(folder).generate(torch.tensor(PROMPTS[:1]), max_new_tokens=8, do_sample=False)
+    assert list(result.outputs[0].token_ids) == expected[0, -8:].tolist()
+
+
 @pytest.mark.parametrize(("family", "is_piecewise"), some([("qwen2_moe", True), ("llama", True), ("llama", False)], 1))
 def test_it_is_compiled_whole_and_a_cached_graph_never_meets_another_format(
     family, is_piecewise, tmp_path, monkeypatch
