@@ -32,7 +32,7 @@ def qsdk_layer(qweight: QuantizedWeight, activations: str) -> Contender:
 
 def memory_read(qweight: QuantizedWeight) -> Contender:
     """Reads as many bytes as qsdk's weight has, and does nothing else."""
-    if qweight.device.type == "cpu" and keeper():
+    if keeper(qweight.device):
         if not (limit := bandwidth(qweight.device)):
             raise Unavailable("the device has its own memory, and its backend has no bandwidth method")
         return Contender(None, qweight.nbytes, lambda: torch.clone, seconds=qweight.nbytes / limit)

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from qsdk._dispatch.choice import COMPOSED, forget_choices, kernel_for
 from qsdk._dispatch.interface import KERNELS, implements
 from qsdk._dispatch.registry import registry
-from qsdk._dispatch.residence import keeper
+from qsdk._dispatch.residence import is_apart, keeper
 from qsdk._dispatch.selection import current, get_backend
 from qsdk._ops import usual_operator
 from qsdk._ops.composed_decoder import ComposedDecoder
@@ -96,7 +96,7 @@ def _advice(rows: list[dict[str, Any]], composed: bool) -> str:
 
 def bandwidth(device: torch.device) -> float | None:
     """Bytes a second, in the memory that the selected backend reads its weights from."""
-    if device.type == "cpu" and (entry := keeper()):
+    if entry := keeper(device):
         return entry.backend.bandwidth() if implements(entry.backend, "bandwidth") else None
     words = torch.ones(2**25, dtype=torch.int64, device=device)
     return words.nbytes / min(_seconds(words.sum, device) for _ in range(5))
@@ -167,8 +167,7 @@ def _left_out_in_turn(decoder: Decoder, cache_dtype: torch.dtype) -> list[Share]
     for share in shares:
         share.seconds = max(0.0, statistics.median(turn[REST] - turn[share.operator] for turn in turns))
     rest = statistics.median(turn[REST] for turn in turns) - sum(share.seconds for share in shares)
-    is_apart = decoder.device.type != "cpu" or keeper() is not None
-    return [*shares, Share(REST, OWN, max(0.0, rest), int(is_apart))]
+    return [*shares, Share(REST, OWN, max(0.0, rest), int(is_apart(decoder.device)))]
 
 
 class _Watch(TorchFunctionMode):

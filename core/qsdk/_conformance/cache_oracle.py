@@ -9,6 +9,12 @@ from qsdk._conformance.oracle import SUM_ROUNDOFF, UNDERFLOW, UNIT_ROUNDOFF
 from qsdk._spec.steps import Attention
 
 
+def times(by_head: Tensor, by_key_head: Tensor) -> Tensor:
+    """[..., heads, rows, size] @ [..., key heads, size, columns]. Neighbouring heads share a key head."""
+    grouped = by_head.reshape(*by_key_head.shape[:-2], -1, by_head.shape[-1])
+    return (grouped @ by_key_head).view(*by_head.shape[:-1], -1)
+
+
 def stored_bound(values: Tensor, dtype: torch.dtype) -> Tensor:
     """How far what is read back may be from what was written. `values` is [..., head_size]."""
     sizes = values.double().abs()
@@ -25,10 +31,6 @@ def attended(step: Attention, queries: Tensor, keys: Tensor, values: Tensor) -> 
     u, t, rounds = UNIT_ROUNDOFF[queries.dtype], UNDERFLOW[queries.dtype], keys.dtype != queries.dtype
     k, v = (part.double().transpose(0, 1) for part in (keys, values))
     q = queries.double().transpose(0, 1)
-
-    def times(by_head: Tensor, by_key_head: Tensor) -> Tensor:
-        """Neighbouring heads share a key head."""
-        return (by_head.reshape(step.key_heads, -1, by_head.shape[2]) @ by_key_head).view(step.heads, len(queries), -1)
 
     age = torch.arange(len(keys) - len(queries), len(keys))[:, None] - torch.arange(len(keys))
     seen = (age >= 0) & (age < (step.window or math.inf))

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qsdk._conformance import oracle
+from qsdk._conformance.cache_oracle import times
 from qsdk._spec.decoder import LayerInputs
 from qsdk._spec.steps import Attention, DeltaRule, FeedForward, Latent, Network, Norm, Projection, Routing, Scale, Step
 from qsdk._spec.weight import QuantizedWeight
@@ -130,11 +131,6 @@ class Run:
         past, *whole = self._cached[-1 if step.shares is None else step.shares]
         earlier, length = past.keys.shape[1], past.keys.shape[1] + x.shape[1]
         all_keys, all_values = whole
-
-        def times(by_head: Tensor, by_key_head: Tensor) -> Tensor:
-            """Neighbouring heads share a key head."""
-            grouped = by_head.reshape(len(by_head), step.key_heads, -1, by_head.shape[3])
-            return (grouped @ by_key_head).view(*by_head.shape[:3], -1)
 
         queries = self._turn(self.norm(queries, step.query_norm), past, step.rope.scale)
         if step.query_gain:

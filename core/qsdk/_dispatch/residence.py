@@ -18,8 +18,10 @@ from qsdk._spec.resident import HANDLE_PARTS, Resident
 from qsdk._spec.weight import QuantizedWeight, in_spec_layout, on_host, with_resident
 
 
-def keeper() -> Entry | None:
-    """The selected backend, if it keeps weights in its own memory."""
+def keeper(device: torch.device | None = None) -> Entry | None:
+    """The selected backend, if it keeps weights in its own memory. It takes only those whose `device` is the host."""
+    if device is not None and device.type != "cpu":
+        return None
     selection = current()
     return _keeper_of(selection) if selection.requested else None  # no such backend is chosen unasked
 
@@ -28,6 +30,11 @@ def keeper() -> Entry | None:
 def _keeper_of(selection: Selection) -> Entry | None:
     first = selection.candidates("cpu")[0]
     return first if not first.problem() and implements(first.backend, "upload") else None
+
+
+def is_apart(device: torch.device) -> bool:
+    """Whether what runs there runs off the host."""
+    return device.type != "cpu" or keeper() is not None
 
 
 def is_kept_by(entry: Entry | None, format: Format) -> bool:

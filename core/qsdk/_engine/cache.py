@@ -30,7 +30,7 @@ def block_bytes(decoder: Decoder, dtype: torch.dtype) -> dict[int, int]:
 
 def free_for_cache(decoder: Decoder) -> int:
     """In the memory where its cache will be."""
-    entry = keeper() if decoder.device.type == "cpu" else None
+    entry = keeper(decoder.device)
     has_cache = entry and any(implements(entry.backend, method) for method in ("new_cache", "bind_decoder"))
     if entry and has_cache and implements(entry.backend, "free_memory"):
         return entry.backend.free_memory()

@@ -19,10 +19,6 @@ PROMPT, DECODED = 19, 4  # tokens
 _TOLERANCE = 0.1
 
 
-def needs_check(decoder: Decoder) -> bool:
-    return decoder.device.type != "cpu" or keeper() is not None
-
-
 def compare(device: torch.device | str, run: Callable[[bool], Tensor]) -> None:
     """`run` gives the logits of PROMPT + DECODED tokens. It is told whether it may take them all at once."""
     try:
@@ -60,5 +56,5 @@ def check_decoder(decoder: Decoder, cache_dtype: torch.dtype) -> None:
         )
         return torch.cat([runner.run(Batch([span])) for span in spans])
 
-    entry = keeper() if decoder.device.type == "cpu" else None
+    entry = keeper(decoder.device)
     compare(entry.name if entry else decoder.device, run)

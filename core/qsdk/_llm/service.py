@@ -12,6 +12,7 @@ from qsdk._chat.encoding import check_length
 from qsdk._chat.template import Template
 from qsdk._compat.transformers import is_causal
 from qsdk._dispatch.choice import FallbackWarning
+from qsdk._dispatch.residence import is_apart
 from qsdk._dispatch.selection import applied, current
 from qsdk._engine import checking
 from qsdk._engine.engine import Engine, Stepper
@@ -88,7 +89,7 @@ class Service:
         sized = make_batcher(decoder, self.context, options, drafting)
         mapped = [each.files for each in (loaded, draft) if each and each.files]
         sized.batcher.checks = [files.check_unchanged for files in mapped]
-        if checking.needs_check(decoder):
+        if is_apart(decoder.device):
             checking.check_decoder(decoder, sized.cache_dtype)
         self.decoder, self.cache_dtype = sized.bound.runner.decoder, sized.cache_dtype
         self.context, self.at_once = sized.context, options.max_num_seqs

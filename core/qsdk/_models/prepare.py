@@ -47,11 +47,7 @@ def prepare(target: Target, *, activations: str | None = None) -> Target:
             layer._allow(activations)
         layer._settle()
         # A tied weight stays one copy. An offloaded one is on meta, where nothing is prepared.
-        if (
-            isinstance(layer, QuantizedLinear)
-            and users[id(layer.format)] == 1
-            and not (keeper() and layer.format.is_cpu)
-        ):
+        if isinstance(layer, QuantizedLinear) and users[id(layer.format)] == 1 and not keeper(layer.qweight.device):
             weight = layer.qweight
             if (prepared := prepare_weight(weight)) is not weight:
                 layer._hold(prepared)

@@ -41,7 +41,7 @@ Origin = str | dict[str, Any]
 CHECKPOINT, UNREPEATABLE = "checkpoint", "unrepeatable"
 
 Layer = TypeVar("Layer", bound="PackedModule")
-_PART_NAMES = frozenset((*GroupedFormat.part_names, *CodebookFormat.part_names))
+PACKED_NAMES = frozenset((HEADER, *GroupedFormat.part_names, *CodebookFormat.part_names))  # of a layer's parameters
 format_and_parameters = operator.itemgetter("_format", PARAMETERS)  # of a layer's attributes, in one step
 
 
@@ -181,7 +181,7 @@ class PackedModule(Initialized, Stateful):
         return WeightView(self.qweight, self._place)
 
     def __getattr__(self, name: str) -> Any:
-        if name in _PART_NAMES and "_format" in vars(self) and name in self._format.as_saved().parts:
+        if name in PACKED_NAMES and "_format" in vars(self) and name in self._format.as_saved().parts:
             self._come_back()
         return super().__getattr__(name)
 
@@ -191,7 +191,7 @@ class PackedModule(Initialized, Stateful):
             self._note_tie()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in (*_PART_NAMES, HEADER, HOOK_ARRIVES) or is_sharded(value):
+        if name in PACKED_NAMES or name == HOOK_ARRIVES or is_sharded(value):
             self._come_back()
         if name == HOOK_ARRIVES or is_sharded(value):
             vars(self)["_is_managed"] = True

@@ -38,9 +38,9 @@ def assert_loads(source, folder, to="compressed-tensors", model_impl="auto", **o
         return [name for name, layer in model_of(llm).named_modules() if {"decoded", "w2_decoded"} & vars(layer).keys()]
 
 
-@pytest.mark.parametrize(("scheme", "model_impl"), some(itertools.product(SCHEMES, ("auto", "vllm")), 3))
+@pytest.mark.parametrize(("scheme", "model_impl"), some(itertools.product(SCHEMES, ("vllm", "transformers")), 3))
 def test_each_scheme(scheme, model_impl, tmp_path):
-    packed = assert_loads(families.build(**SIZES), tmp_path, model_impl=model_impl, quantize=SCHEMES[scheme])
+    packed = assert_loads(families.build("qwen3", **SIZES), tmp_path, model_impl=model_impl, quantize=SCHEMES[scheme])
     assert ("lm_head" in packed) == ("head" in scheme) and len(packed) >= 6
 
 

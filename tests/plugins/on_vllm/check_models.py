@@ -74,27 +74,28 @@ def test_each_family_in_qsdks_own_format(name, layout, tmp_path):
 @pytest.mark.parametrize("model_impl", some(["vllm", "transformers"], 1))
 def test_joined_projections_may_differ_in_their_scheme_or_be_dense(model_impl, tmp_path):
     layers = {"q_proj": "int8", "k_proj": None, "up_proj": "mxfp4", "lm_head": "int6"}
-    model = assert_same(saved(families.build(vocab_size=70), tmp_path, layers=layers), model_impl=model_impl)
+    model = assert_same(saved(families.build("qwen3", vocab_size=70), tmp_path, layers=layers), model_impl=model_impl)
     block = model.model.layers[0]
     assert [len(layer.projection.parts) for layer in (block.self_attn.qkv_proj, block.mlp.gate_up_proj)] == [3, 2]
     assert packed_bytes(model.lm_head)
 
 
 def test_like_projections_are_one_product_and_a_tied_head_is_no_copy(tmp_path):
-    folder = saved(families.build(tie_word_embeddings=True, num_key_value_heads=1), tmp_path, embeddings=True)
-    model = assert_same(folder, model_impl="vllm")
+    folder = saved(families.build("qwen3", tie_word_embeddings=True, num_key_value_heads=1), tmp_path, embeddings=True)
+    model = assert_same(folder)
     assert len(model.model.layers[0].self_attn.qkv_proj.projection.parts) == 1
     assert (
         0 < packed_bytes(model.lm_head) == packed_bytes(torch.nn.ModuleList([model.lm_head, model.model.embed_tokens]))
     )
 
 
-@pytest.mark.parametrize("family", some(["gpt2", "gpt_neox", "opt"], 1))
+@pytest.mark.parametrize("family", some(["gpt2", "falcon", "gpt_neox", "opt"], 1))
 def test_weights_that_the_model_transposes_or_reorders_stay_packed(family, tmp_path):
     sizes = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 96}
     config = transformers.AutoConfig.for_model(family, **sizes, bos_token_id=1, eos_token_id=2, word_embed_proj_dim=64)
+    config.multi_query = False  # so Falcon's q, k and v take turns
     config.activation_function = "relu"  # vLLM's CPU class for GPT-2's own needs its C++
-    model = assert_same(saved(transformers.AutoModelForCausalLM.from_config(config), tmp_path), model_impl="vllm")
+    model = assert_same(saved(transformers.AutoModelForCausalLM.from_config(config), tmp_path))
     assert_packed(model, "c_attn", "c_proj", "query_key_value")
 
 

@@ -94,7 +94,7 @@ def test_a_draft_model_is_left_to_vllm(tmp_path):
     assert list(result.outputs[0].token_ids) == expected[0, -8:].tolist()
 
 
-@pytest.mark.parametrize(("family", "is_piecewise"), some([("qwen2_moe", True), ("llama", True), ("llama", False)], 1))
+@pytest.mark.parametrize(("family", "is_piecewise"), some([("qwen3_moe", True), ("llama", True), ("qwen3", False)], 1))
 def test_it_is_compiled_whole_and_a_cached_graph_never_meets_another_format(
     family, is_piecewise, tmp_path, monkeypatch
 ):

@@ -13,9 +13,10 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from qsdk._dispatch.choice import FallbackWarning
+from qsdk._dispatch.residence import is_apart
 from qsdk._dispatch.selection import current
 from qsdk._engine.cache import BlockCache, block_bytes, free_for_cache, largest_cache, slot_bytes
-from qsdk._engine.checking import check_decoder, needs_check
+from qsdk._engine.checking import check_decoder
 from qsdk._engine.states import StateSlots
 from qsdk._engine.traits import Unsupported
 from qsdk._errors import BackendError, warn
@@ -202,7 +203,7 @@ def _usual_positions(config: Any) -> float:
 
 
 def _check_device(decoder: Decoder) -> None:
-    if not needs_check(decoder):
+    if not is_apart(decoder.device):
         return
     formats = frozenset(getattr(getattr(own.weight, "format", None), "text", None) for own in decoder.projections())
     if (key := (current(), decoder.device, decoder.dtype, decoder.windows, formats)) not in _verdicts:

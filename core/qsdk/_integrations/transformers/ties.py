@@ -10,11 +10,7 @@ from torch import nn
 from qsdk._checkpoints.stored import Stored
 from qsdk._compat.torch import own_parameters
 from qsdk._compat.transformers import declare_ties, declared_ties, expanded_ties
-from qsdk._spec.format import CodebookFormat, GroupedFormat
-from qsdk._spec.state import HEADER
-from qsdk.nn._packed import PackedModule
-
-_PACKED = {HEADER, *GroupedFormat.part_names, *CodebookFormat.part_names}
+from qsdk.nn._packed import PACKED_NAMES, PackedModule
 
 
 def models_in(model: nn.Module) -> list[Any]:
@@ -74,9 +70,9 @@ def _unpacked(model: nn.Module, ties: Mapping[str, str]) -> dict[str, str]:
     for target, source in ties.items():
         (follower, _, leaf), (leader, _, _) = target.rpartition("."), source.rpartition(".")
         ends = [own_parameters(modules[name]) for name in (follower, leader) if name in modules]
-        if leaf in _PACKED and {follower, leader} <= parameters.keys():  # stacks of experts
+        if leaf in PACKED_NAMES and {follower, leader} <= parameters.keys():  # stacks of experts
             renamed.update({follower: leader} if parameters[follower] is parameters[leader] else {})
-        elif leaf not in _PACKED or len(ends) < 2 or not any("weight" in end for end in ends):
+        elif leaf not in PACKED_NAMES or len(ends) < 2 or not any("weight" in end for end in ends):
             renamed[target] = source  # an adapter's layer has neither name, and gives the base back when unloaded
         elif ends[0].get("weight") is ends[1].get("weight"):
             renamed[f"{follower}.weight"] = f"{leader}.weight"

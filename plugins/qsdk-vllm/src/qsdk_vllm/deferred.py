@@ -98,18 +98,18 @@ class Deferred(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, whole: Source | Target, like: Tensor, indices: Sequence[Tensor]) -> Deferred:
-        device = whole.device if isinstance(whole, Target) else torch.device("cpu")
+    def __new__(cls, whole: Source | Target, like: Tensor, origins: Sequence[Tensor], device: torch.device) -> Deferred:
         layout = like.shape, like.stride(), like.storage_offset()
         view = Tensor._make_wrapper_subclass(cls, *layout, dtype=like.dtype, device=device)
-        view.whole, view.like, view.origins = whole, like, tuple(indices)
+        view.whole, view.like, view.origins = whole, like, tuple(origins)
         return view
 
     @classmethod
     def of(cls, whole: Source | Target) -> Deferred:
         described = whole.tensor if isinstance(whole, Source) else whole
-        indices = torch.meshgrid([torch.arange(side, device="cpu") for side in described.shape], indexing="ij")
-        return cls(whole, torch.empty(described.shape, dtype=described.dtype, device="meta"), indices)
+        origins = torch.meshgrid([torch.arange(side, device="cpu") for side in described.shape], indexing="ij")
+        device = whole.device if isinstance(whole, Target) else torch.device("cpu")
+        return cls(whole, torch.empty(described.shape, dtype=described.dtype, device="meta"), origins, device)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Deferred({self.whole.name}, {list(self.shape)})"
@@ -134,6 +134,8 @@ class Deferred(Tensor):
             return result
         if isinstance(first := args[0], Deferred) and (result := first._track(func, args[1:], kwargs)) is not None:
             return result
+        if func is aten.cat.default and _are_of_one_source(first):
+            return _concatenated(*args, **kwargs)
         if isinstance(first, Deferred) and func._schema.is_mutable:
             raise UnsupportedError(f"this model changes {first.whole.name} by {func} as it loads; qsdk cannot follow")
         args, kwargs = tree_map_only(Deferred, Deferred._values, (args, kwargs))
@@ -142,7 +144,7 @@ class Deferred(Tensor):
     def _values(self) -> Tensor:
         if not self.numel():
             return torch.empty(self.shape, dtype=self.dtype, device=self.device)
-        return self.whole.values(self)
+        return self.whole.values(self).to(self.device)
 
     def _track(self, func: Any, args: Any, kwargs: Any) -> Any:
         """The operation's result, or None if that needs values."""
@@ -158,16 +160,17 @@ class Deferred(Tensor):
         if isinstance(self.whole, Target):
             return self._written(self.whole, func, args)
         is_cast = func is aten._to_copy.default and (kwargs.get("dtype") or self.dtype).is_floating_point
-        if func is aten.clone.default or (is_cast and kwargs.get("device") in (None, self.device)):
+        if func is aten.clone.default or is_cast:
             like = func(self.like, **{name: kwargs[name] for name in kwargs.keys() & {"dtype", "memory_format"}})
-            return Deferred(self.whole, like, [_compact(i).contiguous().expand(like.shape) for i in self.origins])
+            origins = [_compact(index).contiguous().expand(like.shape) for index in self.origins]
+            return Deferred(self.whole, like, origins, kwargs.get("device") or self.device)
         return None
 
     def _viewed(self, func: Any, args: Any, kwargs: Any) -> Any:
-        like, *indices = (func(tensor, *args, **kwargs) for tensor in (self.like, *self.origins))
+        like, *origins = (func(tensor, *args, **kwargs) for tensor in (self.like, *self.origins))
         if isinstance(like, Tensor):
-            return Deferred(self.whole, like, indices)
-        return [Deferred(self.whole, own, rest) for own, *rest in zip(like, *indices, strict=True)]
+            return Deferred(self.whole, like, origins, self.device)
+        return [Deferred(self.whole, own, rest, self.device) for own, *rest in zip(like, *origins, strict=True)]
 
     def _written(self, target: Target, func: Any, args: Any) -> Deferred | None:
         if func is aten.zero_.default or (func is aten.fill_.Scalar and args[0] == 0):
@@ -188,6 +191,27 @@ class Deferred(Tensor):
         if not isinstance(given, Deferred):
             return given.detach().to("cpu", copy=True)
         return given if isinstance(given.whole, Source) else given._values()
+
+
+def _are_of_one_source(tensors: Sequence[Tensor]) -> bool:
+    wholes = {tensor.whole if isinstance(tensor, Deferred) else None for tensor in tensors}
+    return len(wholes) == 1 and isinstance(wholes.pop(), Source)
+
+
+def _concatenated(views: Sequence[Deferred], dim: int = 0) -> Deferred:
+    """Some models put a weight's rows in another order so."""
+    like, origins = torch.cat([view.like for view in views], dim), []
+    for indices in zip(*(map(_compact, view.origins) for view in views), strict=True):
+        if all(index.shape[dim] == 1 and torch.equal(index, indices[0]) for index in indices):
+            origins.append(indices[0].expand(like.shape))
+            continue
+        sides = [max(each) for each in zip(*(index.shape for index in indices), strict=True)]
+        parts = []
+        for index, view in zip(indices, views, strict=True):
+            sides[dim] = view.shape[dim]
+            parts.append(index.expand(sides))
+        origins.append(torch.cat(parts, dim).expand(like.shape))
+    return Deferred(views[0].whole, like, origins, views[0].device)
 
 
 def _compact(index: Tensor) -> Tensor:

@@ -50,8 +50,10 @@ class PackedLinearMethod(LinearMethodBase):
         layer.weight = placeholder(shape, params_dtype, {"input_dim": 1, "output_dim": 0, **attributes})
 
     def fill(self, layer: Any, held: Callable[[Target], Projection | nn.Parameter]) -> None:
-        target = layer.weight.whole
-        weight = held(target)
+        if not isinstance(layer.weight, Deferred):  # the model has tied it to a dense one
+            layer.quant_method = self._dense
+            return
+        weight = held(layer.weight.whole)
         if isinstance(weight, nn.Parameter):
             with torch.device("meta"):
                 self._create_dense()

@@ -1,6 +1,7 @@
 """Has the model's own code say where each tensor goes, and then reads this rank's slices."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -61,17 +62,23 @@ def _tensors(reader: qsdk.CheckpointReader, decoded: set[str]) -> Iterator[tuple
 
 def _defer_embeddings(model: Any) -> None:
     """Their dense weights are freed before anything was written to them. Tied ones stay tied."""
-    placeholders: dict[nn.Parameter, nn.Parameter] = {}
+    holders = defaultdict[nn.Parameter, list[Any]](list)
     for layer in model.modules():
-        if isinstance(layer, VocabParallelEmbedding) and type(layer.quant_method) is UnquantizedEmbeddingMethod:
-            dense, sizes = layer.weight, (layer.embedding_dim, [len(layer.weight)])
+        for parameter in layer.parameters(recurse=False):
+            holders[parameter].append(layer)
+    for dense, layers in holders.items():
+        if not all(_is_dense_embedding(layer) and layer.weight is dense for layer in layers):
+            continue
+        for layer in layers:
+            sizes = layer.embedding_dim, [len(dense)], layer.embedding_dim, layer.num_embeddings_padded, dense.dtype
             layer.quant_method = PackedLinearMethod(layer.quant_method)
             with dense.device:
-                layer.quant_method.create_weights(
-                    layer, *sizes, layer.embedding_dim, layer.num_embeddings_padded, dense.dtype,
-                    weight_loader=dense.weight_loader,
-                )  # fmt: skip
-            layer.weight = placeholders.setdefault(dense, layer.weight)
+                layer.quant_method.create_weights(layer, *sizes, weight_loader=dense.weight_loader)
+            layer.weight = layers[0].weight
+
+
+def _is_dense_embedding(layer: nn.Module) -> bool:
+    return isinstance(layer, VocabParallelEmbedding) and type(layer.quant_method) is UnquantizedEmbeddingMethod
 
 
 def _fill(model: Any) -> None:
@@ -92,9 +99,8 @@ def _address(weight: qsdk.QuantizedWeight) -> int:
 
 
 def _report(model: Any, decoded: set[str]) -> None:
-    weights = {
-        _address(layer.qweight): layer.qweight for layer in model.modules() if hasattr(layer, "qweight")
-    }.values()
+    held = [layer.qweight for layer in model.modules() if hasattr(layer, "qweight")]
+    weights = {_address(weight): weight for weight in held}.values()
     size = sum(weight.nbytes for weight in weights) / 2**20
     backends = {qsdk.explain(torch.empty(w.shape[-1], dtype=w.dtype, device=w.device), w).backend for w in weights}
     logger.info("qsdk holds %d packed weights of %.0f MiB, on %s", len(weights), size, " and ".join(sorted(backends)))
