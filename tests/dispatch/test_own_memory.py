@@ -161,6 +161,7 @@ def test_the_engine_joins_the_inputs_of_a_backend_that_asks(chip, folder):
     assert answer(llm) == expected
     assert chip.counts["product"] == 4 * (2 * (4 if chip.joins_inputs else 7) + 1)
     del llm
+    families.wait_until_idle()
     gc.collect()
     assert not chip.held
 

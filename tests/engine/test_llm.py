@@ -13,7 +13,7 @@ import torch
 
 import qsdk
 from chatting import END, chat_model, chat_tokenizer, greedy_answer, save_chat_model, user
-from families import exact_llm, greedy, packed
+from families import exact_llm, greedy, packed, wait_until_idle
 from qsdk import SamplingParams
 from qsdk._spec.runner import Runner
 from qsdk_backends.reference import ReferenceBackend
@@ -175,13 +175,7 @@ def test_closing_a_stream_or_ctrl_c_cancels_the_request(llm):
         threading.Timer(0.3, _thread.interrupt_main).start()
         llm.generate(["hi", "ho"], greedy(90_000))
     assert len(text(llm)) == 16
-    wait_until_idle(llm)
-
-
-def wait_until_idle(llm):
-    if thread := llm._service.engine._thread:
-        thread.join(20)
-        assert not thread.is_alive()
+    wait_until_idle()
 
 
 def test_threads_share_its_batches(talker, passes):
@@ -198,7 +192,7 @@ def test_threads_share_its_batches(talker, passes):
 def test_it_is_freed_when_it_is_dropped_and_keeps_no_request():
     llm = exact_llm(packed())
     llm.generate([[1, 2]] * 9)
-    wait_until_idle(llm)
+    wait_until_idle()
     gc.collect()
     assert not llm._service.engine._open
     runner = weakref.ref(llm._service.engine.stepper.runner)

@@ -1,11 +1,13 @@
 """A tiny random model of each family that the engine has."""
 
 import copy
+import threading
 
 import pytest
 import torch
 
 import qsdk
+from qsdk._engine.engine import _THREAD_NAME
 from qsdk._engine.sizing import Options, request_bytes
 
 transformers = pytest.importorskip("transformers")
@@ -117,6 +119,13 @@ def greedy(count=6, **options):
 def as_rows(places):
     """Log-probabilities of the whole vocabulary, from a result's dicts."""
     return torch.tensor([[place[token].logprob for token in range(len(place))] for place in places if place])
+
+
+def wait_until_idle():
+    """An engine's thread holds its model for a moment after the last answer."""
+    for thread in (thread for thread in threading.enumerate() if thread.name == _THREAD_NAME):
+        thread.join(20)
+        assert not thread.is_alive()
 
 
 def one_request(llm):

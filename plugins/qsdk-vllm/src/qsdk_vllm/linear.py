@@ -53,7 +53,8 @@ class PackedLinearMethod(LinearMethodBase):
         if not isinstance(layer.weight, Deferred):  # the model has tied it to a dense one
             layer.quant_method = self._dense
             return
-        weight = held(layer.weight.whole)
+        target: Any = layer.weight.whole
+        weight = held(target)
         if isinstance(weight, nn.Parameter):
             with torch.device("meta"):
                 self._create_dense()

@@ -62,7 +62,7 @@ def _tensors(reader: qsdk.CheckpointReader, decoded: set[str]) -> Iterator[tuple
 
 def _defer_embeddings(model: Any) -> None:
     """Their dense weights are freed before anything was written to them. Tied ones stay tied."""
-    holders = defaultdict[nn.Parameter, list[Any]](list)
+    holders = defaultdict[Any, list[Any]](list)
     for layer in model.modules():
         for parameter in layer.parameters(recurse=False):
             holders[parameter].append(layer)
