@@ -23,8 +23,9 @@ def test_nothing_is_patched_until_a_quantized_model_is_made(tmp_path):
             from peft import prepare_model_for_kbit_training as prepare
 
             classes = [PreTrainedModel, peft.PeftModel, peft.tuners.tuners_utils.BaseTuner, ModelMixin]
-            classes += [DiffusionPipeline, torch.optim.swa_utils.AveragedModel]
+            classes += [torch.optim.swa_utils.AveragedModel]
             functions = [prepare, transformers.trainer_utils.validate_quantization_for_training]
+            functions += [inspect.unwrap(DiffusionPipeline.from_pretrained)]
             state = lambda: [*(dict(vars(kind)) for kind in classes), *(f.__code__ for f in functions)]
             before, signature = state(), inspect.signature(prepare)
             import qsdk
@@ -38,6 +39,18 @@ def test_nothing_is_patched_until_a_quantized_model_is_made(tmp_path):
         main()"""
     pytest.importorskip("diffusers")
     assert run_python("-c", program, tmp_path).stdout.split() == ["True", "False", "True", "True"]
+
+
+def test_a_pipeline_takes_a_config_that_is_made_within_its_call(tmp_path):
+    diffusers = pytest.importorskip("diffusers")
+    blocks = {"down_block_types": ["AttnDownBlock2D"], "up_block_types": ["AttnUpBlock2D"], "block_out_channels": [32]}
+    diffusers.DDPMPipeline(diffusers.UNet2DModel(8, **blocks), diffusers.DDPMScheduler()).save_pretrained(tmp_path)
+    program = """if True:
+        import sys, qsdk
+        from diffusers import DDPMPipeline
+        pipeline = DDPMPipeline.from_pretrained(sys.argv[1], quantization_config=qsdk.QuantizationConfig("int4"))
+        print(any(isinstance(module, qsdk.nn.QuantizedLinear) for module in pipeline.unet.modules()))"""
+    assert run_python("-c", program, tmp_path).stdout == "True\n"
 
 
 def test_a_peft_that_lacks_a_name_is_not_patched_in_part_and_takes_no_packed_model():

@@ -41,7 +41,9 @@ def around(owner: Any, *names: str) -> Callable[[Function], Function]:
     def install(wrapper: Function) -> Function:
         for name in names:
             found = vars(owner)[name]
-            if isinstance(found, staticmethod | classmethod):
+            if isinstance(found, classmethod) and not (function := inspect.unwrap(found.__func__)).__closure__:
+                _wrap_in_place(function, wrapper)  # its own arguments may be the first use, after it was looked up
+            elif isinstance(found, staticmethod | classmethod):
                 patch(owner, name, type(found)(_wrapped(found.__func__, wrapper)))
             elif isinstance(owner, type):
                 patch(owner, name, _wrapped(found, wrapper))
