@@ -71,7 +71,8 @@ def test_the_run_outlives_a_crash_a_hang_and_a_poisoned_device(plugins, tmp_path
     page = files["html"].read_text()
     assert "&lt;script&gt;" in page and "<script>" not in page and "<b>float32" not in page
 
-    again = run_qsdk(*shlex.split(cases[ROWS.format(8)]["repeat"])[1:], path=plugins, check=False)
+    repeat = shlex.split(cases[ROWS.format(8)]["repeat"])[1:]
+    again = run_qsdk(*repeat, "--shrink", 0, path=plugins, check=False)  # on the way it would meet the hang again
     assert again.returncode == 1 and "0 passed, 1 failed" in again.stdout
 
 
