@@ -2,6 +2,7 @@
 
 import functools
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -17,8 +18,8 @@ from support import ROOT
 
 GGUF = ROOT / "tests/data/gguf"
 LAYOUT = next(iter(LAYOUTS))
-# vLLM cannot share three heads between two ranks, nor three of gpt-oss's experts. check_plugin.py has a pipeline.
-UNEVEN = [("gguf_phi3", "tensor"), ("gpt-oss", "experts"), ("gpt-oss-dense", "experts")]
+# vLLM cannot share three heads or three of gpt-oss's experts between two ranks, nor in this Gemma one key head.
+UNEVEN = [("gguf_phi3", "tensor"), ("gpt-oss", "experts"), ("gemma4_unified_text", "tensor")]
 DENSE = {"model_loader_extra_config": {"quantize": None}}
 pytestmark = pytest.mark.filterwarnings("ignore:.*must stay dense")
 
@@ -48,9 +49,15 @@ def assert_packed(model, *others):
     assert layers and all(map(packed_bytes, layers))
 
 
-def saved(model, folder, *arguments, **options):
-    qsdk.quantize_model(model, *arguments, quiet=True, **options).save_pretrained(folder)
+def written(model, folder):
+    """By each rank for itself. transformers would write only on the first."""
+    with mock.patch("torch.distributed.is_initialized", return_value=False):
+        model.save_pretrained(folder)
     return folder
+
+
+def saved(model, folder, *arguments, **options):
+    return written(qsdk.quantize_model(model, *arguments, quiet=True, **options), folder)
 
 
 @each(INDEX, 6)
@@ -60,7 +67,8 @@ def test_each_sample_of_another_library(name, layout):
         assert_packed(model)
 
 
-@each(sorted(file.stem for file in GGUF.glob("*.gguf")), 2)
+# vLLM's own CPU kernel for dense experts takes neither such small halves nor a share of the experts.
+@each(sorted(file.stem for file in GGUF.glob("*.gguf") if RANKS == 1 or "-dense" not in file.stem), 2)
 def test_each_gguf_architecture(name, layout):
     assert_same(GGUF / f"{name}.gguf", layout, **DENSE)
 
@@ -120,7 +128,7 @@ def test_one_block_may_have_dense_experts(tmp_path):
 
 @pytest.mark.parametrize("family", some(["llama", "mixtral", "qwen3_5_moe_text", "gpt_oss"], 1))
 def test_a_dense_checkpoint_is_quantized_as_it_loads(family, tmp_path):
-    families.build(family, **AS_PUBLISHED.get(family, {})).save_pretrained(tmp_path)
+    written(families.build(family, **AS_PUBLISHED.get(family, {})), tmp_path)
     assert_packed(assert_same(tmp_path, expected=reference(tmp_path, quantize="nf4")))
 
 
@@ -128,7 +136,7 @@ def test_a_dense_checkpoint_is_quantized_as_it_loads(family, tmp_path):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_rank_reads_and_holds_only_its_own_slices(kind, layout, tmp_path, monkeypatch):
     sizes = {"hidden_size": 512, "head_dim": 128, "moe_intermediate_size": 512, "vocab_size": 1024}
-    families.build("qwen3_moe", **sizes, initializer_range=0.03).save_pretrained(path := tmp_path / "dense")
+    path = written(families.build("qwen3_moe", **sizes, initializer_range=0.03), tmp_path / "dense")
     if kind == "qsdk":
         path = saved(reference(path), tmp_path / kind, "int4", embeddings=True)
     elif kind != "dense":
