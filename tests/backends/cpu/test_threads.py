@@ -18,6 +18,7 @@ def busy():  # each thread's user time, in ticks
 
 def workers(threads):
     torch.set_num_threads(threads)
+    time.sleep(0.25)  # a caller whose helper came late works alone for up to 0.2 s
     before = busy()
     with qsdk.use_backend("cpu", strict=True):
         qsdk.linear(x, weight)
@@ -26,7 +27,7 @@ def workers(threads):
 
 # One long product: on a busy machine, short ones are rightly left to the caller.
 weight, x = qsdk.quantize(torch.randn(4096, 4096)), torch.randn(512, 4096)
-print([max(workers(threads) for _ in range(3)) for threads in (1, 2)])
+print([max(workers(threads) for _ in range(5)) for threads in (1, 2)])
 """
 
 
