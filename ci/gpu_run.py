@@ -1,4 +1,4 @@
-"""Conformance, the benchmarks and tuning on this machine's GPU, from a clone.
+"""The benchmarks, conformance and tuning on this machine's GPU, from a clone.
 
 It needs only torch and Triton, and transformers for the whole model, and installs nothing into their environment.
 pip puts whichever of qsdk's few small dependencies are missing in a temporary folder; with no network, set
@@ -20,8 +20,8 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-DEPENDENCIES = ("pluggy", "safetensors", "numpy", "typer", "rich")
-STEPS = {"conformance": 0.55, "layers": 0.2, "model": 0.15, "tuning": 0.1}  # and each one's share of the time
+DEPENDENCIES = ("pluggy", "safetensors", "numpy", "typer", "rich", "jinja2")
+STEPS = {"layers": 0.15, "model": 0.2, "conformance": 0.55, "tuning": 0.1}  # in order, with their shares of the time
 
 
 def detect() -> str:
