@@ -1,6 +1,6 @@
 """KL divergence against bits a weight on SmolLM2, for qsdk and its peers, with every linear layer but the head packed.
 
-It needs bitsandbytes, auto-round and matplotlib, and llama.cpp's commands on the PATH. It takes about 45 minutes on two
+It needs bitsandbytes and auto-round, and llama.cpp's commands on the PATH. It takes about 45 minutes on two
 cores. Each checkpoint stays in the folder, so a run that was stopped goes on where it was.
 """
 
@@ -13,14 +13,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import calibration_peers as peers
 import torch
-from matplotlib.figure import Figure
 
 import qsdk
 from qsdk._files import staged
-from qsdk._integrations.transformers.samples import written_by
+from qsdk._integrations.transformers import samples as writing
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -40,9 +40,10 @@ def ours(path: Path, **options: Any) -> None:
 def entries(folder: Path) -> list[Entry]:
     if not (file := folder / "samples.pt").exists():
         draft = qsdk.QuantizationConfig(layers={"lm_head": "int8"})
-        torch.save(written_by(qsdk.load_pretrained(MODEL, quantize=draft, activations="int8"), 0, "Writing"), file)
+        with mock.patch.object(writing, "LENGTH", 64):  # the peers' data
+            torch.save(writing.written_by(qsdk.load_pretrained(MODEL, quantize=draft, activations="int8"), 0), file)
     samples, bound = torch.load(file, weights_only=True), functools.partial
-    calibrated = bound(ours, calibration=samples)
+    calibrated = bound(ours, calibration="self")
     return [
         Entry("bitsandbytes", "NF4", "bitsandbytes", bound(peers.bitsandbytes_nf4, MODEL), lambda _: 4.5),
         Entry("AutoRound", "4 bits", "auto-round-4", bound(peers.auto_round, MODEL, samples, 4), lambda _: 4.5),
@@ -54,7 +55,7 @@ def entries(folder: Path) -> list[Entry]:
         ),
         *(Entry("qsdk, not calibrated", s, s, bound(ours, quantize=s)) for s in ("int3", "nf4", "int5")),
         Entry("qsdk, calibrated", "int3", "int3-calibrated", bound(calibrated, quantize="int3")),
-        Entry("qsdk, calibrated", "nf4", "nf4-self", bound(ours, calibration="self")),
+        Entry("qsdk, calibrated", "nf4", "nf4-self", calibrated),
         *(Entry("qsdk, bits=", f"{bits}", f"bits-{bits}", bound(calibrated, bits=bits)) for bits in (3.5, 4.5, 5.5)),
     ]
 
@@ -68,25 +69,10 @@ def measure(folder: Path, chosen: list[Entry], text: Path | None) -> list[dict[s
     return rows
 
 
-def plot(rows: list[dict[str, Any]], path: Path) -> None:
-    figure = Figure(figsize=(8, 5), layout="constrained")
-    panel = figure.add_subplot(yscale="log", xlabel="bits a weight", ylabel="KL divergence from the dense model")
-    for series in dict.fromkeys(row["entry"].series for row in rows):
-        points = ((row["bits"], *row["kl"].values()) for row in rows if row["entry"].series == series)
-        style = "o-" if series.startswith("qsdk") else "s--"
-        bits, means, errors = zip(*points, strict=True)
-        panel.errorbar(bits, means, errors, fmt=style, label=series, markersize=5, linewidth=1.3)
-    panel.set_title(MODEL.partition("/")[2])
-    panel.grid(alpha=0.3, which="both")
-    panel.legend()
-    figure.savefig(path, dpi=90)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="for the checkpoints, which take 3 GB")
     parser.add_argument("--text", type=Path, help="to measure on, in place of qsdk eval's own")
-    parser.add_argument("--plot", type=Path, help="a PNG file to write")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for entry in (chosen := entries(arguments.folder)):
@@ -95,11 +81,9 @@ def main() -> None:
             with staged(path) as draft:
                 entry.write(draft)
             print(f"{entry.file} took {time.perf_counter() - start:.0f} s", flush=True)
-    for row in (rows := measure(arguments.folder, chosen, arguments.text)):
+    for row in measure(arguments.folder, chosen, arguments.text):
         figures = "{bits:.2f} bits, KL {kl[mean]:.4f} +- {kl[error]:.4f}, same top token {top1[mean]:.1%}".format(**row)
         print(f"{row['entry'].series} {row['entry'].label}: {figures}")
-    if arguments.plot:
-        plot(rows, arguments.plot)
 
 
 if __name__ == "__main__":

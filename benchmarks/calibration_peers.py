@@ -1,4 +1,4 @@
-"""The other quantizers that calibration.py measures. Each writes a checkpoint that `qsdk eval` reads."""
+"""The other quantizers that calibration.py and gguf_sizes.py measure. Each writes what `qsdk eval` reads."""
 
 import subprocess
 from pathlib import Path
@@ -38,15 +38,17 @@ def auto_round(name: str, samples: Tensor, bits: int, path: Path) -> None:
     plain.save_pretrained(path)
 
 
-def llama_cpp(name: str, samples: Tensor, kind: str, folder: Path, path: Path) -> None:
-    """With an importance matrix. The embedding, which is also the head, stays dense, as it does for the others."""
+def llama_cpp(name: str, samples: Tensor, kind: str, folder: Path, path: Path, dense_embedding: bool = True) -> None:
+    """With an importance matrix from the samples."""
     dense, text, matrix = (folder / file for file in ("dense.gguf", "samples.txt", "importance.gguf"))
     if not matrix.exists():
         qsdk.export(name, dense, dtype=torch.float16)
         text.write_text("".join(AutoTokenizer.from_pretrained(name).batch_decode(samples)), "utf-8")
-        options = "-c", samples.shape[1], "--parse-special", "--no-ppl"
+        batch = 2048 - 2048 % samples.shape[1]
+        options = "-c", samples.shape[1], "-b", batch, "-ub", batch, "--parse-special", "--no-ppl"
         _run("llama-imatrix", "-m", dense, "-f", text, "-o", matrix, *options)
-    _run("llama-quantize", "--imatrix", matrix, "--token-embedding-type", "f16", dense, path, kind)
+    embedding = ("--token-embedding-type", "f16") if dense_embedding else ()
+    _run("llama-quantize", "--imatrix", matrix, *embedding, dense, path, kind)
 
 
 def gguf_bits(path: Path) -> float:

@@ -15,12 +15,12 @@ from qsdk._checkpoints.readers.gguf.blocks import BLOCKS, Record, block_layer
 from qsdk._checkpoints.stored import Stored
 
 SIDE = 4096
-LATTICES = dict(sorted((block.name, number) for number, block in BLOCKS.items() if block.lattice))
+LATTICES = dict(sorted((block.name, number) for number, block in BLOCKS.items() if block.type.lattice))
 
 
 def random_blocks(number: int) -> torch.Tensor:
     """Any bytes are a valid block, once its wide scale is a modest number."""
-    blocks = torch.randint(0, 256, (SIDE, SIDE // 256, BLOCKS[number].size), dtype=torch.uint8)
+    blocks = torch.randint(0, 256, (SIDE, SIDE // 256, BLOCKS[number].type.size), dtype=torch.uint8)
     blocks[..., -1 if BLOCKS[number].name == "IQ1_M" else 1] = 0x14
     return blocks
 

@@ -1,3 +1,4 @@
+import gc
 import shutil
 import sys
 
@@ -19,6 +20,13 @@ def pytest_runtest_setup(item):
         pytest.skip(f"there is no cpu backend: {reason}")
     if item.get_closest_marker("compiler") and not (shutil.which("g++") or shutil.which("clang++")):
         pytest.skip("there is no C++ compiler")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """Loading a model collects garbage, which would otherwise walk through every library that is imported by now."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -10,10 +10,10 @@ from typing import TextIO
 import safetensors.torch
 from torch import Tensor
 
-from qsdk._errors import InvalidValueError
+from qsdk._errors import InvalidValueError, require
 
 MAX_TEXT_LENGTH = 64 * 2**20  # characters
-_DRAFT_PREFIX, _DRAFT_SUFFIX = ".qsdk-", ".partial"
+_DRAFT_PREFIX, _DRAFT_SUFFIX, _JOURNAL_SUFFIX = ".qsdk-", ".partial", ".calibration"
 
 
 def read_text(path: Path) -> str:
@@ -46,6 +46,14 @@ def check_text(name: str, text: str) -> None:
         raise InvalidValueError(f"{name} is not UTF-8 text, at character {error.start + 1}") from None
 
 
+def size_in_bytes(name: str, text: str) -> int:
+    parse = require("accelerate.utils", name).convert_file_size_to_int
+    try:
+        return int(text) if text.isdecimal() else parse(text.upper())
+    except (ValueError, OverflowError):
+        raise InvalidValueError(f"{name} {text} is not a size; write it as 80MB, 1.5GiB or a number of bytes") from None
+
+
 def save_tensor(tensor: Tensor, file: Path) -> None:
     """Python writes it, because torch's own error for a full disk does not say so."""
     file.write_bytes(safetensors.torch.save({"tensor": tensor.contiguous()}))
@@ -74,13 +82,23 @@ def temporary_folder(prefix: str) -> Iterator[Path]:
 
 def is_draft(path: Path) -> bool:
     """Whether qsdk is writing there, or was killed while it did."""
-    return path.name.startswith(_DRAFT_PREFIX) and path.name.endswith(_DRAFT_SUFFIX)
+    return path.name.startswith(_DRAFT_PREFIX) and path.name.endswith((_DRAFT_SUFFIX, _JOURNAL_SUFFIX))
+
+
+def journal_folder(destination: Path) -> Path:
+    """For what outlasts a run that fails or is killed. It is where the drafts are, so it can be written."""
+    destination = destination.resolve()
+    return _nearest_folder(destination) / f"{_DRAFT_PREFIX}{destination.name[:50]}{_JOURNAL_SUFFIX}"
+
+
+def _nearest_folder(near: Path) -> Path:
+    return next(folder for folder in (near.absolute(), *near.absolute().parents) if folder.is_dir())
 
 
 @contextlib.contextmanager
 def _draft(near: Path) -> Iterator[Path]:
     """In the nearest folder that exists, so that a rename can finish the job and a failure leaves no new folder."""
-    home = next(folder for folder in (near.absolute(), *near.absolute().parents) if folder.is_dir())
+    home = _nearest_folder(near)
     with tempfile.TemporaryDirectory(_DRAFT_SUFFIX, _DRAFT_PREFIX, home, ignore_cleanup_errors=True) as scratch:
         yield Path(scratch, "new")
 

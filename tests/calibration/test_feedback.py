@@ -6,11 +6,13 @@ import pytest
 import torch
 
 import qsdk
-from qsdk._calibration.feedback import quantize_against, take_turns
+from qsdk._calibration import outputs
+from qsdk._calibration.columns import take_turns
+from qsdk._calibration.feedback import quantize_against
 from qsdk._calibration.hessians import hessians
 from qsdk._calibration.sensitivity import Sensitivity
 from qsdk._models.plan import Step
-from qsdk._spec.schemes import SCHEMES, scheme_format
+from qsdk._spec.schemes import GGML_SCHEMES, SCHEMES, scheme_format
 
 
 def correlated(rows, k):
@@ -61,6 +63,43 @@ def test_the_turns_keep_groups_whole_and_price_any_error_exactly():
     turns = take_turns(hessian := x.T @ x, 16)
     assert (turns.columns // 16).unique_consecutive().tolist() == turns.groups
     assert torch.isclose(turns.prices @ (error[turns.columns] @ turns.carry).square(), error @ hessian @ error)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("scheme", GGML_SCHEMES)
+def test_each_of_ggmls_types_halves_its_error_too(scheme):
+    dense, unseen = torch.randn(70, 512), correlated(500, 512)
+    weight, plain = calibrated(dense, (correlated(4000, 512),), scheme), qsdk.quantize(dense, scheme)
+    assert weight.format == plain.format and loss(weight, dense, unseen) < 0.5 * loss(plain, dense, unseen)
+
+
+def test_columns_that_are_rounded_together_stay_in_order_and_are_priced_as_if_apart():
+    x = correlated(300, 64).double()
+    turns, hessian = take_turns(x.T @ x, 16, together=8), x.T @ x
+    assert torch.equal(turns.columns.view(-1, 8) % 8, torch.arange(8).expand(8, 8))
+    assert torch.equal(turns.carry[8:16, 8:16], torch.eye(8).double())
+    # An error in one column costs its price, once all later runs have made up for it.
+    ordered = hessian[turns.columns][:, turns.columns]
+    left = ordered[8:16, 8:16] - ordered[8:16, 16:] @ torch.linalg.solve(ordered[16:, 16:], ordered[16:, 8:16])
+    assert torch.allclose(turns.prices[8:16], left.diagonal())
+    assert torch.allclose(turns.carry[:8, 8:16].T, torch.linalg.solve(ordered[8:, 8:], ordered[8:, :8])[:8])
+
+
+@pytest.mark.parametrize("options", [{}, {"symmetric": False}], ids=["searched", "in torch"])
+def test_rows_make_up_for_each_other_where_their_outputs_are_mixed(options):
+    dense, x, format = torch.randn(300, 64), torch.randn(2000, 64), scheme_format((300, 64), "int3", **options)
+    blocks, gradients = outputs.add_products(None, correlated(2000, 300)), correlated(500, 300)
+
+    def mixed_loss(blocks):
+        found = hessians(Step(("w",), format, dense.dtype), [(x,)], Sensitivity())
+        return (gradients @ (qsdk.dequantize(quantize_against(dense, found, format, blocks)) - dense)).square().sum()
+
+    assert mixed_loss(blocks) < 0.6 * mixed_loss(None)
+
+
+def test_a_hessian_that_rounding_left_indefinite_still_gives_turns():
+    hessian = torch.ones(64, 64) - 0.01 * torch.eye(64)
+    assert (take_turns(hessian, 32).prices > 0).all()
 
 
 DEGENERATE = {

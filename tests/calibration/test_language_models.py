@@ -1,10 +1,13 @@
 import copy
 import json
+import weakref
 
 import pytest
 import torch
 
 import qsdk
+from qsdk._calibration import budget
+from qsdk._integrations import calibrating, calibration_data
 from qsdk._integrations.transformers import samples
 from support import relative_error, save_with_letters, tiny_llama, tiny_moe
 
@@ -64,10 +67,56 @@ def test_its_own_text_needs_no_tokenizer_and_follows_the_seed_alone():
     assert not same(first, quantized(model, calibration="self", seed=1)) and torch.equal(state, torch.get_rng_state())
 
 
+def test_layers_with_massive_activations_have_8_bits_in_the_draft(monkeypatch):
+    model, seen = MODELS["llama"](), {}
+    model.model.layers[0].mlp.register_forward_pre_hook(
+        lambda _, given: given[0] * torch.where(torch.arange(given[0].shape[1]) == 0, 100, 1)[:, None]
+    )
+
+    def note(draft, *_):
+        block = draft.model.layers[0]
+        seen.update(query=block.self_attn.q_proj.qweight.format.bits, down=block.mlp.down_proj.qweight.format.bits)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(samples, "written_by", note)
+    with pytest.raises(KeyboardInterrupt):
+        quantized(model, calibration="self")
+    assert seen == {"query": 4, "down": 8}
+
+
+def test_a_third_of_the_data_gives_a_budget_the_costs_that_all_of_it_does(monkeypatch):
+    monkeypatch.setattr(calibration_data, "_TOKENS_IN_A_BATCH", 256)
+    model, ids, found = MODELS["llama"](), torch.randint(200, (100, 16)), []
+
+    def note(plan, costs, bits):
+        found.append(torch.tensor([own[0] for own in costs.values()]))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(budget, "share_out", note)
+    for data in (ids, [{"input_ids": some} for some in ids.split(16)]):
+        with pytest.raises(KeyboardInterrupt):
+            quantized(model, calibration=data, bits=4)
+    torch.testing.assert_close(*found, rtol=0.3, atol=0)
+
+
+def test_the_drafts_first_weights_are_freed_as_their_layers_are_calibrated(folder, monkeypatch):
+    alive = []
+
+    def calibrate(draft, *arguments, original=calibrating.calibrate):
+        first = weakref.ref(draft.model.layers[0].mlp.up_proj.qweight.tensors["codes"].untyped_storage())
+        plan = original(draft, *arguments)
+        alive.append(first() is not None)
+        return plan
+
+    monkeypatch.setattr(calibrating, "calibrate", calibrate)
+    qsdk.load_pretrained(folder, calibration="self")
+    assert alive == [False]
+
+
 def test_the_text_follows_the_models_own_probabilities():
     model, chances = MODELS["llama"](), torch.tensor([0.7, 0.0, 0.3] + [0.0] * 197)
     model.lm_head.register_forward_hook(lambda _, __, logits: chances.log().expand_as(logits))
-    text = samples.written_by(model, 0, None)
+    text = samples.written_by(model, 0, 512)
     assert text.shape == (64, 8) and len(text[:, 0].unique()) > 40 and text[:, 1:].unique().tolist() == [0, 2]
     assert (text[:, 1:] == 0).float().mean() == pytest.approx(0.7, abs=0.07)
 
@@ -79,6 +128,41 @@ def test_texts_come_as_strings_or_a_file_and_are_never_saved(folder, tmp_path):
     result.save_pretrained(tmp_path / "out")
     assert (record(tmp_path / "out")["calibration"], record(tmp_path / "out")["seed"]) == ("texts", 3)
     assert "quick" not in (tmp_path / "out" / "config.json").read_text()
+
+
+def test_rows_of_a_tokenized_data_set_are_read_in_every_form_without_their_padding(folder, tmp_path):
+    datasets, rows = pytest.importorskip("datasets"), torch.randint(2, 27, (300, 8)).tolist()
+    padded = [{"input_ids": [0, 0, *ids], "attention_mask": [0, 0] + [1] * 8, "labels": ids} for ids in rows]
+    (file := tmp_path / "rows.jsonl").write_text("\r\n\n".join(map(json.dumps, padded)), "utf-8-sig")
+    table, model = datasets.Dataset.from_list(padded), qsdk.load_pretrained(folder)
+    first = quantized(model, calibration=rows)
+    for data in (padded, file, table, table.with_format("torch"), table.with_format("numpy"), table[:]):
+        assert same(quantized(model, calibration=data), first)
+    assert (
+        not same(first, quantized(model)) and first.config.quantization_config.to_dict()["calibration"] == "token rows"
+    )
+
+
+def test_rows_that_open_with_the_models_first_token_give_samples_that_do():
+    rows = [[1, *range(2, 30)], [1, *range(30, 58)]]
+    drawn = samples.drawn_from_rows(rows, 1, 8, 0, 512)
+    assert (drawn[:, 0] == 1).all() and drawn[:, 1:].flatten().sort().values.tolist() == list(range(2, 58))
+
+
+def test_rows_with_a_text_are_texts(folder, tmp_path):
+    (file := tmp_path / "rows.jsonl").write_text(json.dumps({"text": TEXT, "id": 1}))
+    first = qsdk.load_pretrained(folder, calibration=[TEXT])
+    assert all(same(qsdk.load_pretrained(folder, calibration=data), first) for data in (file, [{"text": TEXT}]))
+
+
+@pytest.mark.parametrize("data", [None, [TEXT], [list(range(27)) * 40]], ids=["self", "texts", "rows"])
+def test_the_amount_of_data_is_the_one_asked_for(data, folder):
+    model, seen = qsdk.load_pretrained(folder), []
+    model.model.register_forward_pre_hook(
+        lambda _, __, given: seen.append(given["input_ids"].numel() * torch.is_grad_enabled()), with_kwargs=True
+    )
+    qsdk.quantize_model(model, calibration=data, calibration_tokens=128, quiet=True)
+    assert sum(seen) == 128
 
 
 @pytest.mark.parametrize("kind", ["bert", "t5"])
@@ -101,6 +185,10 @@ def test_what_cannot_be_calibrated_says_why(folder, tmp_path):
     for place, options, words in (
         (folder, {"calibration": ["abc"]}, "has 3 tokens, and needs 8"),
         (folder, {"calibration": IDS + 190}, "ids from 0 to 199"),
+        (folder, {"calibration": [[1] * 8, [2, "a"]]}, "row 2 of the calibration data"),
+        (folder, {"calibration": [[1] * 8, "a"]}, "mixes"),
+        (folder, {"calibration": IDS, "calibration_tokens": 100}, "used whole"),
+        (folder, {"calibration_tokens": 5}, "64 to 1,048,576"),
         (folder, {"bits": 4, "tp_plan": "auto"}, "calibrate once"),
         (folder, {"layers": {"nowhere": "int8"}}, "no such module"),
         (folder, {"calibration": IDS, "device_map": {"": "disk"}}, "offloaded"),
@@ -137,7 +225,11 @@ def test_a_size_holds_for_the_saved_file(qsdk_command, family, tmp_path):
 
 
 def test_the_commands_name_a_bad_option_and_write_nothing(qsdk_command, folder, tmp_path):
+    (tmp_path / "cut.jsonl").write_text('{"input_ids": [1, 2]}\n{"input_ids": [1,')
+    (tmp_path / "odd.jsonl").write_text('{"input_ids": "1 2"}')
     for options, words in (
+        (("--calibration", tmp_path / "cut.jsonl"), "line 2 of"),
+        (("--calibration", tmp_path / "odd.jsonl"), "a list of whole numbers"),
         (("--calibration", tmp_path / "absent.txt"), "cannot read"),
         (("--bits", 4, "--scheme", "nf4"), "leave out --scheme"),
         (("--bits", 4, "--size", "1GB"), "leave out --size"),

@@ -112,27 +112,29 @@ def test_llm_awq_has_its_group_size_worked_out(group, tmp_path):
 def test_each_gguf_type_decodes_as_the_gguf_package_does(kind, tmp_path, backend):
     gguf = pytest.importorskip("gguf")
     block, file, reference = BLOCKS[kind], tmp_path / "blocks", gguf.GGMLQuantizationType(kind)
-    assert (reference.name, *gguf.GGML_QUANT_SIZES[reference]) == (block.name, block.values, block.size)
-    data = np.random.default_rng(0).integers(0, 256, (2000, block.size), np.uint8)
+    assert (reference.name, *gguf.GGML_QUANT_SIZES[reference]) == (block.name, block.type.values, block.type.size)
+    data = np.random.default_rng(0).integers(0, 256, (2000, block.type.size), np.uint8)
     with np.errstate(all="ignore"):
         peaks = np.abs(gguf.dequantize(data, reference)).max(1)
     data = data[(peaks > 1e-3) & (peaks < 1e3)][:140].reshape(70, -1)
     file.write_bytes(data.tobytes())
-    tensor = in_file(file, "t", (70, 2, block.size), torch.uint8, 0, data.size)
+    tensor = in_file(file, "t", (70, 2, block.type.size), torch.uint8, 0, data.size)
     weight = block_layer(Record(tensor, kind), None).load(torch.float32)
     assert_pieces_read_alone(block_layer(Record(tensor, kind), torch.arange(70).view(-1, 2, 5).mT.flatten()))
-    assert_pieces_read_alone(block_layer(Record(tensor.as_bytes(140, 1, block.size), kind), None))
+    assert_pieces_read_alone(block_layer(Record(tensor.as_bytes(140, 1, block.type.size), kind), None))
     assert torch.equal(qsdk.dequantize(weight), torch.from_numpy(gguf.dequantize(data, reference)))
 
 
-@pytest.mark.parametrize("block", [block for block in BLOCKS.values() if block.lattice], ids=lambda block: block.name)
+@pytest.mark.parametrize(
+    "block", [block for block in BLOCKS.values() if block.type.lattice], ids=lambda block: block.name
+)
 def test_every_point_of_a_lattice_is_the_gguf_packages_and_costs_little_more(block):
     theirs = getattr(pytest.importorskip("gguf").quants, block.name)
     theirs.init_grid()
-    grid, lattice = theirs.grid[0, 0], LATTICES[block.lattice]
+    grid, lattice = theirs.grid[0, 0], LATTICES[block.type.lattice]
     codes = np.array(lattice.points[: len(grid)])[:, None] >> 4 * np.arange(lattice.length) & 15
     assert np.array_equal(np.unique(grid)[codes], grid)
-    assert 4 * lattice.words + 128 / block.format["group_size"] + 2 < 1.09 * block.size
+    assert 4 * lattice.words + 128 / block.type.group_size + 2 < 1.09 * block.type.size
 
 
 def randomized(model):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import qsdk
-from qsdk._bench import quality
+from qsdk._bench import quality, vectors
 from qsdk._files import read_text
 from support import save_with_letters, tiny_llama, tiny_moe
 from writers import gptq, save_model
@@ -47,10 +47,51 @@ def test_the_figures_are_those_of_the_definitions(qsdk_command, dense, tmp_path)
     assert "[red]packed" in table and f"{row['kl']['mean']:.4f} +- {row['kl']['error']:.4f}" in table
 
 
+@pytest.mark.native
+def test_int8_activations_and_an_int8_cache_each_add_error_and_the_dense_model_has_neither(
+    qsdk_command, dense, tmp_path
+):
+    qsdk.load_pretrained(dense, quantize="int8").save_pretrained(out := tmp_path / "packed")
+
+    def measured(*options):
+        command = "eval", out, "--against", dense, "--text", tmp_path / "text.txt", "--context", 64, "--json"
+        measure, row = json.loads(qsdk_command(*command, *options)[1])["models"]
+        return measure["perplexity"]["mean"], row["kl"]["mean"]
+
+    (perplexity, plain), (_, exact) = measured(), measured("--kv-cache-dtype", "float32")
+    assert exact == pytest.approx(plain, rel=0.01)
+    for options in (("--kv-cache-dtype", "int8"), ("--activations", "int8")):
+        same, divergence = measured(*options)
+        assert same == perplexity and 1.2 * plain < divergence < 20 * plain
+    assert "did you mean 'int8'" in qsdk_command("eval", out, "--kv-cache-dtype", "int9")[1]
+
+
+@torch.no_grad()
+def test_embedding_models_are_judged_by_their_vectors_and_neighbours(qsdk_command, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=27, initializer_range=0.2, **sizes)).eval()
+    (save_with_letters(model, dense := tmp_path / "dense") / "1_Pooling").mkdir()
+    kinds = {"": "Transformer", "1_Pooling": "Pooling"}
+    modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()]
+    (dense / "modules.json").write_text(json.dumps(modules))
+    (dense / "1_Pooling" / "config.json").write_text('{"pooling_mode_mean_tokens": true}')
+    qsdk_command("convert", dense, out := tmp_path / "packed", "--scheme", "int3")
+    _, row, itself = json.loads(qsdk_command("eval", out, dense, "--against", dense, "--json")[1])["models"]
+
+    words, packed = transformers.AutoTokenizer.from_pretrained(dense), qsdk.load_pretrained(out)
+    ids = [torch.tensor([words.encode(text)]) for text in vectors.passages(quality.default_text(), 4096, 512)]
+    ours, theirs = (torch.cat([each(text)[0].mean(1) for text in ids]) for each in (packed, model))
+    assert row["cosine"]["mean"] == pytest.approx(F.cosine_similarity(ours, theirs).mean().item(), 1e-5)
+    assert 0.2 < row["neighbours"]["mean"] < itself["neighbours"]["mean"] == 1
+    assert "same neighbours" in qsdk_command("eval", out, "--against", dense)[1]
+    assert "pass --against" in qsdk_command("eval", out)[1]
+
+
 def test_the_error_allows_for_neighbours_being_alike():
     apart = torch.randn(4096)
-    assert quality._estimate([apart]).error == pytest.approx(1 / 64, rel=0.3)
-    assert quality._estimate([apart[:256].repeat_interleave(16)]).error == pytest.approx(1 / 16, rel=0.3)
+    assert quality.estimate([apart]).error == pytest.approx(1 / 64, rel=0.3)
+    assert quality.estimate([apart[:256].repeat_interleave(16)]).error == pytest.approx(1 / 16, rel=0.3)
 
 
 def test_another_librarys_file_is_measured_on_the_default_text(qsdk_command, dense, tmp_path):

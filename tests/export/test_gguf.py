@@ -57,9 +57,9 @@ def test_an_architecture_is_written_as_llama_cpps_converter_writes_it(name, tmp_
 def test_every_block_type_comes_back_with_its_values(number, tmp_path):
     kind, block = gguf.GGMLQuantizationType(number), BLOCKS[number]
     source = exported(tiny_llama(intermediate_size=256, num_hidden_layers=1), tmp_path)
-    data = np.random.default_rng(0).integers(0, 256, (4000, block.size), np.uint8)
+    data = np.random.default_rng(0).integers(0, 256, (4000, block.type.size), np.uint8)
     with np.errstate(all="ignore"):
-        data = data[np.abs(gguf.dequantize(data, kind)).max(1) < 1e4][: 64 * 256 // block.values].reshape(64, -1)
+        data = data[np.abs(gguf.dequantize(data, kind)).max(1) < 1e4][: 64 * 256 // block.type.values].reshape(64, -1)
     (tmp_path / "in").mkdir()
     source = rewrite_gguf(source, tmp_path / "in", tensors={DOWN: data}, kind=kind)
     back = tensors_of(exported(source, tmp_path, overwrite=True))[DOWN]

@@ -73,7 +73,7 @@ def test_calibration_chooses_a_scheme_that_the_target_holds(to, scheme, from_mem
     [
         (("--to", "gguf", "--quantize", "nf4"), "nf4, which has no exact form.*iq4_nl"),
         (("--to", PACKED, "--layer", "*.q_proj=fp4"), "fp4, which has no exact form.*int4"),
-        (("--to", "gguf", "--bits", 3), "budget"),
+        (("--to", "gguf", "--bits", 3), "too few"),
         (("--to", PACKED), "no layer of this model is quantized; pass --quantize"),
         (("--to", "ggfu"), "did you mean 'gguf'"),
     ],

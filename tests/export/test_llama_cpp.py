@@ -2,19 +2,26 @@
 
 import functools
 import json
+import re
+import subprocess
+from pathlib import Path
 
 import pytest
 import torch
 
 import qsdk
 from chatting import chat_tokenizer
-from llama_cpp_server import llama_cpp, needs_llama_cpp
+from llama_cpp_server import PROGRAM, llama_cpp, needs_llama_cpp
 from qsdk._chat import gguf_tokenizer
+from qsdk._export.gguf.places import Places
 from qsdk._integrations.transformers.tokenizer import load_tokenizer
+from qsdk._models.choosing import plan_quantizing
+from qsdk._spec.mixes import MIXES
+from qsdk._spec.schemes import GGML_SCHEMES
 from support import ROOT, SMOLLM, downloads, tiny_llama
 
 transformers, t = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
-pytest.importorskip("gguf")
+gguf = pytest.importorskip("gguf")
 pytestmark = needs_llama_cpp
 TEXTS = [
     "The cat's here, isn't it? WE'LL see: they've 1234567 or 3.14159 (about 22/7) , and so on .",
@@ -187,3 +194,47 @@ def test_a_model_that_llama_cpp_cannot_load_is_refused(kind, name, value, tmp_pa
         export()
     with pytest.raises(AssertionError, match="error loading model"), llama_cpp(export(allow_differences=True)):
         pass
+
+
+def llama_quantize(*arguments):
+    command = [Path(PROGRAM).with_name("llama-quantize"), *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stderr
+
+
+@pytest.mark.native
+def test_every_type_that_qsdk_fills_decodes_and_runs_there_as_it_does_here(tmp_path):
+    model = tiny("llama", hidden_size=256, intermediate_size=256, head_dim=64, num_hidden_layers=3)
+    layers = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    config = qsdk.QuantizationConfig("q4_k_m", layers=dict(zip(layers, GGML_SCHEMES, strict=False)))
+    ids, tokens = torch.randint(63, (16, 32)), list(range(1, 41))
+    file = qsdk.export(model, tmp_path / "model.gguf", quantize=config, calibration=ids, tokenizer=letters(64))
+    assert {tensor.tensor_type.name.lower() for tensor in gguf.GGUFReader(file).tensors} >= set(GGML_SCHEMES)
+
+    llama_quantize("--allow-requantize", file, decoded := tmp_path / "decoded.gguf", "F32")
+    ours, theirs = qsdk.load_pretrained(file, torch.float32), qsdk.load_pretrained(decoded, torch.float32)
+    for name in layers:
+        torch.testing.assert_close(qsdk.dequantize(ours.get_submodule(name).qweight), theirs.get_submodule(name).weight)
+    expected = ours(torch.tensor([tokens])).logits[0, -1].log_softmax(0)
+    for path, bound in ((decoded, 1e-4), (file, 0.1)):  # with packed weights, it rounds activations to 8 bits
+        with llama_cpp(path) as server:
+            assert (server.log_probabilities(tokens, 64) - expected).norm() < bound * (
+                expected - expected.mean()
+            ).norm()
+
+
+@pytest.mark.parametrize(("key_heads", "tied"), [(1, False), (4, True)])
+def test_each_mix_gives_each_tensor_the_type_that_llama_quantize_does(key_heads, tied, tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 17}
+    model = tiny("llama", **sizes, num_key_value_heads=key_heads, tie_word_embeddings=tied).half()
+    dense, names = qsdk.export(model, tmp_path / "dense.gguf", tokenizer=letters(64)), Places(model)
+    for mix in MIXES:
+        printed = llama_quantize("--dry-run", dense, mix.upper())
+        theirs = {name: kind.lower() for name, kind in re.findall(r"(\S+\.weight) .*-> .*\((\w+)\)", printed)}
+        plan = plan_quantizing(model, qsdk.QuantizationConfig(mix, embeddings=True, skip=[]))
+        ours = {names.find(step.keys[0]).name: step.format.scheme for step in plan.steps}
+        # With no importance matrix, as here, it gives these more bits.
+        unlike = {"iq3_xxs": ("attn_v", "ffn_down"), "iq4_xs": ("ffn_down",)}.get(mix, ())
+        assert ours.keys() == theirs.keys()
+        assert not {
+            (name, kind) for name, kind in ours.items() - theirs.items() if name.split(".")[-2] not in unlike
+        }, mix

@@ -149,7 +149,7 @@ class AssumesTheMiddleZeroPoint(Right):
 @wrong()
 class BuiltInNf4Table(Right):
     def levels(self, w):
-        from qsdk._spec.schemes import NF4
+        from qsdk._spec.tables import NF4
 
         return torch.tensor(NF4)[self.codes(w)] if w.format.table else super().levels(w)
 

@@ -3,7 +3,7 @@
 from ctypes import Structure, c_double, c_int64, c_void_p
 
 # `Operation`
-DEQUANTIZE, PRODUCT, BACKWARD, EXPERTS, DECODE, ROWS, MOVES, FIT, WRITE_CACHE, ATTEND, ADVANCE = range(11)
+DEQUANTIZE, PRODUCT, BACKWARD, EXPERTS, DECODE, ROWS, MOVES, FIT, ROUND, WRITE_CACHE, ATTEND, ADVANCE = range(12)
 NORM, SCALE, ATTENTION, DELTA_RULE, FEED_FORWARD = range(5)  # `Kind`
 REALS = ("float32", "bfloat16", "float16", "e8m0")  # `Type`, in order
 INT8 = len(REALS)  # the `Type` after those
@@ -30,6 +30,15 @@ class Call(Structure):
 
 class Stack(Structure):
     _fields_ = (("experts", c_int64), ("strides", c_int64 * PARTS), ("sharing", c_int64), ("chosen", c_void_p))
+
+
+class Rounding(Structure):
+    _fields_ = (
+        *_each(c_void_p, "carried carry prices wide_scales wide_offsets trials"),
+        *_each(c_int64, "trial_count even_signs"),
+        *_each(c_double, "least most largest"),
+        *_each(c_void_p, "scales offsets codes"),
+    )
 
 
 class Norm(Structure):

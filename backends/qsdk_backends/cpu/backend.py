@@ -119,6 +119,34 @@ class CpuBackend(Backend):
             call.tensors[format.part_names.index(name)] = calls.address(parts.get(name))
         return self._call(calls.with_buffers(call, dense, parts["codes"]))
 
+    def has_bfloat16_units(self) -> bool:
+        """For the core's calibration: whether torch multiplies bfloat16 several times faster than float32 here."""
+        return "avx512_bf16" in self._library.isas
+
+    def round_columns(
+        self,
+        format: GroupedFormat,
+        table: Tensor | None,
+        trials: Sequence[tuple[float, float]],
+        narrow: tuple[int, int],
+        even_signs: bool,
+        given: Mapping[str, Tensor],
+    ) -> dict[str, Tensor]:
+        """For the core's quantizer: the codes, factors and errors of some columns. See native/rounding.h."""
+        values, levels = given["values"], torch.tensor(trials, dtype=torch.float32, device="cpu")
+        (k, n), largest = values.shape, torch.finfo(getattr(torch, format.scale_type)).max
+        factors = ("scales", "offsets")[: 1 + format.offsets]
+        found = {name: values.new_empty(k // format.group_size, n) for name in factors}
+        found |= {"codes": values.new_empty(k, n, dtype=torch.int32), "errors": values.new_empty(k, n)}
+        inputs = (given.get(name) for name in ("carried", "carry", "prices", "super_scales", "super_offsets"))
+        outputs = (calls.address(found.get(name)) for name in ("scales", "offsets", "codes"))
+        job = abi.Rounding(*map(calls.address, (*inputs, levels)), len(levels), even_signs, *narrow, largest, *outputs)
+        call = calls.for_format(self._isa_index, format)
+        call.operation, call.n, call.k, call.present, call.bias = abi.ROUND, n, k, 0, ctypes.addressof(job)
+        call.tensors[format.part_names.index("table")] = calls.address(table)
+        self._call(calls.with_buffers(call, values, found["errors"]))
+        return found
+
     @property
     def _isa_index(self) -> int:
         return self._library.isas.index(self.isa)

@@ -35,6 +35,11 @@ def describe(
     return call
 
 
+def for_format(isa: int, format: Format) -> abi.Call:
+    """Only the fields that are fixed for a format."""
+    return abi.Call.from_buffer_copy(_template(isa, format)[0])
+
+
 def with_buffers(call: abi.Call, x: Tensor, out: Tensor) -> abi.Call:
     call.threads, call.x, call.out = threads(), x.data_ptr(), out.data_ptr()
     return call

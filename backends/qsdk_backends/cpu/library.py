@@ -8,7 +8,7 @@ import torch
 
 from qsdk_backends.cpu.build import FAILURE_NAME, LIBRARY_NAME
 
-ABI_VERSION = 7
+ABI_VERSION = 8
 INSTALLED = Path(__file__).with_name(LIBRARY_NAME)
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from qsdk._bench.contender import Contender, Run, Unavailable
 from qsdk._checkpoints.readers.gguf.blocks import BLOCKS
 
-TYPES = {block.name: (number, block.values, block.size) for number, block in BLOCKS.items()}
+TYPES = {block.name: (number, block.type.values, block.type.size) for number, block in BLOCKS.items()}
 _F32 = 0
 _SILENT = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
 _POINTER_RESULTS = (
@@ -105,7 +105,7 @@ def contender(name: str, weight: Tensor) -> Contender:
 def from_blocks(name: str, blocks: Tensor) -> Contender:
     ggml, (backend, memory_type), (kind, values, size) = _api(), _backend(), TYPES[name]
     n, k = len(blocks), blocks.shape[1] // size * values
-    if BLOCKS[kind].lattice:  # ggml repacks none of these
+    if BLOCKS[kind].type.lattice:  # ggml repacks none of these
         memory_type = ggml("backend_cpu_buffer_type")
     ggml("backend_cpu_set_n_threads", backend, torch.get_num_threads())
     dense = torch.empty(n, k, dtype=torch.float32)

@@ -13,7 +13,7 @@ from qsdk._errors import InvalidValueError, MismatchError
 from qsdk._integrations.transformers.tokenizer import check_known, opening_tokens
 from qsdk._progress import track
 
-_RUNS = 32  # of neighbouring tokens, which are too alike to count as independent
+RUNS = 32  # of neighbouring tokens, which are too alike to count as independent
 _ROWS = 128  # of logits that are in float32 at once
 
 
@@ -44,17 +44,18 @@ def windows(text: str, tokenizer: Any, tokens: int, context: int) -> list[Tensor
         ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
         found = [ids[start : start + room] for start in range(0, len(ids), max(room, len(ids) // count))][:count]
     kept = [torch.tensor(opening + ids, device="cpu") for ids in found if len(opening + ids) > 1]
-    if sum(len(ids) - 1 for ids in kept) < _RUNS:
-        raise InvalidValueError(f"the text is too short; it must give at least {_RUNS} tokens to predict")
+    if sum(len(ids) - 1 for ids in kept) < RUNS:
+        raise InvalidValueError(f"the text is too short; it must give at least {RUNS} tokens to predict")
     return kept
 
 
 def predictions(model: Any, samples: list[Tensor], progress: str | None = None) -> Iterator[Tensor]:
     """For each sample, the logits for each of its tokens but the first."""
     check_known(model, max(int(ids.max()) for ids in samples))
+    device = "cpu" if model.device.type == "meta" else model.device  # it reads its weights as it runs
     for ids in track(samples, progress):
         with torch.no_grad():
-            logits = model(input_ids=ids[None, :-1].to(model.device), use_cache=False).logits[0].cpu()
+            logits = model(input_ids=ids[None, :-1].to(device), use_cache=False).logits[0].cpu()
         check_logits(logits)
         yield logits
 
@@ -74,13 +75,13 @@ def score(samples: list[Tensor], logits: Iterable[Tensor], dense: Iterable[Tenso
                 chances = theirs.exp()
                 divergences.append((chances * (theirs - ours)).where(chances > 0, 0).sum(-1))
                 agreements.append(ours.argmax(-1) == theirs.argmax(-1))
-    loss = _estimate(losses)
+    loss = estimate(losses)
     perplexity = math.exp(min(loss.mean, 700))  # past that it is no float
     scores = {"perplexity": Estimate(perplexity, perplexity * loss.error)}
-    return scores | ({"kl": _estimate(divergences), "top1": _estimate(agreements)} if divergences else {})
+    return scores | ({"kl": estimate(divergences), "top1": estimate(agreements)} if divergences else {})
 
 
-def _estimate(parts: list[Tensor]) -> Estimate:
+def estimate(parts: list[Tensor]) -> Estimate:
     values = torch.cat(parts).double()
-    means = torch.stack([run.mean() for run in values.tensor_split(_RUNS)])
-    return Estimate(values.mean().item(), means.std().item() / math.sqrt(_RUNS))
+    means = torch.stack([run.mean() for run in values.tensor_split(RUNS)])
+    return Estimate(values.mean().item(), means.std().item() / math.sqrt(RUNS))

@@ -29,6 +29,8 @@ class Batches(NamedTuple):
 
     whole: list[Batch]
     pieces: list[Batch]  # for a backward pass, which holds the activations of every layer at once
+    enough: int | None = None  # if set, so many of the first `whole` are a fair sample, and this `part` of the rows
+    part: float = 1
 
 
 def as_given(items: Iterable[Any]) -> Batches:

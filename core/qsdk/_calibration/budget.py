@@ -1,21 +1,25 @@
-"""Chooses each weight's width and group, for the least loss within a number of bits a weight."""
+"""Chooses each weight's format, for the least loss within a number of bits a weight."""
 
 import dataclasses
 import functools
 import heapq
 import math
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from qsdk._calibration.feedback import take_turns
+from qsdk._calibration import outputs
+from qsdk._calibration.columns import take_turns
 from qsdk._calibration.hessians import Hessian
 from qsdk._calibration.sensitivity import Sensitivity
 from qsdk._errors import InvalidValueError
-from qsdk._models.plan import Plan, Step
+from qsdk._models.plan import Choice, Plan, Step
 from qsdk._ops import dequantize
 from qsdk._ops.quantizer import quantize_as
+from qsdk._ops.rounding import is_searched, round_rows
 from qsdk._spec.format import Format, GroupedFormat, one_expert
 from qsdk._spec.schemes import scheme_like
 from qsdk._spec.weight import empty_weight, resized
@@ -23,17 +27,22 @@ from qsdk._spec.weight import empty_weight, resized
 _SCHEMES, _GROUPS = ("int2", "int3", "nf4", "int5", "int6"), (128, 64, 32)
 _SUPER_SIZE = 1024
 _TRIED_ROWS = 64
-# At most, in a file: a tensor's entry, less its name; a packed layer's format and marker. That has up to six entries.
-_ENTRY_BYTES, _LAYER_BYTES = 112, 384
-Costs = dict[Format, float]  # the loss that each format would bring
+# At most, in a safetensors file: a tensor's entry, less its name; a packed layer's format and marker. That has up to
+# six entries.
+ENTRY_BYTES, _LAYER_BYTES = 112, 384
 
 
-def choices(step: Step) -> list[Format]:
-    """The smallest first."""
-    if step.pinned:
-        return [step.format]
-    formats = (_lean(scheme_like(step.format, scheme, group)) for scheme in _SCHEMES for group in _GROUPS)
-    return sorted(dict.fromkeys([*formats, scheme_like(step.format, "int8")]), key=size_of)
+def choices(step: Step) -> Sequence[Choice]:
+    """The smallest first. Unless the file that it goes into has others, they are those of qsdk's own format."""
+    return step.choices or _own_choices(step.format, step.pinned)
+
+
+@functools.lru_cache(maxsize=1024)
+def _own_choices(format: Format, pinned: bool) -> list[Choice]:
+    lean = (_lean(scheme_like(format, scheme, group)) for scheme in _SCHEMES for group in _GROUPS)
+    formats = [format] if pinned else dict.fromkeys([*lean, scheme_like(format, "int8")])
+    found = (Choice(each, empty_weight(each, torch.float32, "meta").nbytes) for each in formats)
+    return sorted(found, key=lambda choice: choice.nbytes)
 
 
 def _lean(format: GroupedFormat) -> Format:
@@ -43,81 +52,119 @@ def _lean(format: GroupedFormat) -> Format:
     return dataclasses.replace(format, super_size=_SUPER_SIZE)
 
 
-@functools.lru_cache(maxsize=1024)
-def size_of(format: Format) -> int:
-    return empty_weight(format, torch.float32, "meta").nbytes
-
-
-def weight_count(plan: Plan) -> int:
-    return sum(math.prod(step.format.sizes) for step in plan.steps)
+def _weights_in(steps: Iterable[Step]) -> int:
+    return sum(math.prod(step.format.sizes) for step in steps)
 
 
 def least_bytes(plan: Plan) -> int:
-    return sum(size_of(choices(step)[0]) for step in plan.steps)
+    return sum(choices(step)[0].nbytes for step in plan.steps)
 
 
 def allowed_bytes(plan: Plan, bits: float) -> int:
-    if (allowed := math.floor(bits * weight_count(plan) / 8)) < least_bytes(plan):
-        least = math.ceil(800 * least_bytes(plan) / weight_count(plan)) / 100
+    if (allowed := math.floor(bits * _weights_in(plan.steps) / 8)) < least_bytes(plan):
+        least = math.ceil(800 * least_bytes(plan) / _weights_in(plan.steps)) / 100
         raise InvalidValueError(f"bits={bits:g} is too few; these layers need at least {least} bits a weight")
     return allowed
 
 
+def left_dense(model: nn.Module, plan: Plan) -> dict[str, Tensor]:
+    """Of tied tensors, only one."""
+    packed = {id(model.get_parameter(step.keys[0])) for step in plan.steps}
+    kept = {id(t): (name, t) for name, t in reversed(model.state_dict(keep_vars=True).items()) if id(t) not in packed}
+    return dict(kept.values())
+
+
 def bits_within(file_bytes: int, model: nn.Module, plan: Plan) -> float:
     """The bits a weight that keep a dense model, once it is packed and saved, within a size."""
-    packed = {id(model.get_parameter(step.keys[0])) for step in plan.steps}
-    kept = {id(t): (name, t) for name, t in model.state_dict(keep_vars=True).items() if id(t) not in packed}
-    other = sum(tensor.nbytes + len(name) + _ENTRY_BYTES for name, tensor in kept.values())
-    other += sum(_LAYER_BYTES + 6 * (len(step.layers[0]) + _ENTRY_BYTES) for step in plan.steps) + _ENTRY_BYTES
+    other = plan.other_bytes
+    if plan.into_safetensors:
+        other += sum(tensor.nbytes + len(name) + ENTRY_BYTES for name, tensor in left_dense(model, plan).items())
+        other += sum(_LAYER_BYTES + 6 * (len(step.layers[0]) + ENTRY_BYTES) for step in plan.steps) + ENTRY_BYTES
     if file_bytes < (least := other + least_bytes(plan) + 1):
         raise InvalidValueError(f"{file_bytes:,} bytes are too few; this model needs at least {least:,}")
-    return 8 * (file_bytes - other) / max(1, weight_count(plan))
+    return 8 * (file_bytes - other) / max(1, _weights_in(plan.steps))
 
 
-def costs(step: Step, dense: Tensor, hessians: Iterable[Hessian], sensitivity: Sensitivity) -> Costs:
-    """Each format is tried on a few rows, which stand for the rest. There are none if nothing is known."""
-    if step.pinned or not sensitivity.is_known:
-        return {}
-    found, (n, k), rows = dict.fromkeys(choices(step), 0.0), step.format.shape, sensitivity.rows
+def costs(step: Step, dense: Tensor, hessians: Iterable[Hessian], sensitivity: Sensitivity) -> Tensor:
+    """The loss that each choice would bring, or zeros if nothing is known. A few rows stand for the rest."""
+    found, (n, k) = torch.zeros(len(choices(step)), dtype=torch.float64, device="cpu"), step.format.shape
+    if len(found) == 1 or not sensitivity.is_known:
+        return found
+    rows = dense.new_ones(n, dtype=torch.float32)
+    if sensitivity.rows is not None and sensitivity.rows.any():
+        rows = sensitivity.rows
+    rows = rows / rows.sum()
+    if sensitivity.outputs is not None:
+        rows = rows * outputs.stages(sensitivity.outputs).kept[:n]
     for matrix, hessian in zip(dense.reshape(-1, n, k), hessians, strict=True):
         if hessian is None:
             continue
         turns, prices = take_turns(hessian, _GROUPS[-1]), hessian.new_empty(k)
         prices[turns.columns] = turns.prices
-        energies = torch.cat([run.float().square() @ prices for run in matrix.split(1024)])
-        total = energies.mean() if rows is None or not rows.any() else energies @ (rows / rows.sum())
+        total = torch.cat([run.float().square() @ prices for run in matrix.split(1024)]) @ rows
         tried = matrix[:: math.ceil(n / _TRIED_ROWS)].float()
         per_energy = total / (tried.square() @ prices).sum().clamp(min=1e-30)
-        for format in found:
-            errors = dequantize(quantize_as(tried, resized(one_expert(format), len(tried)))) - tried
-            found[format] += float((errors.square() @ prices).sum() * per_energy)
-    return found if any(found.values()) else {}
+        for index, choice in enumerate(choices(step)):
+            errors = _errors(tried, resized(one_expert(choice.format), len(tried)), prices)
+            found[index] += float((errors.square() @ prices).sum() * per_energy)
+    return found
 
 
-def share_out(plan: Plan, costs: Mapping[Step, Costs], bits: float) -> dict[Step, Format]:
+def _errors(rows: Tensor, format: Any, prices: Tensor) -> Tensor:
+    if is_searched(format, rows.device) and rows.isfinite().all():
+        return round_rows(rows, format, prices=prices).errors
+    return dequantize(quantize_as(rows, format)) - rows
+
+
+@dataclasses.dataclass
+class _Unit:
+    """Steps that take the same one of their choices."""
+
+    steps: list[Step]
+    sizes: list[int]
+    costs: list[float]
+    chosen: int = 0
+
+    def extra(self, index: int) -> int:
+        return self.sizes[index] - self.sizes[self.chosen]
+
+    def gain(self, index: int) -> float:
+        return self.costs[self.chosen] - self.costs[index]
+
+
+def _units(plan: Plan, costs: Mapping[Step, Sequence[float]]) -> list[_Unit]:
+    together = defaultdict[object, list[Step]](list)
+    for step in plan.steps:
+        together[step.bound or step].append(step)
+    units = []
+    for steps in together.values():
+        places = range(len(choices(steps[0])))
+        sizes = [sum(choices(step)[index].nbytes for step in steps) for index in places]
+        units.append(_Unit(steps, sizes, [sum(costs[s][index] for s in steps if s in costs) for index in places]))
+    return units
+
+
+def share_out(plan: Plan, costs: Mapping[Step, Sequence[float]], bits: float) -> dict[Step, Format]:
     """Every weight starts at its smallest. Then, while any fits, the move that gains most for a byte is made."""
-    chosen = {step: choices(step)[0] for step in plan.steps}
-    spare, moves = allowed_bytes(plan, bits) - least_bytes(plan), list[tuple[float, int, int, Format]]()
-    per_weight = spare / max(1, sum(math.prod(step.format.sizes) for step in plan.steps if not step.pinned))
-    for step in (step for step in plan.steps if not costs.get(step)):  # other data may need it, so it gets its share
-        least = size_of(chosen[step])
-        chosen[step] = [f for f in choices(step) if size_of(f) - least <= per_weight * math.prod(f.sizes)][-1]
-        spare -= size_of(chosen[step]) - least
+    units, spare = _units(plan, costs), allowed_bytes(plan, bits) - least_bytes(plan)
+    per_weight = spare / max(1, _weights_in(step for step in plan.steps if not step.pinned))
+    for unit in (unit for unit in units if not any(unit.costs)):  # other data may need it, so it gets its share
+        share = min(spare, per_weight * _weights_in(unit.steps))
+        unit.chosen = max(index for index in range(len(unit.sizes)) if unit.extra(index) <= share)
+        spare -= unit.sizes[unit.chosen] - unit.sizes[0]
+    moves: list[tuple[float, int, int]] = []
 
-    def offer(index: int) -> None:
-        step = plan.steps[index]
-        now, prices = chosen[step], costs.get(step, {})
-        extras = {format: size_of(format) - size_of(now) for format in prices}
-        rates = {f: (prices[f] - prices[now]) / extra for f, extra in extras.items() if 0 < extra <= spare}
-        if rates:
-            best = min(rates, key=rates.__getitem__)
-            heapq.heappush(moves, (rates[best], index, extras[best], best))
+    def offer(number: int) -> None:
+        unit = units[number]
+        better = [i for i in range(len(unit.sizes)) if 0 <= unit.extra(i) <= spare and unit.gain(i) > 0]
+        if better:
+            heapq.heappush(moves, min((-unit.gain(i) / max(1, unit.extra(i)), number, i) for i in better))
 
-    for index in range(len(plan.steps)):
-        offer(index)
+    for number in range(len(units)):
+        offer(number)
     while moves:
-        _, index, extra, format = heapq.heappop(moves)
-        if extra <= spare:
-            chosen[plan.steps[index]], spare = format, spare - extra
-        offer(index)
-    return chosen
+        _, number, index = heapq.heappop(moves)
+        if (extra := units[number].extra(index)) <= spare:
+            units[number].chosen, spare = index, spare - extra
+        offer(number)
+    return {step: choices(step)[unit.chosen].format for unit in units for step in unit.steps}

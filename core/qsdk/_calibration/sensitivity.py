@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,13 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from qsdk._calibration.batches import Batch
+from qsdk._calibration.journal import Journal
+from qsdk._calibration.outputs import add_products
 from qsdk._calibration.spilling import activations_spilled
 from qsdk._compat.torch import pytree
 from qsdk._errors import describe, warn
 from qsdk._memory import release_freed_memory
 from qsdk._models.plan import Step
-from qsdk._progress import track
 from qsdk.nn import QuantizedEmbedding
+
+_SAVED_EVERY = 120  # seconds
+_MOST_OUTPUTS = 2**15  # beyond this it is a head, whose outputs go no further
+_SUMS = ("rows", "lookups", "outputs")
 
 
 @dataclass
@@ -26,6 +32,7 @@ class Sensitivity:
     tokens: list[Tensor] = field(default_factory=list)  # for each batch, by row of the layer's first input
     rows: Tensor | None = None  # [N], by row of the weight, with every token counting alike
     lookups: Tensor | None = None  # [K], by column of a weight that is an embedding
+    outputs: Tensor | None = None  # as `rows`, with the products of neighbours too; see outputs.py
 
     @property
     def is_known(self) -> bool:
@@ -37,9 +44,11 @@ def measure(
     batches: Sequence[Batch],
     layers: Mapping[Step, Sequence[nn.Module]],
     seed: int,
-    progress: str | None,
+    progress: Callable[[Sequence[Batch], int], Iterable[Batch]],
+    journal: Journal,
 ) -> dict[Step, Sensitivity]:
     found, generator = {step: Sensitivity() for step in layers}, torch.Generator("cpu").manual_seed(seed)
+    done, saved_at = _restore(journal, found, generator, next(model.parameters()).device), time.monotonic()
     called: set[Step] = set()  # by this batch
     # Every output depends on this zero, so its gradient passes them all, and no parameter gets one.
     probe = torch.zeros((), device="cpu", requires_grad=True)
@@ -53,7 +62,7 @@ def measure(
             gain = (out.detach().float().norm() / plain.float().norm()).nan_to_num(1, 1)
             out.register_hook(functools.partial(_note_lookups, found[step], gain))
         elif out.requires_grad and out.shape[-1] == step.format.shape[0]:
-            out.register_hook(functools.partial(_note, found[step], step not in called))
+            out.register_hook(functools.partial(_note, found[step], step not in called, _has_outputs(step)))
             called.add(step)
         return out
 
@@ -63,7 +72,12 @@ def measure(
                 stack.enter_context(module.register_forward_hook(functools.partial(watch, step), prepend=True))
         stack.enter_context(torch.enable_grad())
         rewind = stack.enter_context(activations_spilled(model))
-        for batch in track(batches, progress, logged=True):
+        for index, batch in enumerate(progress(batches, done)):
+            if index < done:
+                continue
+            if time.monotonic() > saved_at + _SAVED_EVERY:
+                _save(journal, found, generator, index)
+                saved_at = time.monotonic()
             called.clear()
             rewind()
             release_freed_memory()
@@ -74,14 +88,46 @@ def measure(
             except RuntimeError as error:
                 warn(f"every token counts alike in calibration, because the model has no gradient: {describe(error)}")
                 return {step: Sensitivity() for step in layers}
+    if done < len(batches):
+        _save(journal, found, generator, len(batches))
     return found
 
 
-def _note(sensitivity: Sensitivity, first: bool, gradient: Tensor) -> None:
-    squares = _squares(gradient)
-    sizes = squares.sum(1)
-    sensitivity.tokens += [sizes] * first
-    sensitivity.rows = _plus(sensitivity.rows, squares.div_(sizes.clamp(min=1e-30)[:, None]).sum(0))
+def _has_outputs(step: Step) -> bool:
+    return not step.format.experts and step.format.shape[0] <= _MOST_OUTPUTS
+
+
+def _save(journal: Journal, found: Mapping[Step, Sensitivity], generator: torch.Generator, done: int) -> None:
+    record = {"done": torch.tensor(done, device="cpu"), "generator": generator.get_state()}
+    for index, own in enumerate(found.values()):
+        sums = {name: getattr(own, name) for name in _SUMS} | {"tokens": torch.cat(own.tokens) if own.tokens else None}
+        record |= {f"{index}.{name}": tensor for name, tensor in sums.items() if tensor is not None}
+    journal.write("sensitivity", record)
+
+
+def _restore(
+    journal: Journal, found: Mapping[Step, Sensitivity], generator: torch.Generator, device: torch.device
+) -> int:
+    """How many batches are done."""
+    if (record := journal.read("sensitivity")) is None:
+        return 0
+    for index, own in enumerate(found.values()):
+        for name in (name for name in (*_SUMS, "tokens") if f"{index}.{name}" in record):
+            tensor = record[f"{index}.{name}"].to(device)
+            setattr(own, name, [tensor] if name == "tokens" else tensor)
+    generator.set_state(record["generator"])
+    return int(record["done"])
+
+
+def _note(sensitivity: Sensitivity, first: bool, with_outputs: bool, gradient: Tensor) -> None:
+    rows = gradient.reshape(-1, gradient.shape[-1]).float().nan_to_num(0, 0, 0)  # float16 may overflow
+    sizes = rows.square().sum(1).nan_to_num_(0, 0)
+    if first:
+        sensitivity.tokens.append(sizes)
+    rows.mul_(torch.where(sizes > 1e-30, sizes.rsqrt(), 0)[:, None])
+    if with_outputs:
+        sensitivity.outputs = add_products(sensitivity.outputs, rows)
+    sensitivity.rows = _plus(sensitivity.rows, rows.square_().sum(0))
 
 
 def _note_lookups(sensitivity: Sensitivity, gain: Tensor, gradient: Tensor) -> None:

@@ -1,24 +1,53 @@
+import gc
 import math
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 import typer
 from torch import Tensor
 
-from qsdk._bench import quality
+from qsdk._bench import cached, quality, vectors
+from qsdk._checkpoints.pooling import Pooling, read_pooling
 from qsdk._checkpoints.reading import open_model
 from qsdk._checkpoints.source import Checkpoint
 from qsdk._cli import options
 from qsdk._cli.output import JsonFlag, print_json, print_table
 from qsdk._compat.transformers import context_length, is_causal
-from qsdk._errors import CheckpointError, InvalidValueError, concerning, plain
+from qsdk._errors import CheckpointError, InvalidValueError, concerning, plain, unknown
+from qsdk._export.streamed import streamed
 from qsdk._files import load_tensor, read_text, save_tensor, temporary_folder
 from qsdk._integrations.transformers.building import build_model
 from qsdk._integrations.transformers.tokenizer import load_tokenizer, tokenizer_source
+from qsdk._llm.embedding import Embedder
 from qsdk._loading.pretrained import load_checkpoint
+from qsdk._spec.decoder import CACHE_DTYPES
+from qsdk._spec.format import dtype_name
 from qsdk._spec.handling import check_activations
 from qsdk._spec.weight import empty_weight
+
+DEFAULT_TEXT = "Python's language reference"
+_CACHE = "Run on qsdk's engine, with a cache of int8, float16, bfloat16 or float32. [default: no cache]"
+_COLUMNS = {
+    "perplexity": ("perplexity", "{mean:.2f} +- {error:.2f}"),
+    "kl": ("KL", "{mean:.4f} +- {error:.4f}"),
+    "top1": ("same top token", "{mean:.1%} +- {error:.1%}"),
+    "cosine": ("cosine", "{mean:.5f} +- {error:.5f}"),
+    "neighbours": ("same neighbours", "{mean:.1%} +- {error:.1%}"),
+}
+Models = list[tuple[str, Checkpoint]]
+Scores = dict[str, quality.Estimate]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The dense model is the measure, so it runs with neither these activations nor this cache."""
+
+    dtype: torch.dtype = torch.float32
+    activations: str = "float"
+    cache_dtype: torch.dtype | None = None
+    streams_dense: bool = False  # it is then read again for each window, a block at a time
 
 
 def eval(
@@ -31,11 +60,16 @@ def eval(
     backend: options.BackendOption = None,
     dtype: Annotated[str, typer.Option(help="bf16, fp16 or fp32. The first two add errors of their own.")] = "fp32",
     activations: Annotated[str, typer.Option(help="int8 is faster on long prompts. exact rounds nothing.")] = "float",
+    kv_cache_dtype: Annotated[str | None, typer.Option(help=_CACHE)] = None,
     gguf_file: Annotated[list[str] | None, typer.Option(help="Which GGUF files of one hub repository to take.")] = None,
     json: JsonFlag = False,
 ) -> None:
-    """Measure models' perplexity, and how far each is from the dense model. They are loaded one at a time."""
-    chosen_dtype, content = options.parse_dtype(dtype), read_text(text.expanduser()) if text else quality.default_text()
+    """Measure how far language or embedding models are from the dense model. They are loaded one at a time."""
+    caches = {dtype_name(each): each for each in CACHE_DTYPES}
+    if kv_cache_dtype is not None and kv_cache_dtype not in caches:
+        raise unknown("kv_cache_dtype", kv_cache_dtype, caches)
+    setting = Setting(options.parse_dtype(dtype), activations, caches.get(kv_cache_dtype or ""))
+    content = read_text(text.expanduser()) if text else quality.default_text()
     check_activations(activations)
     options.select(backend)
     if gguf_file and len(models) > 1:
@@ -43,23 +77,71 @@ def eval(
     checkpoints = [(against, open_model(against))] if against else []
     checkpoints += [(f"{models[0]}/{file}", open_model(models[0], gguf_file=file)) for file in gguf_file or ()]
     checkpoints += [(name, open_model(name)) for name in models if not gguf_file]
-    context = min(context, tokens, *(_context(name, checkpoint) for name, checkpoint in checkpoints))
-    words = _tokenizer(tokenizer, checkpoints)
-    samples, rows = quality.windows(content, words, tokens, context), list[dict[str, Any]]()
+    measure = _of_embeddings if _pooling(checkpoints[0][1]) else of_predictions
+    amount, scores = measure(checkpoints, bool(against), content, tokens, context, tokenizer, setting)
+    rows = [
+        _sizes(*model) | {key: asdict(score) for key, score in own.items()}
+        for model, own in zip(checkpoints, scores, strict=True)
+    ]
+    report = {"text": str(text or DEFAULT_TEXT), **amount, "dtype": dtype, "activations": activations}
+    (print_json if json else _print)({**report, "kv_cache_dtype": kv_cache_dtype, "against": against, "models": rows})
+
+
+def of_predictions(
+    models: Models, has_dense: bool, text: str, tokens: int, context: int, tokenizer: str | None, setting: Setting
+) -> tuple[dict[str, int], list[Scores]]:
+    """How much was measured, and each model's scores. The dense model, if there is one, is the first."""
+    context = min(context, tokens, *(_context(name, checkpoint) for name, checkpoint in models))
+    samples, found = quality.windows(text, _tokenizer(tokenizer, models), tokens, context), list[Scores]()
     with temporary_folder("qsdk-eval-") as folder:
         files = [folder / f"{index}.safetensors" for index in range(len(samples))]  # the dense logits are large
-        for name, checkpoint in checkpoints:
-            is_dense = against and not rows
-            model, _ = load_checkpoint(checkpoint, chosen_dtype, activations=activations)
-            logits = quality.predictions(model, samples, f"Measuring model {len(rows) + 1} of {len(checkpoints)}")
-            dense = map(load_tensor, files) if against and not is_dense else None
+        for name, checkpoint in models:
+            is_dense, progress = has_dense and not found, f"Measuring model {len(found) + 1} of {len(models)}"
+            model = _load(checkpoint, setting, is_dense)
+            if setting.cache_dtype and not is_dense:
+                logits = cached.predictions(model, samples, setting.cache_dtype, progress)
+            else:
+                logits = quality.predictions(model, samples, progress)
+            dense = map(load_tensor, files) if has_dense and not is_dense else None
             with concerning(name):
-                scores = quality.score(samples, map(_saved, logits, files) if is_dense else logits, dense)
-            rows.append(_sizes(name, checkpoint) | {key: asdict(score) for key, score in scores.items()})
+                found.append(quality.score(samples, map(_saved, logits, files) if is_dense else logits, dense))
             del model, logits
-    measured = sum(len(ids) - 1 for ids in samples)
-    setting = {"text": str(text or "Python's language reference"), "tokens": measured, "context": context}
-    (print_json if json else _print)({**setting, "dtype": dtype, "against": against, "models": rows})
+            gc.collect()
+    return {"tokens": sum(len(ids) - 1 for ids in samples), "context": context}, found
+
+
+def _of_embeddings(
+    models: Models, has_dense: bool, text: str, tokens: int, context: int, tokenizer: str | None, setting: Setting
+) -> tuple[dict[str, int], list[Scores]]:
+    if not has_dense:
+        raise InvalidValueError(f"{models[0][0]} is an embedding model, which is judged beside another; pass --against")
+    if setting.cache_dtype:
+        raise InvalidValueError("an embedding model has no cache; leave out --kv-cache-dtype")
+    words, found, texts = _tokenizer(tokenizer, models), list[Tensor](), list[str]()
+    for name, checkpoint in models:
+        with concerning(name):
+            pooling = _pooling(checkpoint) or _pooling(models[0][1])
+            assert pooling
+            embedder = Embedder(_load(checkpoint, setting, not found), words, pooling, None)
+            texts = texts or vectors.passages(text, tokens, min(context, embedder.context - len(pooling.prompt)))
+            found.append(vectors.vectors(embedder, texts))
+            del embedder
+    scores = []
+    for (name, _), own in zip(models[1:], found[1:], strict=True):
+        with concerning(name):
+            scores.append(vectors.score(own, found[0]))
+    return {"passages": len(texts)}, [{}, *scores]
+
+
+def _pooling(checkpoint: Checkpoint) -> Pooling | None:
+    return None if checkpoint.is_gguf else read_pooling(checkpoint.files[0].parent)
+
+
+def _load(checkpoint: Checkpoint, setting: Setting, is_dense: bool) -> Any:
+    if is_dense and setting.streams_dense and (model := streamed(checkpoint, setting.dtype)) is not None:
+        return model
+    activations = "float" if is_dense and setting.activations == "int8" else setting.activations
+    return load_checkpoint(checkpoint, setting.dtype, activations=activations)[0]
 
 
 def _saved(logits: Tensor, file: Path) -> Tensor:
@@ -70,7 +152,9 @@ def _saved(logits: Tensor, file: Path) -> Tensor:
 def _context(name: str, checkpoint: Checkpoint) -> int:
     model, _ = build_model(checkpoint, checkpoint.dtype)
     if not is_causal(model):
-        raise InvalidValueError(f"{name} is a {type(model).__name__}, and eval takes causal language models")
+        raise InvalidValueError(
+            f"{name} is a {type(model).__name__}, and eval takes causal language models and embedding models"
+        )
     return context_length(model.config)
 
 
@@ -105,13 +189,23 @@ def _sizes(name: str, checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _print(report: dict[str, Any]) -> None:
-    def cells(row: dict[str, Any]) -> list[str]:
-        shown = {"perplexity": "{mean:.2f} +- {error:.2f}"}
-        shown |= {"kl": "{mean:.4f} +- {error:.4f}", "top1": "{mean:.1%} +- {error:.1%}"} if report["against"] else {}
-        sizes = [row["model"], row["format"], f"{row['file_bytes'] / 1e6:.1f}", f"{row['bits_per_weight']:.2f}"]
-        return sizes + [form.format(**row[key]) if key in row else "" for key, form in shown.items()]
+    shown = {key: column for key, column in _COLUMNS.items() if any(key in row for row in report["models"])}
 
-    columns = ["model", "format", "MB", "bits", "perplexity", *["KL", "same top token"] * bool(report["against"])]
-    print_table(columns, map(cells, report["models"]))
-    setting = f"{report['tokens']:,} tokens of {report['text']}, {report['context']} at a time, in {report['dtype']}"
+    def cells(row: dict[str, Any]) -> list[str]:
+        sizes = [row["model"], row["format"], f"{row['file_bytes'] / 1e6:.1f}", f"{row['bits_per_weight']:.2f}"]
+        return sizes + [form.format(**row[key]) if key in row else "" for key, (_, form) in shown.items()]
+
+    print_table(
+        ["model", "format", "MB", "bits", *(title for title, _ in shown.values())], map(cells, report["models"])
+    )
+    if "passages" in report:
+        setting = f"{report['passages']:,} passages of {report['text']}, in {report['dtype']}"
+    else:
+        setting = (
+            f"{report['tokens']:,} tokens of {report['text']}, {report['context']} at a time, in {report['dtype']}"
+        )
+    if report["activations"] == "int8":
+        setting += ", with int8 activations"
+    if report["kv_cache_dtype"]:
+        setting += f", with a cache of {report['kv_cache_dtype']}"
     print(plain(f"On {setting}. After +- is one standard error."))

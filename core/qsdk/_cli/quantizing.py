@@ -7,8 +7,10 @@ import typer
 
 from qsdk._checkpoints.source import Checkpoint
 from qsdk._errors import InvalidValueError
-from qsdk._llm.starting import size_in_bytes
-from qsdk._models.config import BUDGETED, SELF, QuantizationConfig
+from qsdk._files import size_in_bytes
+from qsdk._models.calibration_option import SELF
+from qsdk._models.config import ANY_BITS, BUDGETED, QuantizationConfig
+from qsdk._models.mixing import mix_named
 from qsdk._spec.schemes import SCHEMES
 
 
@@ -16,14 +18,16 @@ def _option(words: str, *names: str, **rest: Any) -> Any:
     return typer.Option(*names, help=f"For a dense model: {words}", **rest)
 
 
-Scheme = Annotated[str | None, _option(f"{', '.join(SCHEMES)}. [default: nf4]")]
+Scheme = Annotated[str | None, _option(f"{', '.join(SCHEMES)}, or a GGUF name such as q4_k_m. [default: nf4]")]
 GroupSize = Annotated[int | None, _option("columns that share a scale.")]
 Embeddings = Annotated[bool, _option("quantize the embedding, and a head tied to it.", "--embeddings")]
-Head = Annotated[str | None, _option("the head's scheme, or dense. [default: int8, or as --embeddings or the budget]")]
+Head = Annotated[str | None, _option("the head's scheme, or dense. [default: int8, or as the budget or mix]")]
 Layers = Annotated[
     list[str] | None, _option("a scheme, or dense, for some layers. Repeat it for more.", metavar="PATTERN=SCHEME")
 ]
-Calibration = Annotated[str | None, _option("calibrate on text that it writes, or on yours.", metavar="self|FILE")]
+_CALIBRATION = "calibrate on text that it writes, or on a file of text, or a .jsonl of texts or input_ids."
+Calibration = Annotated[str | None, _option(_CALIBRATION, metavar="self|FILE")]
+Tokens = Annotated[int | None, _option("how many tokens to calibrate on. It calibrates. [default: 12288]")]
 Bits = Annotated[float | None, _option("the most bits a weight, shared out by sensitivity. It calibrates.")]
 Size = Annotated[str | None, _option("as --bits, but the most that its weights may take, such as 4GB.")]
 Seed = Annotated[int | None, _option("the seed of calibration. [default: 0]")]
@@ -41,12 +45,14 @@ def loading_options(
     bits: float | None = None,
     size: str | None = None,
     seed: int | None = None,
+    calibration_tokens: int | None = None,
     usual: tuple[str, str | None] = USUAL,
     again: bool = False,
 ) -> dict[str, Any]:
     """For `load_checkpoint`. `usual` is the scheme and the head's, and `again` allows a model that is quantized."""
     values = {"scheme": scheme, "group-size": group_size, "bits": bits, "size": size, "embeddings": embeddings or None}
     values |= {"head": head, "layer": ",".join(layer or ()) or None, "calibration": calibration, "seed": seed}
+    values["calibration-tokens"] = calibration_tokens
     given = [f"--{name}" for name, value in values.items() if value is not None]
     if checkpoint.layers and not again:
         if given:
@@ -63,11 +69,14 @@ def loading_options(
         embeddings=embeddings,
         layers=dict(map(_pattern_and_scheme, layer or ())),
         calibration=Path(calibration) if calibration not in (None, SELF) else SELF if budgets else calibration,
-        bits=bits,
+        calibration_tokens=calibration_tokens,
+        bits=bits if size is None else ANY_BITS,
         seed=seed or 0,
     )
     # A small model's head is most of what a token reads, and 8 bits cost it no measurable quality.
-    usual_head = BUDGETED if budgets else None if embeddings else usual[1]
+    usual_head: Any = None if embeddings else usual[1]
+    if usual[1] and (budgets or mix_named(config.scheme)):
+        usual_head = BUDGETED
     head_scheme = None if head == "dense" else head or usual_head
     return {
         "quantize": config,

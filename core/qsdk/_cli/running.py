@@ -52,6 +52,7 @@ class Loading:
     head: quantizing.Head = None
     layer: quantizing.Layers = None
     calibration: quantizing.Calibration = None
+    calibration_tokens: quantizing.Tokens = None
     bits: quantizing.Bits = None
     size: quantizing.Size = None
     seed: quantizing.Seed = None
@@ -84,7 +85,7 @@ class Loading:
         options.select(self.backend)
         self._checkpoint = open_model(self.model, gguf_file=self.gguf_file)
         scheme = self.scheme, self.group_size, self.embeddings, self.head, self.layer
-        tuning = self.calibration, self.bits, self.size, self.seed
+        tuning = self.calibration, self.bits, self.size, self.seed, self.calibration_tokens
         embeds = serving and not self._checkpoint.is_gguf
         self.pooling = read_pooling(self._checkpoint.files[0].parent) if embeds else None
         usual = _EMBEDDING_SCHEMES if self.pooling else quantizing.USUAL

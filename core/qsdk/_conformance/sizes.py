@@ -60,7 +60,8 @@ def size_cases() -> Iterator[Case]:
     for turn, (many, sides) in enumerate([(130, (1088, 1100)), (1030, (1088, 1056)), (33, (4096, 4096))]):
         for weight, dtype in _TURNS[turn]:
             yield from kernels("large", few=1, many=many, weight=weight, dtype=dtype, size=sides, bias=True)
-    yield from grid("large", operator="gemv", weight="int8", lead=(1,), size=(8192, 8192), bias=True)  # of 64 MiB
+    # The largest that a case's id may name. With its scales it is over 64 MiB.
+    yield from grid("large", operator="gemv", weight="int8", lead=(1,), size=(8192, 8192), bias=True)
     for weight, dtype in _TURNS[0]:  # the largest vocabularies
         yield from kernels("large", few=1, many=9, weight=weight, dtype=dtype, size=(2**18 + 64, 32), bias=True)
         yield from grid("large", operator="embedding", weight=weight, dtype=dtype, size=(2**18 + 64, 32), lead=(40,))

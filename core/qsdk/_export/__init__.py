@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,39 +22,12 @@ from qsdk._export import compressed_tensors, folders, gguf
 from qsdk._export.companions import Companions, check_apart, companions_of, home_of
 from qsdk._export.contents import Contents, quantized, spare_tensors
 from qsdk._export.in_memory import from_model
-from qsdk._export.plain import refusing
+from qsdk._export.job import DENSE, GGUF, OWN, TARGETS, Job, check_schemes, for_gguf, quantizing
 from qsdk._export.sources import as_it_is, lazily
-from qsdk._files import is_draft, staged, staged_folder
+from qsdk._files import is_draft, journal_folder, staged, staged_folder
 from qsdk._integrations.transformers.logs import plain_logs
-from qsdk._loading.pretrained import FitPlan, load_checkpoint, named_dtype, quantizing_options
+from qsdk._loading.pretrained import load_checkpoint, named_dtype, quantizing_options
 from qsdk._models.config import QuantizationConfig
-from qsdk._spec.schemes import scheme_format
-
-OWN, DENSE, GGUF = "qsdk", "dense", "gguf"
-TARGETS = {GGUF: gguf, "compressed-tensors": compressed_tensors, DENSE: None}  # with those that hold only some schemes
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """The last four are as for `load_checkpoint`, and the others as for `export`."""
-
-    to: str
-    dtype: torch.dtype | None = None
-    tokenizer: Any = None
-    overwrite: bool = False
-    allow_differences: bool = False
-    quantize: QuantizationConfig | None = None
-    head_scheme: Any = None
-    file_bytes: int | None = None
-    device_map: Any = "cpu"
-
-    @property
-    def fit_plan(self) -> FitPlan | None:
-        return getattr(TARGETS.get(self.to), "fit_plan", None)
-
-
-def default_scheme(to: str) -> str:
-    return getattr(TARGETS.get(to), "DEFAULT_SCHEME", "nf4")
 
 
 @public
@@ -64,6 +38,9 @@ def export(
     *,
     quantize: str | QuantizationConfig | None = None,
     calibration: Any = None,
+    calibration_tokens: int | None = None,
+    bits: float | None = None,
+    size: int | str | None = None,
     dtype: torch.dtype | str | None = None,
     tokenizer: Any = None,
     overwrite: bool = False,
@@ -72,18 +49,19 @@ def export(
     """Writes a transformers model, or any checkpoint that qsdk reads, for another runtime. Codes carry over exactly.
 
     to: "gguf" for a file, or "compressed-tensors" or "dense" for a folder.
-    quantize: a scheme or a QuantizationConfig. Only with this is anything quantized, or quantized again.
-    calibration: as for `quantize_model`. Alone it implies the target's best scheme.
+    quantize: a scheme, a mix such as "q4_k_m", or a QuantizationConfig.
+        Only with this is anything quantized, or quantized again.
+    calibration, calibration_tokens: as for `quantize_model`. Alone they imply the target's best scheme.
+    bits, size: in place of a scheme, the most bits a weight, or the most that the files may take, such as "4GB".
     dtype: of the tensors that are dense; by default the model's.
     tokenizer: an object, a path or a hub id, or "none". By default it is found where the model came from.
     allow_differences: write a GGUF file even if llama.cpp is known to run or tokenize it differently.
     """
     if not isinstance(to, str) or to not in TARGETS:
         raise unknown("target", to, TARGETS)
-    config = quantizing_options(default_scheme(to) if quantize is None and calibration is not None else quantize)
-    if config and calibration is not None:
-        config = dataclasses.replace(config, calibration=calibration)
-    job = Job(to, named_dtype(dtype), tokenizer, overwrite, allow_differences, config)
+    given = {"calibration": calibration, "calibration_tokens": calibration_tokens, "bits": bits}
+    job = Job(to, named_dtype(dtype), tokenizer, overwrite, allow_differences)
+    job = quantizing(job, quantizing_options(quantize), {k: v for k, v in given.items() if v is not None}, size)
     destination = Path(destination).expanduser()
     check_destination(destination, job)
     is_path = isinstance(model_or_path, str | os.PathLike)
@@ -108,14 +86,16 @@ def check_destination(destination: Path, job: Job) -> None:
 def write(source: Any, destination: Path, job: Job) -> None:
     """`source` is a Checkpoint or a model."""
     require("transformers", "converting a model")
-    _check_schemes(job)
+    check_schemes(job)
     if home := home_of(source, job.tokenizer is not None):
         check_apart(home, destination)
     companions = companions_of(home, job.tokenizer, destination, into_folder=job.to != GGUF)
+    job = dataclasses.replace(job, journal_folder=(journal := journal_folder(destination)))
     if job.to == GGUF:
-        _write_gguf(source, companions, destination, job)
+        _write_gguf(source, companions, destination, for_gguf(job))
     else:
         _write_folder(source, companions, destination, job)
+    shutil.rmtree(journal, ignore_errors=True)
 
 
 def _write_gguf(source: Any, companions: Companions, destination: Path, job: Job) -> None:
@@ -124,14 +104,15 @@ def _write_gguf(source: Any, companions: Companions, destination: Path, job: Job
     with staged(destination.resolve()) as draft:  # now, in case nothing can be written there
         contents, from_gguf = as_it_is(source, job.dtype), getattr(source, "is_gguf", False)
         keys = gguf.describe(contents, companions.tokenizer, job.allow_differences, from_gguf)
+        if job.file_bytes is not None:
+            job = dataclasses.replace(job, fixed_bytes=gguf.header_bytes(keys, draft))
         gguf.write(_as_asked(source, contents, companions, job, draft.parent), keys, draft)
         check_destination(destination, job)
 
 
 def _write_folder(source: Any, companions: Companions, destination: Path, job: Job) -> None:
     spare = spare_tensors(source) if isinstance(source, Checkpoint) else {}
-    if job.file_bytes is not None:
-        job = dataclasses.replace(job, file_bytes=job.file_bytes - folders.bytes_for(spare))
+    job = dataclasses.replace(job, fixed_bytes=folders.bytes_for(spare))
     folder = destination.resolve()
     with staged_folder(folder, functools.partial(outdated, folder, whole=True)) as draft:
         if job.to == OWN:
@@ -142,18 +123,6 @@ def _write_folder(source: Any, companions: Companions, destination: Path, job: J
             writer(dataclasses.replace(contents, spare=spare), draft)
         companions.save(draft)
         check_destination(destination, job)
-
-
-def _check_schemes(job: Job) -> None:
-    if not (job.quantize and (target := TARGETS.get(job.to))):
-        return
-    if job.quantize.bits is not None or job.file_bytes is not None:
-        raise InvalidValueError(f"a budget chooses formats that {target.NAME} does not hold; mix schemes with --layer")
-    head = quantizing_options(job.head_scheme)
-    for config in filter(None, (job.quantize, head, *(job.quantize.layers or {}).values())):
-        format = scheme_format((1, 4096), config.scheme, config.group_size, config.symmetric)
-        with refusing("the scheme", format, target.NAME, target.DEFAULT_SCHEME):
-            target.check_format(format)
 
 
 def _as_asked(source: Any, contents: Contents, companions: Companions, job: Job, scratch: Path) -> Contents:
@@ -174,6 +143,7 @@ def _as_asked(source: Any, contents: Contents, companions: Companions, job: Job,
 
 def _quantized_on_load(checkpoint: Checkpoint, job: Job) -> Any:
     options: dict[str, Any] = {"head_scheme": job.head_scheme, "file_bytes": job.file_bytes, "fit_plan": job.fit_plan}
+    options["journal_folder"] = job.journal_folder
     return load_checkpoint(checkpoint, job.dtype, job.device_map, job.quantize, **options)[0]
 
 

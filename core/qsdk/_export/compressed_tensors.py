@@ -6,13 +6,14 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from qsdk._calibration.budget import ENTRY_BYTES
 from qsdk._checkpoints.layer import StoredWeight
 from qsdk._checkpoints.readers.floats import FP8
 from qsdk._checkpoints.stored import Stored
@@ -24,13 +25,15 @@ from qsdk._export.fused import fused_sets, sharing_scale
 from qsdk._export.plain import NoExactForm, Plain, as_bytes, check_table, refusing
 from qsdk._export.published import published
 from qsdk._models.choosing import output_head
-from qsdk._models.plan import Plan
-from qsdk._spec.format import FLOAT_DTYPES, Format, GroupedFormat, dtype_name
+from qsdk._models.plan import Choice, Plan, Step
+from qsdk._spec.format import FLOAT_DTYPES, Format, GroupedFormat, dtype_name, one_expert
 from qsdk._spec.packing import ceil_div, pack_bits
-from qsdk._spec.schemes import E2M1
+from qsdk._spec.schemes import scheme_like
+from qsdk._spec.tables import E2M1
 
 NAME, DEFAULT_SCHEME = "compressed-tensors", "int4"
 _BLOCK = 128  # the rows that share an FP8 scale, where any do
+_CHOICES = ("int4", 128), ("int4", 64), ("int4", 32), ("int8", 128)  # for a budget: schemes and their groups
 _FLOATS = "float-quantized"
 _EXPERT = re.compile(r".*\.experts\.\d+\.\w+$")
 _ALL_EXPERTS = f"re:{_EXPERT.pattern}"
@@ -64,7 +67,36 @@ def fit_plan(model: Any, plan: Plan) -> Plan:
         else:
             format = dataclasses.replace(format, group_size=math.gcd(format.group_size, format.shape[1]))
             steps.append(dataclasses.replace(step, format=format, recipe=None))
-    return dataclasses.replace(plan, steps=tuple(steps))
+    return dataclasses.replace(plan, steps=tuple(_with_choices(steps, model.config.dtype)))
+
+
+def _with_choices(steps: list[Step], dtype: torch.dtype) -> Iterator[Step]:
+    """For a budget: what vLLM's kernels take. Layers that it joins choose together, and so do all experts."""
+    bounds = {name: fused[0] for fused in fused_sets(step.layers[0] for step in steps) for name in fused}
+    bounds |= {step.layers[0]: "experts" for step in steps if step.format.experts or _EXPERT.fullmatch(step.layers[0])}
+    together = defaultdict[str, list[Step]](list)
+    for step in steps:
+        together[bounds.get(step.layers[0], step.layers[0])].append(step)
+    for step in steps:
+        bound = bounds.get(step.layers[0], step.layers[0])
+        whole = math.gcd(*(other.format.shape[1] for other in together[bound]))
+        if pinned := next((other.format for other in (step, *together[bound]) if other.pinned), None):
+            formats = [dataclasses.replace(pinned, shape=step.format.shape, experts=step.format.experts)]
+        else:
+            own = (scheme_like(step.format, scheme, math.gcd(group, whole)) for scheme, group in _CHOICES)
+            formats = list(dict.fromkeys(own))
+        choices = tuple(Choice(format, _bytes_of(step, format, dtype)) for format in formats)
+        yield dataclasses.replace(step, choices=choices, bound=bound)
+
+
+def _bytes_of(step: Step, format: Format, dtype: torch.dtype) -> int:
+    """At most. A stack comes apart into matrices, perhaps two for an expert, whose entries count too."""
+    with refusing(step.layers[0], format, NAME, DEFAULT_SCHEME):
+        parts = _form(one_expert(format), False, dtype).parts.values()
+    nbytes = sum(math.prod(shape) * kind.itemsize for shape, kind in parts)
+    if not format.experts:
+        return nbytes
+    return format.experts * (nbytes + 2 * len(parts) * (len(step.layers[0]) + 2 * ENTRY_BYTES))
 
 
 def _in_towers(model: Any) -> set[str]:

@@ -14,7 +14,8 @@ from qsdk._checkpoints.files import FILE_OPTIONS
 from qsdk._checkpoints.reading import open_model
 from qsdk._checkpoints.source import Checkpoint
 from qsdk._engine.sizing import Options
-from qsdk._errors import CheckpointError, InvalidTypeError, InvalidValueError, NoTokenizerError, require, unknown, warn
+from qsdk._errors import CheckpointError, InvalidTypeError, InvalidValueError, NoTokenizerError, unknown, warn
+from qsdk._files import size_in_bytes
 from qsdk._integrations.transformers.tokenizer import quick_tokenizer, tokenizer_source
 from qsdk._llm.direct import Direct
 from qsdk._llm.loaded import Loaded
@@ -73,14 +74,6 @@ def _count(name: str, value: object, low: int, high: int) -> int:
     return int(float(value))
 
 
-def size_in_bytes(name: str, text: str) -> int:
-    parse = require("accelerate.utils", name).convert_file_size_to_int
-    try:
-        return int(text) if text.isdecimal() else parse(text.upper())
-    except (ValueError, OverflowError):
-        raise InvalidValueError(f"{name} {text} is not a size; write it as 80MB, 1.5GiB or a number of bytes") from None
-
-
 def check_asked_activations(activations: str) -> None:
     if activations != AUTO:
         check_activations(activations)
@@ -107,7 +100,8 @@ def start(
         raise InvalidTypeError(f"LLM takes a path, a hub id or a model, not {type(model).__name__}")
     if "tp_plan" in loading:
         raise InvalidValueError("LLM runs in one process; for tp_plan use load_pretrained, and the model's generate")
-    if not (loading.get("calibration") or loading.get("bits")) and (seed := loading.pop("seed", None)) is not None:
+    calibrates = any(loading.get(name) is not None for name in ("calibration", "calibration_tokens", "bits"))
+    if not calibrates and (seed := loading.pop("seed", None)) is not None:
         torch.manual_seed(seed)  # as in vLLM. Requests with no seed of their own draw theirs from it.
     given = {name: value for name, value in loading.items() if value is not None}
     checkpoint = open_model(model, **{name: given[name] for name in FILE_OPTIONS if name in given})

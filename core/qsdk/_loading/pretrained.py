@@ -61,6 +61,7 @@ def load_pretrained(
     tp_plan: str | dict[str, str] | None = None,
     calibration: Any = None,
     bits: float | None = None,
+    calibration_tokens: int | None = None,
     **hf_options: Any,
 ) -> Any:
     """Loads a folder, a `.gguf` or `.pt` file or a hub id. Quantized weights stay packed.
@@ -71,7 +72,8 @@ def load_pretrained(
     activations: "int8" lets kernels quantize their inputs too; see `prepare`.
     fuse: False keeps the model's own code for every call; see `explain`.
     tp_plan: under torchrun, "auto" shares the model out by its own plan, over `device_mesh=` or else all ranks.
-    calibration, bits: as for `quantize_model`, with `seed=` and `layers=`. They amend `quantize`, or imply it.
+    calibration, bits, calibration_tokens: as for `quantize_model`, with `seed=` and `layers=`. They amend
+        `quantize`, or imply it.
     hf_options: anything else that `from_pretrained` takes, such as `max_memory` or `revision`.
     """
     require("transformers", "load_pretrained")
@@ -93,7 +95,7 @@ def load_pretrained(
             wanted = quantizing_options(requested)
         else:  # as in transformers
             warn(f"quantization_config is not used, because {checkpoint.where} is already quantized")
-    wanted = _amended(wanted, hf_options, calibration=calibration, bits=bits)
+    wanted = _amended(wanted, hf_options, calibration=calibration, bits=bits, calibration_tokens=calibration_tokens)
     sharding, mesh = None, hf_options.pop("device_mesh", None)
     if tp_plan is not None:
         from qsdk._integrations.transformers.sharding import Sharding  # DTensor is slow to import
@@ -154,12 +156,14 @@ def load_checkpoint(
     head_scheme: str | QuantizationConfig | None = None,
     file_bytes: int | None = None,
     fit_plan: FitPlan | None = None,
+    journal_folder: Path | None = None,
     **options: Any,
 ) -> tuple[Any, Any]:
     """The model, and transformers' account of loading it.
 
     For a dense model, `head_scheme` is the output head's, and `file_bytes` the most that its saved weights may take.
     `fit_plan` suits the plan for quantizing it to the file that the result will go into.
+    In `journal_folder`, calibration keeps what it has finished, and finds what an earlier run did.
     """
     if quantize and checkpoint.layers:
         raise InvalidValueError(f"{checkpoint.where} is already quantized ({checkpoint.method}); leave quantize unset")
@@ -215,7 +219,7 @@ def load_checkpoint(
         untie_unequal(draft := build()[0], plan.stored)
         tie_now(draft)
         plan = calibrated_from_files(
-            draft, plan, quantize, tokenizer_source(checkpoint), functools.partial(load, draft)
+            draft, plan, quantize, tokenizer_source(checkpoint), functools.partial(load, draft), journal_folder
         )
         del draft
         gc.collect()  # its modules refer to one another, and its memory is needed now

@@ -41,6 +41,7 @@ def quantize_model(
     calibration: Any = None,
     bits: float | None = None,
     seed: int = 0,
+    calibration_tokens: int | None = None,
 ) -> Model:
     """Replaces the model's linear layers and fused experts with quantized ones, in place, and returns it.
 
@@ -48,9 +49,10 @@ def quantize_model(
     embeddings: also quantize the token embedding, and with it a head that is tied to it.
     activations: "int8" lets kernels quantize their inputs too; see `prepare`.
     quiet: print neither progress nor the report, which is also kept as `model.quantization_report`.
-    calibration: "self" for text that a language model writes itself, or texts, or batches of the model's inputs.
+    calibration: "self" for text that a language model writes itself, or texts, rows of token ids, or batches of inputs.
     bits: in place of a scheme, the most bits a weight to use. Each layer gets its share by how sensitive it is.
     seed: for what calibration draws at random.
+    calibration_tokens: how many to write, or to draw from texts or rows. By default 12,288.
 
     If anything fails, the model is left as it was.
     """
@@ -59,7 +61,8 @@ def quantize_model(
     if isinstance(model, nn.Linear | nn.Embedding) or is_conv1d(model):
         raise InvalidTypeError("a lone layer cannot be replaced in place; use QuantizedLinear.from_linear")
     options: dict[str, Any] = {"group_size": group_size, "symmetric": symmetric, "skip": skip, "embeddings": embeddings}
-    config = QuantizationConfig(scheme, layers=layers, calibration=calibration, bits=bits, seed=seed, **options)
+    options |= {"calibration": calibration, "calibration_tokens": calibration_tokens, "bits": bits, "seed": seed}
+    config = QuantizationConfig(scheme, layers=layers, **options)
     check_activations(activations)
     announce_use()
     check_joined(model)

@@ -13,10 +13,12 @@ from qsdk._compat.torch import own_parameters
 from qsdk._compat.transformers import experts_layout, is_conv1d, layers_needed_dense, strict_float32_patterns
 from qsdk._errors import InvalidValueError, warn
 from qsdk._models.config import BUDGETED, LoosePattern, QuantizationConfig, TransformersPattern
+from qsdk._models.mixing import mix_named, place_of
 from qsdk._models.obstacles import ALREADY, WRITTEN, expert_sizes, experts_obstacle, obstacle
 from qsdk._models.plan import Plan, Recipe, Step
 from qsdk._spec.format import dtype_name
-from qsdk._spec.schemes import scheme_format
+from qsdk._spec.mixes import EMBEDDING
+from qsdk._spec.schemes import GGML_SCHEMES, scheme_format
 from qsdk.nn._experts import QuantizedExperts, QuantizedStack
 from qsdk.nn._subclasses import has_own_forward
 
@@ -34,13 +36,15 @@ def plan_quantizing(model: nn.Module, config: QuantizationConfig, activations: s
 
     def add_step(layers: list[str], dense: Tensor, transposed: bool) -> None:
         *experts, n, k = (dense.mT if transposed else dense).shape
-        own = chooser.own_configs.get(id(dense)) or config
-        format = scheme_format((n, k), own.scheme, own.group_size, own.symmetric)
+        own = chooser.own_configs.get(id(dense))
+        own = config if own is None or own is BUDGETED else own
+        scheme = chooser.scheme(own.scheme, layers[0], dense, for_model=own is config)
+        format = scheme_format((n, k), scheme, own.group_size, own.symmetric)
         format = dataclasses.replace(format, experts=sum(experts), activations=activations)
         sharers = earlier.layers if (earlier := steps.get((id(dense), transposed))) else ()
-        recipe = Recipe(own.scheme, own.group_size, own.symmetric, dtype_name(dense.dtype))
+        recipe = Recipe(scheme, own.group_size, own.symmetric, dtype_name(dense.dtype))
         step = Step((*sharers, *layers), format, dense.dtype, transposed=transposed, recipe=recipe)
-        steps[id(dense), transposed] = dataclasses.replace(step, pinned=own is not config and own is not BUDGETED)
+        steps[id(dense), transposed] = dataclasses.replace(step, pinned=own is not config)
 
     # Embeddings go first, because a tied head follows its embedding.
     for module, names in sorted(chooser.names.items(), key=lambda pair: not isinstance(pair[0], nn.Embedding)):
@@ -91,6 +95,14 @@ class _Chooser:
             if not named:
                 raise InvalidValueError(f"layers names {pattern!r}, but the model has no such module")
             self.own_configs = dict.fromkeys(map(id, named), own) | self.own_configs
+
+    def scheme(self, name: str, layer: str, dense: Tensor, for_model: bool) -> str:
+        """Some names are both a type of ggml's and a mix. For a whole model they mean the mix, as in llama.cpp."""
+        if not (mix := mix_named(name)) or (name in GGML_SCHEMES and not for_model):
+            return name
+        if dense is getattr(self.head, "weight", None):
+            return mix.head
+        return mix.type_at(place_of(self.model, layer, EMBEDDING if id(dense) in self.tables else None))
 
     def obstacle(self, module: nn.Module) -> str | None:
         if experts_layout(module):

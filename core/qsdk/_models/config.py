@@ -1,24 +1,18 @@
 import dataclasses
-import itertools
 import math
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from qsdk._errors import InvalidTypeError, InvalidValueError, unknown
-from qsdk._files import read_text
 from qsdk._first_use import announce_use
+from qsdk._models.calibration_option import BATCHES, SELF, kind_of, read_calibration
 from qsdk._spec.format import VERSION
 from qsdk._spec.schemes import check_options
 
-SELF = "self"
-MAX_BATCHES = 256  # each one waits on a thread of its own
-MAX_TEXTS = 2**20
+ANY_BITS = 32.0  # for `bits`, until a size has been turned into them
+LEAST_TOKENS, MOST_TOKENS = 64, 2**20  # of calibration
 
 
 class LoosePattern(str):
@@ -38,34 +32,12 @@ def _check_skip(skip: Iterable[str] | str | None) -> list[str] | None:
     return patterns
 
 
-def _check_calibration(given: Any) -> str | Tensor | list[Any] | None:
-    """An iterator is read now, since calibration goes over it several times."""
-    kinds = 'it takes "self", a list of texts, the Path of a text file, or batches of inputs'
-    if isinstance(given, str) and given != SELF:
-        raise InvalidValueError(f"calibration={given[:40]!r} is a plain string; {kinds}")
-    if given is None or isinstance(given, str | Tensor):
-        return given
-    if isinstance(given, os.PathLike):
-        return [read_text(Path(given).expanduser())]
-    if not isinstance(given, Iterable) or isinstance(given, bytes):
-        raise InvalidTypeError(f"calibration is a {type(given).__name__}; {kinds}")
-    rest = iter([given] if isinstance(given, Mapping) else given)
-    if not (items := list(itertools.islice(rest, MAX_BATCHES + 1))):
-        raise InvalidValueError("calibration is empty")
-    texts = isinstance(items[0], str)
-    items += itertools.islice(rest, MAX_TEXTS) if texts else ()
-    if any(isinstance(item, str) != texts for item in items):
-        raise InvalidTypeError("calibration mixes texts with other things")
-    if len(items) > (limit := MAX_TEXTS if texts else MAX_BATCHES):
-        raise InvalidValueError(f"calibration has more than {limit} {'texts' if texts else 'batches'}, the limit")
-    return items
-
-
 def _check_number(name: str, value: Any, kind: Any, low: float, high: float) -> None:
     if isinstance(value, bool) or not isinstance(value, kind):
         raise InvalidTypeError(f"{name}={value!r} must be {'an integer' if kind is Integral else 'a number'}")
     if not low <= value < high:
-        raise InvalidValueError(f"{name}={value} is out of range")
+        limits = f", which is {low:,} to {high - 1:,}" if kind is Integral and low else ""
+        raise InvalidValueError(f"{name}={value} is out of range{limits}")
 
 
 @dataclass
@@ -82,37 +54,43 @@ class QuantizationConfig:
     calibration: Any = dataclasses.field(default=None, repr=False, compare=False)
     bits: float | None = None
     seed: int = 0
+    calibration_tokens: int | None = None
 
     quant_method = "qsdk"
 
     def __post_init__(self) -> None:
         announce_use()  # a pipeline of diffusers must be ready for this object before it has made any layer
-        check_options(self.scheme, self.group_size, self.symmetric)
+        self.scheme = check_options(self.scheme, self.group_size, self.symmetric, for_model=True)
         self.skip = _check_skip(self.skip)
         if not isinstance(self.layers, Mapping | None) or not all(isinstance(key, str) for key in self.layers or ()):
             raise InvalidTypeError(f"layers={self.layers!r} must be a dict from patterns to schemes")
         self.layers = {pattern: _own_config(value) for pattern, value in (self.layers or {}).items()} or None
         self.group_size = None if self.group_size is None else int(self.group_size)
         _check_number("seed", self.seed, Integral, 0, 2**63)
-        self.calibration, self.seed = _check_calibration(self.calibration), int(self.seed)
+        self.calibration, self.seed = read_calibration(self.calibration), int(self.seed)
         if self.bits is not None:
             _check_number("bits", self.bits, Real, 0, math.inf)
             if (self.scheme, self.group_size, self.symmetric) != ("nf4", None, True):
                 raise InvalidValueError("bits= chooses each layer's scheme and group size; leave those unset")
             self.bits, self.calibration = float(self.bits), SELF if self.calibration is None else self.calibration
+        if self.calibration_tokens is not None:
+            _check_number("calibration_tokens", self.calibration_tokens, Integral, LEAST_TOKENS, MOST_TOKENS + 1)
+            if self.calibrates_on == BATCHES:
+                raise InvalidValueError("a tensor or batches are used whole; leave calibration_tokens unset")
+            self.calibration_tokens, self.calibration = int(self.calibration_tokens), self.calibration or SELF
 
     @property
     def calibrates_on(self) -> str | None:
-        """ "self", "texts" or "batches"."""
-        if isinstance(self.calibration, str | None):
-            return self.calibration
-        return "texts" if isinstance(self.calibration, list) and isinstance(self.calibration[0], str) else "batches"
+        """ "self", "texts", "token rows" or "batches"."""
+        return kind_of(self.calibration)
 
     def to_dict(self) -> dict[str, Any]:
         """It names the kind of calibration, and holds none of the data."""
         options = self._options()
         if self.calibrates_on:
             options |= {"calibration": self.calibrates_on, "seed": self.seed}
+        if self.calibration_tokens:
+            options["calibration_tokens"] = self.calibration_tokens
         if self.bits is not None:
             options |= {"scheme": "mixed", "bits": self.bits}
         return {"quant_method": self.quant_method, "format_version": VERSION, **options}
@@ -123,7 +101,7 @@ class QuantizationConfig:
         return options | ({"layers": layers} if layers else {})
 
 
-# In `layers`: pack it, and let the budget say how. It has the defaults, and its making announces no use.
+# In `layers`: pack it as the budget or the mix says. It has the defaults, and its making announces no use.
 BUDGETED = object.__new__(QuantizationConfig)
 
 
@@ -137,7 +115,7 @@ def _own_config(value: Any) -> QuantizationConfig | None:
 
 def from_record(record: Mapping[str, Any]) -> QuantizationConfig:
     """The inverse of `to_dict`."""
-    if record.get("calibration") is not None or record.get("bits") is not None:
+    if any(record.get(name) is not None for name in ("calibration", "bits", "calibration_tokens")):
         raise InvalidValueError("calibration and bits are options of qsdk.load_pretrained and qsdk.quantize_model only")
     names = [option.name for option in dataclasses.fields(QuantizationConfig)]
     for key in record.keys() - {*names, "quant_method", "format_version"}:

@@ -25,6 +25,13 @@ class Recipe(NamedTuple):
     dtype: str  # that the dense weight had
 
 
+class Choice(NamedTuple):
+    """For a budget."""
+
+    format: Format
+    nbytes: int  # in the file that it goes into
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     """One packed weight."""
@@ -36,6 +43,8 @@ class Step:
     transposed: bool = False  # the dense weight is [K, N]
     adds_bias: bool = False  # the checkpoint has a bias that the model's config does not
     pinned: bool = False  # its format was asked for by name, so a budget may not change it
+    choices: tuple[Choice, ...] = ()  # the smallest first, if its file holds only some formats
+    bound: str = ""  # steps that have the same take the same one of their choices
     recipe: Recipe | None = None  # of the whole weight, if it is plain rounding
     packer: Callable[[Tensor, Format], QuantizedWeight] = quantize_as  # is given the dense weight, as [N, K]
 
@@ -63,6 +72,8 @@ class Plan:
     skipped: Mapping[str, str] = field(default_factory=dict)  # why each of these layers is not packed
     dense: Mapping[str, Dense] = field(default_factory=dict)  # by the checkpoint's name
     made_anew: frozenset[str] = frozenset()  # parameters that the checkpoint has only in another shape
+    other_bytes: int = 0  # that its file needs beside the steps' weights
+    into_safetensors: bool = True  # then the bytes of the dense tensors and of the header are yet to be added
 
     @property
     def stored(self) -> dict[str, Stored]:

@@ -7,13 +7,17 @@ from torch import Tensor, nn
 
 from qsdk._dispatch.registry import native
 from qsdk._errors import InvalidTypeError, InvalidValueError, public
-from qsdk._spec.fitting import encode, fit, tensor_scale
+from qsdk._ops.rounding import is_searched, round_rows
+from qsdk._spec.fitting import Factors, encode, fit, tensor_scale
 from qsdk._spec.format import Format, GroupedFormat, check_float, one_expert
+from qsdk._spec.ggml import type_of
 from qsdk._spec.grids import Floats, Grid, Integers, Table
 from qsdk._spec.packing import pack_bits, tile
 from qsdk._spec.schemes import scheme_format, scheme_table
 from qsdk._spec.stacks import stack
 from qsdk._spec.weight import QuantizedWeight, empty_weight, slab_of, slab_rows
+
+_SEARCHED_SLAB = 2**22  # weights, so that many threads have rows
 
 
 @public
@@ -22,7 +26,7 @@ def quantize(
 ) -> QuantizedWeight:
     """Quantizes an [N, K] matrix, or a stack of experts [E, N, K], on its own device.
 
-    scheme: nf4, iq4_nl, fp4, mxfp4, nvfp4, fp8, int2 to int6, or int8.
+    scheme: nf4, iq4_nl, fp4, mxfp4, nvfp4, fp8, int2 to int6, int8, or one of ggml's types, such as q4_k.
     group_size: columns that share a scale; -1 is one group a row, None the scheme's default.
     symmetric: False gives each group of an integer scheme a zero point of its own.
     """
@@ -70,6 +74,10 @@ def _quantize_matrix(dense: Tensor, format: Format, where: str) -> QuantizedWeig
         return result
     if (table := scheme_table(format.scheme)) is not None:
         result.part("table").copy_(table)
+    if type_of(format) and is_searched(format, dense.device):
+        for rows in slab_rows(format, _SEARCHED_SLAB):
+            fill_slab(result, rows, round_rows(_finite(dense, rows, where), format).parts)
+        return result
     grid = grid_of(result)
     wide = tensor_scale(dense, grid)
     plain = all(type(t) in (Tensor, nn.Parameter) and t.is_cpu for t in (dense, result.part("codes")))
@@ -78,15 +86,25 @@ def _quantize_matrix(dense: Tensor, format: Format, where: str) -> QuantizedWeig
         places = {name: slab_of(format, name, result.part(name), rows) for name in format.parts}
         if fit_natively and fit_natively(dense[rows].resolve_neg().contiguous(), format, grid.peaks, places):
             continue
-        slab = dense[rows].to(torch.float32, memory_format=torch.contiguous_format)
-        if not all(end.isfinite() for end in slab.aminmax()):
-            row, column = (~slab.isfinite()).nonzero()[0].tolist()
-            raise InvalidValueError(
-                f"weight[{where}{rows.start + row}, {column}] is {slab[row, column].item()}; "
-                "NaN and infinite values cannot be quantized"
-            )
+        slab = _finite(dense, rows, where)
         parts = fit(slab, grid, limit=torch.finfo(dense.dtype).max, wide=wide)
         parts["codes"] = pack_bits(encode(slab, grid, parts), format.bits)
-        for name, values in parts.items():
-            places[name].copy_(tile(values))
+        fill_slab(result, rows, parts)
     return result
+
+
+def fill_slab(weight: QuantizedWeight, rows: slice, parts: Factors) -> None:
+    for name, values in parts.items():
+        slab_of(weight.format, name, weight.part(name), rows).copy_(tile(values))
+
+
+def _finite(dense: Tensor, rows: slice, where: str) -> Tensor:
+    """Those rows in float32."""
+    slab = dense[rows].to(torch.float32, memory_format=torch.contiguous_format)
+    if not all(end.isfinite() for end in slab.aminmax()):
+        row, column = (~slab.isfinite()).nonzero()[0].tolist()
+        raise InvalidValueError(
+            f"weight[{where}{rows.start + row}, {column}] is {slab[row, column].item()}; "
+            "NaN and infinite values cannot be quantized"
+        )
+    return slab

@@ -6,16 +6,9 @@ import torch
 
 from qsdk._errors import InvalidTypeError, InvalidValueError, unknown
 from qsdk._spec.format import Format, GroupedFormat
-
-# Quantiles of a normal distribution, from the QLoRA paper (Dettmers et al., 2023).
-NF4 = (
-    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
-    -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
-    0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
-    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
-)  # fmt: skip
-E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
-IQ4_NL = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)  # ggml's. It has no zero.
+from qsdk._spec.ggml import TYPES
+from qsdk._spec.mixes import MIXES
+from qsdk._spec.tables import E2M1, IQ4_NL, NF4
 
 
 @dataclass(frozen=True)
@@ -49,14 +42,22 @@ SCHEMES = {
 }
 
 
+GGML_SCHEMES = tuple(name for name in TYPES if name not in SCHEMES and not name.startswith("iq1"))
+
+
 def scheme_table(scheme: str) -> torch.Tensor | None:
-    table = SCHEMES[scheme].table
+    table = (SCHEMES.get(scheme) or TYPES[scheme]).table
     return torch.tensor(table, dtype=torch.float32, device="cpu") if table else None
 
 
-def check_options(scheme: str, group_size: int | None, symmetric: bool) -> None:
-    if not isinstance(scheme, str) or scheme not in SCHEMES:
-        raise unknown("scheme", scheme, SCHEMES)
+def check_options(scheme: str, group_size: int | None, symmetric: bool, for_model: bool = False) -> str:
+    """The scheme's name in small letters. Only a model takes a mix."""
+    known = dict.fromkeys((*SCHEMES, *GGML_SCHEMES, *(MIXES if for_model else ())))
+    if not isinstance(scheme, str) or scheme.lower() not in known:
+        raise unknown("scheme", scheme, known)
+    scheme = scheme.lower()
+    if scheme not in SCHEMES and (group_size is not None or symmetric is not True):
+        raise InvalidValueError(f"ggml fixes the groups of {scheme}; leave group_size and symmetric unset")
     if group_size is not None:
         fix = "use a positive integer, or -1 for one group a row"
         if isinstance(group_size, bool) or not hasattr(group_size, "__index__"):
@@ -67,12 +68,15 @@ def check_options(scheme: str, group_size: int | None, symmetric: bool) -> None:
         raise InvalidTypeError(f"symmetric={symmetric!r} must be True or False")
     if not symmetric and not SCHEMES[scheme].integer:
         raise InvalidValueError(f"symmetric=False needs an integer scheme such as 'int4', not {scheme!r}")
+    return scheme
 
 
 def scheme_format(
     shape: tuple[int, int], scheme: str, group_size: int | None = None, symmetric: bool = True
 ) -> GroupedFormat:
-    check_options(scheme, group_size, symmetric)
+    scheme = check_options(scheme, group_size, symmetric)
+    if scheme in GGML_SCHEMES:
+        return TYPES[scheme].fitting(shape[1]).format(shape)
     chosen, k = SCHEMES[scheme], shape[1]
     group_size = chosen.group_size if group_size is None else int(group_size)
     group_size = k if group_size == -1 else min(group_size, k)

@@ -50,6 +50,12 @@ def test_each_scheme_of_experts(family, scheme, tmp_path):
     assert any("experts" in name for name in assert_loads(model, tmp_path, quantize=scheme))
 
 
+@pytest.mark.parametrize("family", some(("qwen3", "mixtral", "qwen2_moe"), 0))
+def test_a_budget(family, tmp_path):
+    model = families.build(family, moe_intermediate_size=256, **SIZES)
+    assert assert_loads(model, tmp_path, bits=5.5, calibration=torch.randint(50, (8, 16)))
+
+
 @pytest.mark.parametrize(("family", "to"), some(itertools.product(FAMILIES, ("dense", "compressed-tensors")), 2))
 def test_each_family(family, to, tmp_path):
     sizes = {"moe_intermediate_size": 96} if family in STACKED else {}  # a square stack has no way up

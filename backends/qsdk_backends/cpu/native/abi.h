@@ -7,7 +7,7 @@ namespace qsdk {
 
 static_assert(sizeof(void*) == 8, "the call structure assumes 64-bit pointers");
 
-constexpr int ABI_VERSION = 7;
+constexpr int ABI_VERSION = 8;
 constexpr int TILE = 64;
 
 enum Type : int64_t { FLOAT32, BFLOAT16, FLOAT16, E8M0, INT8 /* only of a cache */ };
@@ -20,6 +20,7 @@ enum Operation : int64_t {
   ROWS,
   MOVES,
   FIT,
+  ROUND,
   WRITE_CACHE,
   ATTEND,
   ADVANCE
@@ -77,6 +78,18 @@ struct Stack {
   int64_t strides[8];     // of each tensor, in bytes from one expert to the next
   int64_t sharing;        // how many rows of the result share each row of x
   const int64_t* chosen;  // for each row of the result
+};
+
+// For ROUND. Each matrix has a row of n for each column or group, and n is a multiple of 16.
+struct Rounding {
+  const float *carried, *carry;  // what earlier columns' errors add to these, and [k][k] what these add to each other
+  const float* prices;
+  const float *wide_scales, *wide_offsets;  // for each group, its super-group's
+  const float* trials;                      // pairs of levels, for a group's lowest and highest values or its peak
+  int64_t trial_count, even_signs;
+  double least, most, largest;  // of a narrow factor, and of a real one
+  float *scales, *offsets;
+  int32_t* codes;
 };
 
 // The decoder. An absent part is all zeros, and a dense tensor is of the pass's type unless another is named.

@@ -3,6 +3,7 @@
 #include "fit.h"
 #include "float8_row.h"
 #include "moves.h"
+#include "rounding.h"
 #include "scale_after.h"
 #include "scale_first.h"
 
@@ -12,6 +13,7 @@ Status QSDK_PART(const Call* calls, int) {
   const Call& call = *calls;
   if (call.operation == MOVES) return move_bits(call);
   if (call.operation == FIT) return fit(call);
+  if (call.operation == ROUND) return round_columns(call);
   if (call.codebooks) {
     const Codebook weight{call};
     return call.operation == DEQUANTIZE ? dequantize(call, weight) : scale_first<FloatMath>(call, weight);

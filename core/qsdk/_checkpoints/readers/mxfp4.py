@@ -7,7 +7,8 @@ from torch import Tensor
 
 from qsdk._checkpoints.layer import StoredLayer, StoredStack, Window, grouped_layer
 from qsdk._checkpoints.source import Source
-from qsdk._spec.schemes import E2M1, scheme_format
+from qsdk._spec.schemes import scheme_format
+from qsdk._spec.tables import E2M1
 
 SUFFIXES = ("_blocks", "_scales")
 SEPARATOR = ""

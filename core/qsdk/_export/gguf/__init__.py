@@ -3,17 +3,16 @@
 import array
 import dataclasses
 import functools
-import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qsdk._checkpoints.layer import StoredWeight
-from qsdk._checkpoints.readers.gguf.architecture import BLOCK_NAMES, TOP_NAMES, Move
+from qsdk._checkpoints.readers.gguf.architecture import Move
 from qsdk._checkpoints.readers.gguf.blocks import BLOCKS
 from qsdk._checkpoints.readers.gguf.container import PLAIN_TYPES
 from qsdk._checkpoints.stored import Stored
@@ -29,22 +28,22 @@ from qsdk._export.gguf.keys import (
     settings_of,
     unsupported,
 )
+from qsdk._export.gguf.places import Places
+from qsdk._export.gguf.planning import ALIGNMENT
+from qsdk._export.gguf.planning import check_format as check_format
+from qsdk._export.gguf.planning import fit_plan as fit_plan
 from qsdk._export.gguf.tokenizer import sampling_keys, tokenizer_keys
 from qsdk._export.plain import refusing
 from qsdk._memory import release_freed_memory
-from qsdk._models.plan import Plan
 from qsdk._ops import dequantize
 from qsdk._progress import track
-from qsdk._spec.format import Format
+from qsdk._spec.mixes import ALIASES, MIXES
 from qsdk._spec.packing import untile
-from qsdk._spec.schemes import scheme_like
 from qsdk._spec.slicing import take_rows
 from qsdk._spec.weight import QuantizedWeight
 
 NAME, DEFAULT_SCHEME = "GGUF", "iq4_nl"
 _TYPE_NUMBERS = {dtype: number for number, dtype in PLAIN_TYPES.items()}
-_SCHEMES = {"Q4_0": "int4", "Q5_0": "int5", "Q8_0": "int8", "IQ4_NL": "iq4_nl", "MXFP4": "mxfp4"}  # that fill each type
-_IN_BLOCK = re.compile(r"model\.layers\.(\d+)\.(.+)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,33 +55,7 @@ class _Entry:
     @property
     def nbytes(self) -> int:
         block, count = BLOCKS.get(self.type), torch.Size(self.shape).numel()
-        return count // block.values * block.size if block else count * PLAIN_TYPES[self.type].itemsize
-
-
-def check_format(format: Format) -> None:
-    _widest_type(format)
-
-
-def _widest_type(format: Format) -> int:
-    """Whatever its zero points turn out to be."""
-    return block_type(format, lambda: torch.tensor([0, 2 ** getattr(format, "bits", 0) - 1], device="cpu"))
-
-
-def fit_plan(model: Any, plan: Plan) -> Plan:
-    """A layer takes its block type's bytes whatever its scheme, so it is quantized as finely as that type allows."""
-    steps, places, widened = [], _Places(model), {}
-    for step in plan.steps:
-        place = places.find(f"{step.layers[0]}.weight") if not step.format.experts else None
-        if step.format.shape[1] % 32 or (place and place.exact):  # it is written as floats
-            continue
-        block = BLOCKS[_widest_type(step.format)].name
-        scheme = _SCHEMES[block]
-        if scheme != step.format.scheme:
-            widened[step.format.scheme] = f"{step.format.scheme} would take the bytes of {block}, so {scheme} is used"
-        steps.append(dataclasses.replace(step, format=scheme_like(step.format, scheme, 32), recipe=None))
-    for message in widened.values():
-        warn(f"in a GGUF file {message}")
-    return dataclasses.replace(plan, steps=tuple(steps))
+        return count // block.type.values * block.type.size if block else count * PLAIN_TYPES[self.type].itemsize
 
 
 def describe(contents: Contents, tokenizer: Any, allow_differences: bool, from_gguf: bool) -> dict[str, Any]:
@@ -104,7 +77,7 @@ def describe(contents: Contents, tokenizer: Any, allow_differences: bool, from_g
 
 
 def write(contents: Contents, keys: dict[str, Any], file: Path) -> None:
-    gguf, config = require("gguf", "writing a GGUF file"), contents.skeleton.config.get_text_config()
+    config = contents.skeleton.config.get_text_config()
     architecture = architecture_of(config)
     rope = {name: lazy(name, t.shape, t.dtype, t.clone) for name, t in model_keys(architecture, config)[1].items()}
     entries = {name: _Entry(tensor.shape, 0, tensor.read) for name, tensor in rope.items()}
@@ -112,12 +85,35 @@ def write(contents: Contents, keys: dict[str, Any], file: Path) -> None:
     shapes = {name: lazy(name, entry.shape, torch.float32, entry.read) for name, entry in entries.items()}
     check_nothing_lost(config, keys, shapes)
 
-    sizes = Counter[int]()
+    _write_header(file, keys, entries, _file_type(contents.record.get("scheme", ""), entries))
+    with file.open("ab") as stream:  # the library writes tensors through numpy, whose errors name no cause
+        for entry in track(list(entries.values()), f"Writing {NAME}"):
+            stream.write(bytes(-stream.tell() % ALIGNMENT))
+            stream.write(entry.read().contiguous().view(-1).view(torch.uint8).numpy().data)
+            release_freed_memory()
+        stream.write(bytes(-stream.tell() % ALIGNMENT))
+
+
+def header_bytes(keys: dict[str, Any], scratch: Path) -> int:
+    """Without the tensors' entries. It is written to that file, to be measured."""
+    _write_header(scratch, keys, {}, 0)
+    return scratch.stat().st_size + ALIGNMENT
+
+
+def _file_type(scheme: str, entries: Mapping[str, _Entry]) -> int:
+    """That of the mix that was asked for, or else of the type that has the most bytes."""
+    gguf, sizes = require("gguf", "writing a GGUF file"), Counter[int]()
+    if (mix := ALIASES.get(scheme, scheme)) in MIXES:
+        return gguf.LlamaFileType[f"MOSTLY_{mix.upper()}"]
     for entry in entries.values():
         sizes[entry.type] += entry.nbytes
     commonest = gguf.GGMLQuantizationType(sizes.most_common(1)[0][0]).name
-    file_type = next((kind for kind in gguf.LlamaFileType if f"_{commonest}" in kind.name), gguf.LlamaFileType.GUESSED)
-    writer = gguf.GGUFWriter(file, architecture.family)
+    return next((kind for kind in gguf.LlamaFileType if f"_{commonest}" in kind.name), gguf.LlamaFileType.GUESSED)
+
+
+def _write_header(file: Path, keys: dict[str, Any], entries: Mapping[str, _Entry], file_type: int) -> None:
+    gguf = require("gguf", "writing a GGUF file")
+    writer = gguf.GGUFWriter(file, keys["general.architecture"])
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     for key, value in keys.items():
@@ -135,47 +131,10 @@ def write(contents: Contents, keys: dict[str, Any], file: Path) -> None:
         writer.write_ti_data_to_file()
     finally:
         writer.close()
-    with file.open("ab") as stream:  # the library writes tensors through numpy, whose errors name no cause
-        for entry in track(list(entries.values()), f"Writing {NAME}"):
-            stream.write(bytes(-stream.tell() % writer.data_alignment))
-            stream.write(entry.read().contiguous().view(-1).view(torch.uint8).numpy().data)
-            release_freed_memory()
-        stream.write(bytes(-stream.tell() % writer.data_alignment))
-
-
-class _Place(NamedTuple):
-    name: str
-    move: Move
-    exact: bool  # llama.cpp wants routers, and all that is no plain matrix, in float32
-
-
-class _Places:
-    """Where a model's tensors go in the file."""
-
-    def __init__(self, model: Any) -> None:
-        self._architecture = architecture = architecture_of(model.config.get_text_config())
-        self._config = settings_of(model.config.get_text_config())
-        self._tops = {own: name for name, own in {**TOP_NAMES, **architecture.top_names}.items()}
-        self._blocks = {own: name for name, own in {**BLOCK_NAMES, **architecture.names}.items()}
-        self.has_towers = model.config.get_text_config() is not model.config
-
-    def find(self, key: str) -> _Place | None:
-        """None for a tensor of a tower."""
-        if self.has_towers and not key.startswith(("model.language_model.", "lm_head.")):
-            return None
-        match = _IN_BLOCK.fullmatch(key := key.replace("model.language_model.", "model."))
-        own, names = (match[2], self._blocks) if match else (key, self._tops)
-        stem, _, leaf = own.rpartition(".")
-        if own not in names and stem not in names:
-            raise InvalidValueError(f"{key} has no place in a GGUF file of {self._architecture.family}")
-        name = names.get(own) or f"{names[stem]}.{leaf}"
-        move = self._architecture.moves(name, self._config)
-        exact = not name.endswith(".weight") or "ffn_gate_inp" in name or any(move[2:])
-        return _Place(f"blk.{match[1]}.{name}" if match else name, move, exact)
 
 
 def _entries(contents: Contents) -> Iterator[tuple[str, _Entry]]:
-    places, (contents, stacks) = _Places(contents.skeleton), taken_apart(contents, experts_in(contents))
+    places, (contents, stacks) = Places(contents.skeleton), taken_apart(contents, experts_in(contents))
     weights: dict[str, Any] = {**contents.packed, **stacks}
     everything = {**{f"{name}.weight": weight for name, weight in weights.items()}, **contents.dense}
     if places.has_towers:

@@ -1,6 +1,5 @@
 """From a packed weight to ggml's blocks, with every value as it was. The reader's description is run backwards."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 
@@ -8,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qsdk._checkpoints.readers.gguf.blocks import BLOCKS, Block, block_format
+from qsdk._checkpoints.readers.gguf.blocks import BLOCKS, Block
 from qsdk._checkpoints.readers.gguf.moving import write_codes
 from qsdk._errors import warn
 from qsdk._export.plain import NoExactForm, Plain, as_bytes, check_table
@@ -27,7 +26,9 @@ def block_type(format: Format, zeros: Callable[[], Tensor]) -> int:
     if not isinstance(format, GroupedFormat):
         raise NoExactForm("that has no codebooks")
     for number, block in BLOCKS.items():
-        if _is_of(block, format) and (block.lattice or not block.table or format.scheme == block.name.lower()):
+        if block.type.has_layout_of(format) and (
+            block.type.lattice or not block.type.table or format.scheme == block.name.lower()
+        ):
             return number
     if format.float_codes:
         raise NoExactForm("that has no 8-bit floats")
@@ -41,41 +42,48 @@ def block_type(format: Format, zeros: Callable[[], Tensor]) -> int:
     for block in (
         BLOCKS[_NUMBERS[name]] for name in (("Q4_1", "Q5_1") if format.offsets else ("Q4_0", "Q5_0", "Q8_0"))
     ):
-        zero = block.format.get("zero_point", 0)
-        if most <= zero and 2**format.bits - least + zero <= 2 ** block.format["bits"]:
+        zero = block.type.zero_point
+        if most <= zero and 2**format.bits - least + zero <= 2**block.type.bits:
             return _NUMBERS[block.name]
     raise NoExactForm("with offsets a code has at most 5 bits there, and less its zero point at most 8")
-
-
-def _is_of(block: Block, format: GroupedFormat) -> bool:
-    if format.shape[1] % block.values:
-        return False
-    own = block_format(block, format.shape, format.permuted)
-    return own == dataclasses.replace(format.as_saved(), scheme=own.scheme, experts=0)
 
 
 def to_blocks(weight: QuantizedWeight, number: int) -> Tensor:
     """Bytes [N, those of a row]."""
     block, (n, k), format = BLOCKS[number], weight.format.shape, weight.format
     assert isinstance(format, GroupedFormat)
-    if block.table:
-        check_table(weight, block.table)
-    count = k // block.values
-    out, direct = torch.empty(n, count * block.size, dtype=torch.uint8, device="cpu"), _is_of(block, format)
-    if block.values > 32 and format.permuted:
+    if block.type.table:
+        check_table(weight, block.type.table)
+    count = k // block.type.values
+    out, direct = (
+        torch.empty(n, count * block.type.size, dtype=torch.uint8, device="cpu"),
+        block.type.has_layout_of(format),
+    )
+    if block.type.values > 32 and format.permuted:
         raise NoExactForm("its columns are in another order than its blocks")
     peaks = {name: _peak(weight, name) for name in format.parts if name in _REALS and not direct}
     for rows, slab in weight.slabs(_SLAB_WEIGHTS):
         height = rows.stop - rows.start
         if direct and not format.permuted:
             parts = {name: untile(slab.part(name), height) for name, part in format.parts.items() if part.rows}
+            _check_narrow(parts, block)
         else:
             parts = _in_runs(Plain(slab, 32), block, peaks)
-        shape = ceil_div(height, TILE), count * ceil_div(block.size, 4), TILE
+        shape = ceil_div(height, TILE), count * ceil_div(block.type.size, 4), TILE
         words = torch.empty(shape, dtype=torch.int32, device="cpu")
         write_codes(_side_by_side(parts, count), _inverse(block), words)
-        out[rows] = as_bytes(untile(words, height)).unflatten(1, (count, -1))[..., : block.size].flatten(1)
+        out[rows] = as_bytes(untile(words, height)).unflatten(1, (count, -1))[..., : block.type.size].flatten(1)
     return out
+
+
+def _check_narrow(parts: Mapping[str, Tensor], block: Block) -> None:
+    """The spec gives a group's factor a whole byte, and a block has fewer bits for it."""
+    if not block.type.narrow or block.type.lattice:
+        return
+    least, most = block.type.narrow
+    for name in parts.keys() & _REALS:
+        if parts[name].min() < least or parts[name].max() > most:
+            raise NoExactForm(f"the {name} of {block.name} go only from {least} to {most}")
 
 
 def _peak(weight: QuantizedWeight, name: str) -> float:
@@ -84,7 +92,7 @@ def _peak(weight: QuantizedWeight, name: str) -> float:
 
 def _in_runs(plain: Plain, block: Block, peaks: Mapping[str, float]) -> dict[str, Tensor]:
     """The parts that a block type of 32 has."""
-    format, bits, zero = plain.format, block.format["bits"], block.format.get("zero_point", 0)
+    format, bits, zero = plain.format, block.type.bits, block.type.zero_point
     if format.zeros or (format.bits, format.zero_point) != (bits, zero):
         words = pack_bits(plain.codes() + (zero - plain.zeros()).repeat_interleave(32, 1), bits)
     else:
@@ -113,8 +121,8 @@ def _side_by_side(parts: Mapping[str, Tensor], blocks: int) -> Tensor:
 @functools.cache
 def _inverse(block: Block) -> Callable[[Tensor], Tensor]:
     """From parts side by side to a block's words. Setting one bit of a block at a time shows where to find each."""
-    count = 8 * block.size
-    single = F.pad(pack_bits(torch.eye(count, device="cpu"), 1).view(torch.uint8)[:, : block.size], (0, 0, 0, 1))
+    count = 8 * block.type.size
+    single = F.pad(pack_bits(torch.eye(count, device="cpu"), 1).view(torch.uint8)[:, : block.type.size], (0, 0, 0, 1))
     parts = {"codes": block.words(single[:, None])}
     parts |= {name: values.flatten(1) for name, values in block.factors(single[:, None]).items()}
     bits = unpack_bytes(_side_by_side(parts, 1)[:, 0], 1)

@@ -71,7 +71,7 @@ def _placed(record: Record, architecture: Architecture, config: Config) -> Itera
         raise tensor.error(f"has {tensor.shape[0]} rows, but the header's sizes give it {sum(heights.values())}")
     for (part, height), end in zip(heights.items(), itertools.accumulate(heights.values()), strict=True):
         name, move = names.get(part + leaf) or names[part] + leaf, architecture.moves(part + leaf, config)
-        width = tensor.shape[1] * BLOCKS[record.type].values if record.type in BLOCKS else tensor.shape[-1]
+        width = tensor.shape[1] * BLOCKS[record.type].type.values if record.type in BLOCKS else tensor.shape[-1]
         for order, size, side in ((move.rows, height, "rows"), (move.columns, width, "columns")):
             if order is not None and len(order) != size:
                 raise tensor.error(f"has {size} {side}, but the header's heads give it {len(order)}")

@@ -12,10 +12,9 @@ from qsdk._checkpoints.layer import StoredLayer, StoredStack, StoredWeight, Wind
 from qsdk._checkpoints.readers.gguf import lattices
 from qsdk._checkpoints.readers.gguf.moving import write_codes
 from qsdk._checkpoints.stored import Stored
-from qsdk._spec.format import GroupedFormat
+from qsdk._spec.ggml import TYPES, GgmlType
 from qsdk._spec.lattices import LATTICES
 from qsdk._spec.packing import pack_bits, tile, unpack_bytes
-from qsdk._spec.schemes import E2M1, IQ4_NL
 from qsdk._spec.weight import empty_weight, slab_of, slab_rows
 
 Parts = dict[str, Tensor]
@@ -90,68 +89,54 @@ _SCALE, _SCALE_AND_OFFSET = partial(_plain_factors, False), partial(_plain_facto
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    name: str
-    values: int
-    size: int  # in bytes
-    format: dict[str, Any]
+    type: GgmlType
     factors: Callable[[Tensor], Parts]
     codes: Callable[[Tensor], Any]  # or a lattice's fields; it may only move bits, flip them and add them modulo 2
-    table: tuple[float, ...] | None = None
 
     @property
-    def lattice(self) -> str:
-        return str(self.format.get("lattice", ""))
+    def name(self) -> str:
+        return self.type.name.upper()
 
     def words(self, blocks: Tensor) -> Tensor:
         """Bytes [N, blocks, size] -> the spec's codes, [N, words]."""
-        if self.lattice:
-            return LATTICES[self.lattice].pack(*self.codes(blocks))
-        return pack_bits(self.codes(blocks).flatten(1), self.format["bits"])
+        if self.type.lattice:
+            return LATTICES[self.type.lattice].pack(*self.codes(blocks))
+        return pack_bits(self.codes(blocks).flatten(1), self.type.bits)
 
 
-def _on_lattice(name: str, size: int, group_size: int, fields: Callable[[Tensor], Tensor] | None) -> Block:
+def _on_lattice(name: str, fields: Callable[[Tensor], Tensor] | None) -> Block:
     def factors(b: Tensor) -> Parts:
         return _odd_factors(fields(b), b) if fields else _odd_factors(*lattices.iq1_m_fields(b))
 
-    lattice = "iq1" if name.startswith("IQ1") else name.lower()
-    format = {"bits": 4, "group_size": group_size, "lattice": lattice}
-    return Block(name, 256, size, format, factors, getattr(lattices, name.lower()), lattices.TABLES[lattice])
+    return Block(TYPES[name], factors, getattr(lattices, name))
 
 
 BLOCKS = {
-    2: Block("Q4_0", 32, 18, {"bits": 4, "zero_point": 8}, _SCALE, _nibbles),
-    3: Block("Q4_1", 32, 20, {"bits": 4, "offsets": True}, _SCALE_AND_OFFSET, _nibbles),
-    6: Block("Q5_0", 32, 22, {"bits": 5, "zero_point": 16}, _SCALE, _five_bits),
-    7: Block("Q5_1", 32, 24, {"bits": 5, "offsets": True}, _SCALE_AND_OFFSET, _five_bits),
-    8: Block("Q8_0", 32, 34, {"bits": 8, "zero_point": 128}, _SCALE, lambda b: b[..., 2:] ^ 0x80),
-    10: Block(
-        "Q2_K", 256, 84, {"bits": 2, "group_size": 16, "offsets": True}, _q2_k_factors,
-        lambda b: _planes(b[..., 16:80], 2, 32),
-    ),
-    11: Block(
-        "Q3_K", 256, 110, {"bits": 3, "group_size": 16, "zero_point": 4}, _q3_k_factors,
-        lambda b: _planes(b[..., 32:96], 2, 32) | _planes(b[..., :32], 1, 32) << 2,
-    ),
-    12: Block("Q4_K", 256, 144, {"bits": 4, "offsets": True}, _six_bit_factors, lambda b: _planes(b[..., 16:], 4, 32)),
+    2: Block(TYPES["q4_0"], _SCALE, _nibbles),
+    3: Block(TYPES["q4_1"], _SCALE_AND_OFFSET, _nibbles),
+    6: Block(TYPES["q5_0"], _SCALE, _five_bits),
+    7: Block(TYPES["q5_1"], _SCALE_AND_OFFSET, _five_bits),
+    8: Block(TYPES["q8_0"], _SCALE, lambda b: b[..., 2:] ^ 0x80),
+    10: Block(TYPES["q2_k"], _q2_k_factors, lambda b: _planes(b[..., 16:80], 2, 32)),
+    11: Block(TYPES["q3_k"], _q3_k_factors, lambda b: _planes(b[..., 32:96], 2, 32) | _planes(b[..., :32], 1, 32) << 2),
+    12: Block(TYPES["q4_k"], _six_bit_factors, lambda b: _planes(b[..., 16:], 4, 32)),
     13: Block(
-        "Q5_K", 256, 176, {"bits": 5, "offsets": True}, _six_bit_factors,
-        lambda b: _planes(b[..., 48:], 4, 32) | _planes(b[..., 16:48], 1, 32) << 4,
+        TYPES["q5_k"], _six_bit_factors, lambda b: _planes(b[..., 48:], 4, 32) | _planes(b[..., 16:48], 1, 32) << 4
     ),
     14: Block(
-        "Q6_K", 256, 210, {"bits": 6, "group_size": 16, "zero_point": 32}, _q6_k_factors,
-        lambda b: _planes(b[..., :128], 4, 64) | _planes(b[..., 128:192], 2, 32) << 4,
+        TYPES["q6_k"], _q6_k_factors, lambda b: _planes(b[..., :128], 4, 64) | _planes(b[..., 128:192], 2, 32) << 4
     ),
-    16: _on_lattice("IQ2_XXS", 66, 32, lambda b: b[..., 9::8] >> 4),
-    17: _on_lattice("IQ2_XS", 74, 16, lambda b: unpack_bytes(b[..., 66:], 4)),
-    18: _on_lattice("IQ3_XXS", 98, 32, lambda b: b[..., 69::4] >> 4),
-    19: _on_lattice("IQ1_S", 50, 32, lambda b: b[..., 35::2] >> 4 & 7),
-    20: Block("IQ4_NL", 32, 18, {"bits": 4}, _SCALE, _nibbles, IQ4_NL),
-    21: _on_lattice("IQ3_S", 110, 32, lambda b: unpack_bytes(b[..., 106:], 4)),
-    22: _on_lattice("IQ2_S", 82, 16, lambda b: unpack_bytes(b[..., 74:], 4)),
-    23: Block("IQ4_XS", 256, 136, {"bits": 4}, _iq4_xs_factors, lambda b: _planes(b[..., 8:], 4, 16), IQ4_NL),
-    29: _on_lattice("IQ1_M", 56, 16, None),
-    39: Block("MXFP4", 32, 17, {"bits": 4, "scale_type": "e8m0"}, lambda b: {"scales": b[..., :1]}, _nibbles, E2M1),
-}  # fmt: skip
+    16: _on_lattice("iq2_xxs", lambda b: b[..., 9::8] >> 4),
+    17: _on_lattice("iq2_xs", lambda b: unpack_bytes(b[..., 66:], 4)),
+    18: _on_lattice("iq3_xxs", lambda b: b[..., 69::4] >> 4),
+    19: _on_lattice("iq1_s", lambda b: b[..., 35::2] >> 4 & 7),
+    20: Block(TYPES["iq4_nl"], _SCALE, _nibbles),
+    21: _on_lattice("iq3_s", lambda b: unpack_bytes(b[..., 106:], 4)),
+    22: _on_lattice("iq2_s", lambda b: unpack_bytes(b[..., 74:], 4)),
+    23: Block(TYPES["iq4_xs"], _iq4_xs_factors, lambda b: _planes(b[..., 8:], 4, 16)),
+    29: _on_lattice("iq1_m", None),
+    39: Block(TYPES["mxfp4"], lambda b: {"scales": b[..., :1]}, _nibbles),
+}
 UNREAD_TYPES = {9: "Q8_1", 15: "Q8_K", 34: "TQ1_0", 35: "TQ2_0", 40: "NVFP4", 41: "Q1_0"}
 
 
@@ -171,25 +156,14 @@ def block_weight(record: Record, order: Tensor | None = None, columns: Tensor | 
     return StoredStack(replace(expert(0).format, experts=record.tensor.shape[0]), expert, record.tensor)
 
 
-def block_format(block: Block, shape: tuple[int, int], permuted: bool = False) -> GroupedFormat:
-    return GroupedFormat(
-        shape=shape,
-        scheme=block.name.lower(),
-        super_size=256 if block.values == 256 else 0,
-        table=block.table is not None,
-        permuted=permuted,
-        **{"group_size": 32, "scale_type": "float16", **block.format},
-    )
-
-
 def block_layer(record: Record, order: Tensor | None, columns: Tensor | None = None) -> StoredLayer:
     """Output i is the file's row `order[i]`, and column j its column `columns[j]`."""
     block, tensor = BLOCKS[record.type], record.tensor
     n, blocks, _ = tensor.shape
-    format = block_format(block, (n, blocks * block.values), columns is not None)
+    format = block.type.format((n, blocks * block.type.values), columns is not None)
 
     def read(window: Window) -> Mapping[str, Tensor]:
-        own, along = window.of(format), window.entries(block.values)
+        own, along = window.of(format), window.entries(block.type.values)
         weight = empty_weight(own, torch.float32, "cpu")
         for slab in slab_rows(own, _SLAB_WEIGHTS):
             rows = slice(window.rows.start + slab.start, window.rows.start + slab.stop)
@@ -201,8 +175,8 @@ def block_layer(record: Record, order: Tensor | None, columns: Tensor | None = N
             write_codes(data, block.words, slab_of(own, "codes", weight.part("codes"), slab))
             for name, values in block.factors(data).items():
                 slab_of(own, name, weight.part(name), slab).copy_(tile(values.flatten(1)))
-        if block.table:
-            weight.part("table").copy_(torch.tensor(block.table, device="cpu"))
+        if block.type.table:
+            weight.part("table").copy_(torch.tensor(block.type.table, device="cpu"))
         if columns is not None:
             weight.part("permutation").copy_(columns.argsort())
         return weight.tensors

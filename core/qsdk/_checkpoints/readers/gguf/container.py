@@ -112,8 +112,10 @@ def _tensor(file: Path, name: str, shape: tuple[int, ...], kind: int, offset: in
         known = ", ".join(block.name for block in BLOCKS.values())
         raise CheckpointError(f"{file}: tensor {name} has type {UNREAD_TYPES.get(kind, kind)}, but qsdk reads {known}")
     block = BLOCKS[kind]
-    if len(shape) not in (2, 3) or not all(shape) or shape[-1] % block.values:
+    if len(shape) not in (2, 3) or not all(shape) or shape[-1] % block.type.values:
         raise CheckpointError(
             f"{file}: tensor {name} has shape {list(shape)}, not a matrix of whole {block.name} blocks"
         )
-    return in_file(file, name, (*shape[:-1], shape[-1] // block.values, block.size), torch.uint8, offset, size)
+    return in_file(
+        file, name, (*shape[:-1], shape[-1] // block.type.values, block.type.size), torch.uint8, offset, size
+    )

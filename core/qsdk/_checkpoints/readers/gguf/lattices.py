@@ -11,19 +11,6 @@ from qsdk._spec.packing import pack_bits, unpack_bits, unpack_bytes
 Fields = tuple[Tensor, Tensor | None]  # indices, and a sign for each of the 256 columns
 
 
-def _table(*sizes: float) -> tuple[float, ...]:
-    padded = (*sizes, *[0.0] * (8 - len(sizes)))
-    return (*padded, *(-size for size in padded))
-
-
-TABLES = {
-    "iq1": (-0.875, 0.125, 1.125, 0.0, -1.125, -0.125, 0.875, *[0.0] * 9),  # -1, 0 and 1, up or down by an eighth
-    **dict.fromkeys(("iq2_xxs", "iq2_xs", "iq2_s"), _table(8 / 8, 25 / 8, 43 / 8)),
-    "iq3_xxs": _table(1, 3, 5, 7, 9, 11, 13, 15.5),
-    "iq3_s": _table(1, 3, 5, 7, 9, 11, 13, 15),
-}
-
-
 def _numbers(data: Tensor, size: int) -> Tensor:
     """Little-endian, of `size` bytes each."""
     return unpack_bits(pack_bits(data, 8), 8 * size, data.shape[-1] // size)
