@@ -1,7 +1,7 @@
 """KL divergence against file size on SmolLM2-1.7B: qsdk's GGUF files, at the sizes of llama-quantize's.
 
-Both calibrate on the same tokens, which the model wrote. It needs matplotlib, and llama.cpp's commands on the PATH. It
-takes about an hour and a half on two cores. Each result stays in the folder, so a run that was stopped goes on.
+Both calibrate on the same tokens, which the model wrote. It needs the bench extra, and llama.cpp's commands on the
+PATH. It takes about an hour and a half on two cores. Each result stays in the folder, so a stopped run goes on.
 """
 
 import argparse
@@ -14,11 +14,13 @@ from typing import Any
 from unittest import mock
 
 import calibration_peers as peers
+import llama_cpp
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
 import qsdk
+from qsdk._bench.quality import default_text
 from qsdk._files import staged, write_text
 from qsdk._integrations import calibrating
 
@@ -58,6 +60,17 @@ def measure(folder: Path, text: str) -> dict[str, Row]:
     return {Path(row["model"]).name: row for row in json.loads(kept.read_text())["models"]}
 
 
+@torch.no_grad()
+def beside_llama_cpp(file: Path) -> float:
+    """The KL divergence between qsdk's and llama.cpp's predictions from one file. llama.cpp has 8-bit activations."""
+    theirs = llama_cpp.Llama(str(file), n_ctx=256, logits_all=True, verbose=False)
+    ids = theirs.tokenize(default_text()[:4000].encode())[:256]
+    theirs.eval(ids)
+    ours = qsdk.load_pretrained(file, torch.float32)(torch.tensor([ids])).logits[0].log_softmax(-1)
+    other = torch.from_numpy(theirs.scores[: len(ids)]).log_softmax(-1)
+    return (ours.exp() * (ours - other)).sum(-1).mean().item()
+
+
 def plot(results: dict[str, dict[str, Row]], path: Path) -> None:
     figure = Figure(figsize=(10, 4.5), layout="constrained")
     for panel, (text, rows) in zip(figure.subplots(1, len(results), sharey=True), results.items(), strict=True):
@@ -89,6 +102,9 @@ def main() -> None:
             print(f"{mix}, {text}:", " against ".join(both), f"= {ours['kl']['mean'] / theirs['kl']['mean']:.2f}")
     if arguments.plot:
         plot(results, arguments.plot)
+    for mix in MIXES:
+        divergence = beside_llama_cpp(arguments.folder / f"qsdk-{mix}.gguf")
+        print(f"qsdk's file of {mix}'s size, in llama.cpp: KL {divergence:.4f} from qsdk's own predictions")
 
 
 if __name__ == "__main__":

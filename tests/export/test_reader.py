@@ -119,3 +119,13 @@ def test_weights_stack_into_a_layer_of_experts():
     for wrong in ([], [stack], [weights[0], qsdk.quantize(torch.randn(40, 64), "nf4")]):
         with pytest.raises(qsdk.QsdkError):
             qsdk.stack(wrong)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("scheme", ["q4_0", "q4_k", "iq3_s"])
+def test_a_slice_in_one_of_ggmls_types_has_the_values_of_the_whole(scheme, tmp_path):
+    (model := families.build(hidden_size=256, intermediate_size=512)).save_pretrained(tmp_path)
+    reader = qsdk.CheckpointReader(tmp_path, quantize=qsdk.QuantizationConfig(layers={"down_proj": scheme}))
+    (weight,) = reader.tensors["model.layers.1.mlp.down_proj.weight"].packed
+    whole = qsdk.dequantize(qsdk.quantize(model.model.layers[1].mlp.down_proj.weight.detach(), scheme))
+    assert torch.equal(qsdk.dequantize(weight.read(range(64, 192), range(256, 512))), whole[64:192, 256:])

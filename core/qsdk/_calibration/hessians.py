@@ -33,9 +33,8 @@ def hessians(step: Step, calls: Sequence[Call], sensitivity: Sensitivity, part: 
     inputs = [call[0].reshape(-1, k) for call in calls]
     if not all(end.isfinite() for x in inputs for end in x.aminmax()):
         raise InvalidValueError("its input holds NaN or infinite values")
-    energies = torch.cat(
-        [torch.linalg.vector_norm(run, dim=1, dtype=torch.float32).square() for x in inputs for run in x.split(_ROWS)]
-    )
+    runs = (run for x in inputs for run in x.split(_ROWS))
+    energies = torch.cat([torch.linalg.vector_norm(run, dim=1, dtype=torch.float32) for run in runs]).square()
     if experts:
         chosen = torch.cat([call[1].flatten() for call in calls])
         shares = _shares(sensitivity, energies[:, None].expand(-1, len(chosen) // len(energies)).flatten(), part)

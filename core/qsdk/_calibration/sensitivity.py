@@ -17,11 +17,11 @@ from qsdk._calibration.spilling import activations_spilled
 from qsdk._compat.torch import pytree
 from qsdk._errors import describe, warn
 from qsdk._memory import release_freed_memory
+from qsdk._models.choosing import output_head
 from qsdk._models.plan import Step
 from qsdk.nn import QuantizedEmbedding
 
 _SAVED_EVERY = 120  # seconds
-_MOST_OUTPUTS = 2**15  # beyond this it is a head, whose outputs go no further
 _SUMS = ("rows", "lookups", "outputs")
 
 
@@ -49,6 +49,8 @@ def measure(
 ) -> dict[Step, Sensitivity]:
     found, generator = {step: Sensitivity() for step in layers}, torch.Generator("cpu").manual_seed(seed)
     done, saved_at = _restore(journal, found, generator, next(model.parameters()).device), time.monotonic()
+    head = output_head(model)
+    inner = {step for step, modules in layers.items() if _is_inner(step, modules, head)}
     called: set[Step] = set()  # by this batch
     # Every output depends on this zero, so its gradient passes them all, and no parameter gets one.
     probe = torch.zeros((), device="cpu", requires_grad=True)
@@ -62,7 +64,7 @@ def measure(
             gain = (out.detach().float().norm() / plain.float().norm()).nan_to_num(1, 1)
             out.register_hook(functools.partial(_note_lookups, found[step], gain))
         elif out.requires_grad and out.shape[-1] == step.format.shape[0]:
-            out.register_hook(functools.partial(_note, found[step], step not in called, _has_outputs(step)))
+            out.register_hook(functools.partial(_note, found[step], step not in called, step in inner))
             called.add(step)
         return out
 
@@ -93,8 +95,10 @@ def measure(
     return found
 
 
-def _has_outputs(step: Step) -> bool:
-    return not step.format.experts and step.format.shape[0] <= _MOST_OUTPUTS
+def _is_inner(step: Step, modules: Sequence[nn.Module], head: str | None) -> bool:
+    """A row of an embedding or a head is one token's, and one that the data lacks must not take others' errors."""
+    is_end = head in step.layers or any(isinstance(module, nn.Embedding) for module in modules)
+    return not (is_end or step.format.experts)
 
 
 def _save(journal: Journal, found: Mapping[Step, Sensitivity], generator: torch.Generator, done: int) -> None:

@@ -23,7 +23,7 @@ VECTOR = 8  # columns that a lattice rounds as one
 _LANES, _LARGEST_GROUP = 16, 128  # as the library takes them
 _CHUNK = 128  # columns that get the feedback of all before them in one product
 _LARGEST_IN_GGML = 2**14  # so that no float16 scale or decoded value overflows
-_ROOM = 1.15  # for a scale to grow under feedback. One that has a whole byte can spare twice its size.
+_ROOM, _ROOM_IN_A_BYTE = 1.15, 2.0  # for a scale to grow under feedback
 
 
 class Turns(NamedTuple):
@@ -56,9 +56,7 @@ def round_rows(
 ) -> Rounded:
     """With `turns` each error is carried into later columns. Without, `prices` may say how much each column counts."""
     if not (search := native("round_columns")):
-        raise BackendError(
-            f"quantizing to {format.scheme} needs the cpu backend's library; qsdk doctor says why it is missing"
-        )
+        raise BackendError(f"quantizing to {format.scheme} needs the cpu backend's library; see qsdk doctor")
     (rows, k), size = dense.shape, format.group_size
     values = F.pad(dense.float(), (0, 0, 0, -rows % _LANES))
     if type_of(format) and values.abs().max() > _LARGEST_IN_GGML:
@@ -66,7 +64,8 @@ def round_rows(
     shared = _super_factors(values, format, turns is not None)
     columns = turns.columns if turns else torch.arange(k, device=dense.device)
     groups = columns[::size] // size
-    prices = turns.prices if turns else values.new_ones(k) if prices is None else prices
+    if prices is None:
+        prices = turns.prices if turns else values.new_ones(k)
     given = {"values": values.T[columns], "prices": (prices / prices.max()).float().clamp(min=1e-12)}
     for name, wide in shared.items():
         given[name] = wide.float().T[groups * size // format.super_size]
@@ -77,9 +76,9 @@ def round_rows(
     parts["codes"] = _packed(found["codes"][by_column, :rows].T.contiguous(), format)
     for name in ("scales", "offsets")[: 1 + format.offsets]:
         stored = found[name][by_group, :rows].T
-        parts[name] = (
-            pack_bits(stored, 4)[:, : k // size // 8] if format.lattice else stored.to(format.parts[name].dtype)
-        )
+        if format.lattice:  # eight to a word
+            stored = pack_bits(stored, 4)[:, : k // size // 8]
+        parts[name] = stored.to(format.parts[name].dtype)
     return Rounded(parts, found["errors"][by_column, :rows].T)
 
 
@@ -145,7 +144,9 @@ def _super_factors(values: Tensor, format: GroupedFormat, with_feedback: bool) -
     groups = spans.unflatten(2, (-1, format.group_size))
     low, high = groups.amin(3).clamp(max=0), groups.amax(3)
     most, level = _narrow_range(format)[1], abs(_trials(format)[0][1])
-    room = 1.0 if not with_feedback else 2.0 if most > 63 else _ROOM
+    room = 1.0
+    if with_feedback:
+        room = _ROOM_IN_A_BYTE if most > 63 else _ROOM
     if format.lattice:
         most = 2 * most + 1
     if format.offsets:
@@ -158,6 +159,5 @@ def _super_factors(values: Tensor, format: GroupedFormat, with_feedback: bool) -
 def _away_from_zero(values: Tensor, format: GroupedFormat) -> Tensor:
     """A small float16 has few bits, and one that rounded down would clip its groups."""
     stored = ENCODINGS[format.scale_type].encode(values)
-    return torch.where(
-        stored.abs() < values.abs(), torch.nextafter(stored, (values.sign() * torch.inf).to(stored)), stored
-    )
+    further = torch.nextafter(stored, (values.sign() * torch.inf).to(stored))
+    return torch.where(stored.abs() < values.abs(), further, stored)

@@ -90,6 +90,9 @@ def _other_bytes(model: Any, plan: Plan, places: Places) -> int:
 
 
 def _dense_bytes(key: str, tensor: Tensor, places: Places) -> int:
-    place = places.find(key) if key.endswith(".weight") else None
-    is_matrix = tensor.dim() > 1 and not place.exact if place else tensor.dim() == 3
-    return tensor.nbytes if is_matrix else 4 * tensor.numel()
+    """Only plain matrices and stacks of experts keep their dtype. All else is float32."""
+    if key.endswith(".weight") and (place := places.find(key)):
+        keeps_dtype = tensor.dim() > 1 and not place.exact
+    else:
+        keeps_dtype = tensor.dim() == 3
+    return tensor.nbytes if keeps_dtype else 4 * tensor.numel()
