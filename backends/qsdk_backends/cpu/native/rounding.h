@@ -236,7 +236,8 @@ class ScaleSearch {
 
   // Its loss, in squares of the peak, which neither overflow nor vanish.
   __attribute__((noinline)) Floats attempt(const Line& line, bool coded) {
-    const Floats inverse = 1 / ((line.scale < 0x1p-126f) & (line.scale > -0x1p-126f) ? splat(1) : line.scale);
+    const Ints vanishes = (line.scale < 0x1p-126f) & (line.scale > -0x1p-126f);
+    const Floats inverse = 1 / (vanishes ? splat(1) : line.scale);
     Floats errors[LARGEST_GROUP], loss = {};
     for (int first = 0; first < size; first += RUN) {
       Run run;
