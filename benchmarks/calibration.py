@@ -1,6 +1,6 @@
-"""KL divergence against bits a weight on SmolLM2, for qsdk and its peers, with every linear layer but the head packed.
+"""KL divergence at 4.5 bits a weight on SmolLM2, for qsdk and its peers, with every linear layer but the head packed.
 
-It needs bitsandbytes and auto-round, and llama.cpp's commands on the PATH. It takes about 45 minutes on two
+It needs bitsandbytes and auto-round, and llama.cpp's commands on the PATH. It takes about 25 minutes on two
 cores. Each checkpoint stays in the folder, so a run that was stopped goes on where it was.
 """
 
@@ -43,20 +43,18 @@ def entries(folder: Path) -> list[Entry]:
         with mock.patch.object(writing, "LENGTH", 64):  # the peers' data
             torch.save(writing.written_by(qsdk.load_pretrained(MODEL, quantize=draft, activations="int8"), 0), file)
     samples, bound = torch.load(file, weights_only=True), functools.partial
-    calibrated = bound(ours, calibration="self")
     return [
         Entry("bitsandbytes", "NF4", "bitsandbytes", bound(peers.bitsandbytes_nf4, MODEL), lambda _: 4.5),
         Entry("AutoRound", "4 bits", "auto-round-4", bound(peers.auto_round, MODEL, samples, 4), lambda _: 4.5),
-        *(
-            Entry(
-                "llama.cpp", kind, f"{kind}.gguf", bound(peers.llama_cpp, MODEL, samples, kind, folder), peers.gguf_bits
-            )
-            for kind in ("IQ4_NL", "Q4_K_M")
+        Entry(
+            "llama.cpp",
+            "IQ4_NL",
+            "IQ4_NL.gguf",
+            bound(peers.llama_cpp, MODEL, samples, "IQ4_NL", folder),
+            peers.gguf_bits,
         ),
-        *(Entry("qsdk, not calibrated", s, s, bound(ours, quantize=s)) for s in ("int3", "nf4", "int5")),
-        Entry("qsdk, calibrated", "int3", "int3-calibrated", bound(calibrated, quantize="int3")),
-        Entry("qsdk, calibrated", "nf4", "nf4-self", calibrated),
-        *(Entry("qsdk, bits=", f"{bits}", f"bits-{bits}", bound(calibrated, bits=bits)) for bits in (3.5, 4.5, 5.5)),
+        Entry("qsdk, not calibrated", "nf4", "nf4", bound(ours, quantize="nf4")),
+        Entry("qsdk, calibrated", "nf4", "nf4-self", bound(ours, calibration="self")),
     ]
 
 

@@ -63,9 +63,9 @@ def measure(folder: Path, text: str) -> dict[str, Row]:
 @torch.no_grad()
 def beside_llama_cpp(file: Path) -> float:
     """The KL divergence between qsdk's and llama.cpp's predictions from one file. llama.cpp has 8-bit activations."""
-    theirs = llama_cpp.Llama(str(file), n_ctx=256, logits_all=True, verbose=False)
-    ids = theirs.tokenize(default_text()[:4000].encode())[:256]
-    theirs.eval(ids)
+    with contextlib.closing(llama_cpp.Llama(str(file), n_ctx=256, logits_all=True, verbose=False)) as theirs:
+        ids = theirs.tokenize(default_text()[:4000].encode())[:256]
+        theirs.eval(ids)
     ours = qsdk.load_pretrained(file, torch.float32)(torch.tensor([ids])).logits[0].log_softmax(-1)
     other = torch.from_numpy(theirs.scores[: len(ids)]).log_softmax(-1)
     return (ours.exp() * (ours - other)).sum(-1).mean().item()
@@ -102,9 +102,8 @@ def main() -> None:
             print(f"{mix}, {text}:", " against ".join(both), f"= {ours['kl']['mean'] / theirs['kl']['mean']:.2f}")
     if arguments.plot:
         plot(results, arguments.plot)
-    for mix in MIXES:
-        divergence = beside_llama_cpp(arguments.folder / f"qsdk-{mix}.gguf")
-        print(f"qsdk's file of {mix}'s size, in llama.cpp: KL {divergence:.4f} from qsdk's own predictions")
+    for name in (*(f"qsdk-{mix}.gguf" for mix in MIXES), "Q4_K_M.gguf"):
+        print(f"{name} in llama.cpp: KL {beside_llama_cpp(arguments.folder / name):.4f} from qsdk's predictions")
 
 
 if __name__ == "__main__":
