@@ -153,7 +153,7 @@ def test_the_reference_product_never_holds_the_dense_weight():
         (torch.ones(4, 4), {"group_size": 0}, ValueError, "group_size=0"),
         (torch.ones(4, 4), {"group_size": -2}, ValueError, "group_size=-2"),
         (torch.ones(4, 4), {"group_size": 32.0}, TypeError, "group_size=32.0"),
-        (torch.ones(4, 4), {"scheme": "NF4"}, ValueError, "unknown scheme 'NF4': did you mean 'nf4'"),
+        (torch.ones(4, 4), {"scheme": "NF_4"}, ValueError, "unknown scheme 'NF_4': did you mean 'nf4'"),
         (torch.ones(4, 4), {"symmetric": False}, ValueError, "needs an integer scheme"),
     ],
 )
