@@ -15,4 +15,4 @@ def test_each_structure_has_the_fields_of_the_header_at_their_places():
     lines = ['#include "abi.h"', "using namespace qsdk;", *(f"static_assert({claim});" for claim in claims)]
     command = [*build.find_compiler(), "-std=c++17", "-fsyntax-only", "-I", build.SOURCES, "-x", "c++", "-"]
     done = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True)
-    assert len(kinds) == 16 and done.returncode == 0, done.stderr
+    assert len(kinds) == 17 and done.returncode == 0, done.stderr
