@@ -15,7 +15,9 @@ from qsdk._integrations.transformers.fusing import set_fusing
 from qsdk._models.carry_out import carry_out
 from qsdk._models.choosing import plan_quantizing
 from qsdk._models.config import QuantizationConfig
+from qsdk._models.mixing import place_of
 from qsdk._ops.quantizer import quantize
+from qsdk._spec import mixes
 from qsdk._spec.slicing import take_rows
 from qsdk._spec.stacks import stack
 
@@ -83,13 +85,11 @@ def dense(folder: Path, dtype: torch.dtype) -> Any:
     return _fill(_skeleton(folder, dtype))
 
 
-def _block_type(name: str, depth: int) -> str:
-    """In llama.cpp's own mix, Q4_K_M."""
-    index = int(name.split(".")[1]) if name.startswith("blk.") else 0
-    favoured = index < depth // 8 or index >= 7 * depth // 8 or (index - depth // 8) % 3 == 2
-    return (
-        "Q6_K" if not name.startswith("blk.") or (favoured and (".attn_v." in name or ".ffn_down." in name)) else "Q4_K"
-    )
+def _block_type(model: Any, key: str) -> str:
+    """In llama.cpp's own mix, Q4_K_M. The embedding takes the head's type, as it does where they are tied."""
+    mix = mixes.MIXES["q4_k_m"]
+    in_block = key.startswith("model.layers.")
+    return (mix.type_at(place_of(model, key.removesuffix(".weight"))) if in_block else mix.head).upper()
 
 
 def write_gguf(folder: Path, file: Path, mix: str, context: int) -> None:
@@ -117,7 +117,7 @@ def write_gguf(folder: Path, file: Path, mix: str, context: int) -> None:
             writer.add_tensor(name, torch.ones(empty.shape).numpy())
         else:
             rows, repeated = _random_rows(empty.shape, torch.float32)
-            kind = gguf.GGMLQuantizationType[_block_type(name, config.num_hidden_layers)]
+            kind = gguf.GGMLQuantizationType[_block_type(model, key)]
             if rows.shape[1] % (size := gguf.GGML_QUANT_SIZES[kind][0]):
                 raise InvalidValueError(f"{kind.name} needs widths that are multiples of {size}, and {key} has none")
             blocks = ggml.quantize(kind.name, rows).numpy()

@@ -74,16 +74,18 @@ def _with_choices(steps: list[Step], dtype: torch.dtype) -> Iterator[Step]:
     """For a budget: what vLLM's kernels take. Layers that it joins choose together, and so do all experts."""
     bounds = {name: fused[0] for fused in fused_sets(step.layers[0] for step in steps) for name in fused}
     bounds |= {step.layers[0]: "experts" for step in steps if step.format.experts or _EXPERT.fullmatch(step.layers[0])}
-    together = defaultdict[str, list[Step]](list)
+    wholes, pinned_formats = dict[str, int](), dict[str, Format]()  # by bound: what divides all rows; the first pinned
     for step in steps:
-        together[bounds.get(step.layers[0], step.layers[0])].append(step)
+        bound = bounds.setdefault(step.layers[0], step.layers[0])
+        wholes[bound] = math.gcd(wholes.get(bound, 0), step.format.shape[1])
+        if step.pinned:
+            pinned_formats.setdefault(bound, step.format)
     for step in steps:
-        bound = bounds.get(step.layers[0], step.layers[0])
-        whole = math.gcd(*(other.format.shape[1] for other in together[bound]))
-        if pinned := next((other.format for other in (step, *together[bound]) if other.pinned), None):
+        bound = bounds[step.layers[0]]
+        if pinned := step.format if step.pinned else pinned_formats.get(bound):
             formats = [dataclasses.replace(pinned, shape=step.format.shape, experts=step.format.experts)]
         else:
-            own = (scheme_like(step.format, scheme, math.gcd(group, whole)) for scheme, group in _CHOICES)
+            own = (scheme_like(step.format, scheme, math.gcd(group, wholes[bound])) for scheme, group in _CHOICES)
             formats = list(dict.fromkeys(own))
         choices = tuple(Choice(format, _bytes_of(step, format, dtype)) for format in formats)
         yield dataclasses.replace(step, choices=choices, bound=bound)

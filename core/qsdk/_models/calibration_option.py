@@ -36,7 +36,7 @@ def _kind_of_item(item: Any) -> str:
         return TEXTS
     ids = ids_of(item)
     if isinstance(ids, Tensor | np.ndarray):
-        ids = ids[:1].tolist() if ids.ndim else None
+        ids = ids[:1].tolist() if ids.ndim == 1 else None
     return ROWS if isinstance(ids, list) and all(isinstance(each, Integral) for each in ids[:1]) else BATCHES
 
 

@@ -85,17 +85,21 @@ def round_rows(
 def _in_turn(search: Callable[..., Factors], given: Factors, turns: Turns | None, size: int) -> Factors:
     """Every matrix has a row for each column or for each group, in the order of their turns."""
     k, device = len(given["values"]), given["values"].device
-    width = k if turns is None else _CHUNK // size * size
-    errors = torch.empty(given["values"].shape, dtype=turns.far.dtype if turns else torch.float32, device=device)
-    chunks = []
+
+    def searched(matrices: Factors) -> Factors:
+        found = search({name: matrix.cpu().contiguous() for name, matrix in matrices.items()})
+        return {name: matrix.to(device) for name, matrix in found.items()}
+
+    if turns is None:
+        return searched(given)
+    width, errors, chunks = _CHUNK // size * size, turns.far.new_empty(given["values"].shape), []
     for start in range(0, k, width):
         own, groups = slice(start, start + width), slice(start // size, (start + width) // size)
         matrices = {name: matrix[groups if name.startswith("super_") else own] for name, matrix in given.items()}
-        if turns:
-            matrices |= {"carried": (turns.far[own, :start] @ errors[:start]).float(), "carry": turns.carry[own, own]}
-        chunks.append(search({name: matrix.cpu().contiguous() for name, matrix in matrices.items()}))
+        matrices |= {"carried": (turns.far[own, :start] @ errors[:start]).float(), "carry": turns.carry[own, own]}
+        chunks.append(searched(matrices))
         errors[own] = chunks[-1]["errors"]
-    return {name: torch.cat([chunk[name] for chunk in chunks]).to(device) for name in chunks[0]}
+    return {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
 
 def _packed(codes: Tensor, format: GroupedFormat) -> Tensor:

@@ -55,7 +55,7 @@ class _Entry:
     @property
     def nbytes(self) -> int:
         block, count = BLOCKS.get(self.type), torch.Size(self.shape).numel()
-        return count // block.type.values * block.type.size if block else count * PLAIN_TYPES[self.type].itemsize
+        return block.type.bytes_for(count) if block else count * PLAIN_TYPES[self.type].itemsize
 
 
 def describe(contents: Contents, tokenizer: Any, allow_differences: bool, from_gguf: bool) -> dict[str, Any]:

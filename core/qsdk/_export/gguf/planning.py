@@ -15,8 +15,8 @@ from qsdk._export.gguf.keys import architecture_of, model_keys
 from qsdk._export.gguf.places import Place, Places
 from qsdk._models.plan import Choice, Plan, Step
 from qsdk._spec.format import Format
-from qsdk._spec.ggml import LONG, SHORT, TYPES, GgmlType
-from qsdk._spec.schemes import GGML_SCHEMES, scheme_like
+from qsdk._spec.ggml import LONG, SHORT, TYPES, GgmlType, type_of
+from qsdk._spec.schemes import scheme_like
 
 ALIGNMENT = 32
 _ENTRY_BYTES = 64 + 48 + ALIGNMENT  # at most, for a tensor: its name, the rest of its entry, and its padding
@@ -48,8 +48,7 @@ def fit_plan(model: Any, plan: Plan) -> Plan:
         long_fits = step.format.shape[1] % LONG == 0 and not _moves_columns(place)
         names = _FOR_LONG_ROWS if long_fits else _FOR_SHORT_ROWS
         choices = tuple(_choice(step, TYPES[name]) for name in names)
-        if step.format.scheme in (*GGML_SCHEMES, "iq4_nl") and getattr(step.format, "scale_type", "") == "float16":
-            kind = TYPES[step.format.scheme]
+        if kind := type_of(step.format):
             choice = _choice(step, kind if long_fits or kind.values == SHORT else TYPES[kind.stand_in])
         elif step.format.scheme == "nf4":  # which only a budget gets this far with
             choice = choices[0]
