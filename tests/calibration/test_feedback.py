@@ -155,3 +155,15 @@ def test_experts_with_inputs_of_their_own_go_by_those_alone():
         loss(weight.expert(e), dense[e], x[:, e]) < 0.5 * loss(plain.expert(e), dense[e], x[:, e]) for e in (0, 1)
     )
     assert torch.equal(qsdk.dequantize(weight.expert(2)), qsdk.dequantize(plain.expert(2)))
+
+
+def test_a_few_tokens_with_massive_activations_keep_their_outputs_at_little_cost_to_the_rest():
+    dense, x, format = torch.randn(64, 512), torch.randn(4000, 512), scheme_format((64, 512), "int4")
+    x[::200] = 10 * torch.randn(512)
+    massive, rest, step = x[:1], torch.randn(2000, 512), Step(("w",), format, dense.dtype)
+    capped, whole = (
+        quantize_against(dense, hessians(step, [(x,)], Sensitivity(), with_excess=excess), format)
+        for excess in (False, True)
+    )
+    assert loss(whole, dense, massive) < 0.2 * loss(capped, dense, massive)
+    assert loss(whole, dense, rest) < 1.1 * loss(capped, dense, rest)

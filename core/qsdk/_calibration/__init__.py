@@ -3,19 +3,20 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from qsdk._calibration import budget
+from qsdk._calibration import budget, drift
 from qsdk._calibration.batches import Batch, Batches, evaluating
 from qsdk._calibration.draft import Read, dense_of, for_draft, layers_of
 from qsdk._calibration.feedback import quantize_against
-from qsdk._calibration.hessians import Hessian, hessians
+from qsdk._calibration.hessians import Hessian, hessians, shares_of
 from qsdk._calibration.journal import Journal, Record
 from qsdk._calibration.lockstep import Call, lockstep
+from qsdk._calibration.residuals import residual_readers
 from qsdk._calibration.sensitivity import Sensitivity, measure
 from qsdk._calibration.stages import MEASURING, ROUNDING, SHARING, Stages
 from qsdk._errors import InvalidValueError, concerning, warn
@@ -26,6 +27,7 @@ from qsdk._spec.weight import QuantizedWeight
 from qsdk.nn._packed import PackedModule
 
 _Work = Callable[[Step, Tensor, Iterator[Hessian]], Record]  # is given the dense weight, as [N, K]
+_DRIFTING = 5  # bits. With more, a model drifts less than its draft's 8-bit activations make it seem to.
 _REACHED = "reached"  # in a step's record: whether the data did
 
 
@@ -50,7 +52,9 @@ def calibrate(
         if bits is not None:
             on_some = sweeper._replace(batches=batches.whole[: batches.enough], part=batches.part)
             formats = budget.share_out(plan, _costs(on_some, journal), bits)
-        weights = _weights(sweeper, formats, journal)
+        drifts = any(getattr(format, "bits", 0) <= _DRIFTING for format in formats.values())
+        residuals = residual_readers(draft, batches.pieces[0], layers) if drifts else {}
+        weights = _weights(sweeper._replace(residuals=residuals), formats, journal)
     steps = (_made(step, weights[step]) if step in weights else step for step in plan.steps)
     return dataclasses.replace(plan, steps=tuple(steps))
 
@@ -63,6 +67,7 @@ class _Sweeper(NamedTuple):
     sensitivities: Mapping[Step, Sensitivity]
     stages: Stages
     part: float = 1  # of the data, that these batches are
+    residuals: Mapping[Step, nn.Module] = {}  # for the steps that are to take back the drift
 
     def sweep(self, stage: str, work: _Work, journal: Journal) -> Generator[tuple[Step, Record], None, None]:
         """Takes the data through the draft, and gives each step's record before its layer runs."""
@@ -72,19 +77,30 @@ class _Sweeper(NamedTuple):
             yield from zip(names, filter(None, records), strict=True)
             return
         takers = {step: [m for m in own if not isinstance(m, nn.Embedding)] for step, own in self.layers.items()}
-        with closing(lockstep(self.draft, self.batches, takers)) as stops:
+        with ExitStack() as stack:
+            start = functools.partial(lockstep, self.draft, self.batches, takers, self.residuals)
+            stops = stack.enter_context(closing(start()))
+            twin = drift.Twin(stack.enter_context(closing(start())), self.layers, self.read)
             for _, (step, calls) in zip(self.stages.track(stage, [*names], done), stops, strict=True):
+                twins = twin.calls_of(step) if self.residuals else []
                 if (record := journal.read(names[step])) is None:
-                    journal.write(names[step], record := self._record(step, calls, work))
+                    journal.write(names[step], record := self._record(step, calls, twins, work, stage == ROUNDING))
                 yield step, record
+                calls.clear()
+                twins.clear()
                 release_freed_memory()
 
-    def _record(self, step: Step, calls: list[Call], work: _Work) -> Record:
-        dense = dense_of(step, self.read, self.layers[step][0])
+    def _record(self, step: Step, calls: list[Call], twins: list[Call], work: _Work, rounds: bool) -> Record:
+        dense, sensitivity = dense_of(step, self.read, self.layers[step][0]), self.sensitivities[step]
         calls = [call for call in calls if call[0].shape[-1:] == step.format.shape[1:] and call[0].numel()]
-        reached = torch.tensor(bool(calls) or self.sensitivities[step].lookups is not None, device="cpu")
+        reached = torch.tensor(bool(calls) or sensitivity.lookups is not None, device="cpu")
         with concerning(f"cannot calibrate {step.layers[0]}"):
-            found = hessians(step, calls, self.sensitivities[step], self.part)
+            found = hessians(step, calls, sensitivity, self.part, with_excess=rounds)
+            if step in self.residuals and calls:
+                if (hessian := next(found)) is not None:
+                    shares = shares_of([call[0] for call in calls], sensitivity).capped
+                    dense = drift.corrected(dense, calls, twins, shares, hessian)
+                found = iter([hessian])
             return work(step, dense, found) | {_REACHED: reached}
 
 

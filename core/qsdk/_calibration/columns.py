@@ -40,7 +40,7 @@ def take_turns(hessian: Tensor, group_size: int, together: int = 1) -> Turns:
         carry.unflatten(0, (-1, together)).unflatten(2, (-1, together)).diagonal(0, 0, 2).zero_()
         carry.fill_diagonal_(1)
     columns, carry, prices = (tensor.to(hessian.device) for tensor in (columns, carry, prices))
-    return Turns(groups, columns, carry, prices, carry.T.to(product_dtype(carry.device)))
+    return Turns(groups, columns, carry, prices, product_dtype(carry.device))
 
 
 def round_rows(dense: Tensor, turns: Turns, grid: Grid, wide: Tensor | None) -> Rounded:

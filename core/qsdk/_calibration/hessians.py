@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,9 +20,19 @@ _LEAST_SHARE = 0.05  # of the mean token's, for a token that this draw of gradie
 # A few tokens, such as those that attention rests on, have gradients that hold only for the smallest errors. They
 # would be most of a layer's Hessian, so none may count for more than this quantile does.
 _UNCAPPED = 0.98
+_MOST_EXCESS = 16  # times the rest, which float32 must still be able to tell
 
 
-def hessians(step: Step, calls: Sequence[Call], sensitivity: Sensitivity, part: float = 1) -> Iterator[Hessian]:
+class Shares(NamedTuple):
+    """How much each row of a layer's input counts."""
+
+    capped: Tensor
+    excess: Tensor  # what the cap took
+
+
+def hessians(
+    step: Step, calls: Sequence[Call], sensitivity: Sensitivity, part: float = 1, with_excess: bool = False
+) -> Iterator[Hessian]:
     """One for a matrix, or one for each expert of a stack. Each is made when it is asked for.
 
     The calls may be only the first `part` of the data. They then stand for all of it.
@@ -33,25 +44,38 @@ def hessians(step: Step, calls: Sequence[Call], sensitivity: Sensitivity, part: 
     inputs = [call[0].reshape(-1, k) for call in calls]
     if not all(end.isfinite() for x in inputs for end in x.aminmax()):
         raise InvalidValueError("its input holds NaN or infinite values")
-    runs = (run for x in inputs for run in x.split(_ROWS))
-    energies = torch.cat([torch.linalg.vector_norm(run, dim=1, dtype=torch.float32) for run in runs]).square()
     if experts:
         chosen = torch.cat([call[1].flatten() for call in calls])
-        shares = _shares(sensitivity, energies[:, None].expand(-1, len(chosen) // len(energies)).flatten(), part)
-        return _of_experts(torch.cat(inputs), chosen, shares, experts, part)
-    hessian = _estimate(inputs, _shares(sensitivity, energies, part), part)
+        top = len(chosen) // sum(map(len, inputs))
+        return _of_experts(torch.cat(inputs), chosen, shares_of(inputs, sensitivity, part, top).capped, experts, part)
+    shares = shares_of(inputs, sensitivity, part)
+    hessian = _estimate(inputs, shares.capped, part)
+    if with_excess and hessian is not None:
+        _add_excess(hessian, inputs, shares.excess)
     return iter([hessian if lookups is None or hessian is None else hessian.add_(lookups)])
 
 
-def _shares(sensitivity: Sensitivity, energies: Tensor, part: float) -> Tensor:
-    """How much each row counts. `energies` are the rows' sums of squares."""
+def shares_of(inputs: Sequence[Tensor], sensitivity: Sensitivity, part: float = 1, repeats: int = 1) -> Shares:
+    """With `repeats`, each row goes to so many experts, and has a share for each."""
+    runs = (run for x in inputs for run in x.reshape(-1, x.shape[-1]).split(_ROWS))
+    energies = torch.cat([torch.linalg.vector_norm(run, dim=1, dtype=torch.float32) for run in runs]).square()
+    energies = energies.repeat_interleave(repeats)
     shares = torch.cat([*sensitivity.tokens, energies[:0]])
     shares = shares[: round(part * len(shares))] / part
     if len(shares) != len(energies) or not shares.any():  # where a model routes its rows, they may have changed
         shares = torch.full_like(energies, float(shares.sum()) / len(energies) or 1)
     losses = (shares * energies).cpu()[shares.cpu() > 0]
     cap = losses.kthvalue(math.ceil(_UNCAPPED * len(losses))).values.item() or math.inf
-    return torch.minimum(shares + _LEAST_SHARE * shares.mean(), cap / energies.clamp(min=1e-30))
+    capped = torch.minimum(shares + _LEAST_SHARE * shares.mean(), cap / energies.clamp(min=1e-30))
+    return Shares(capped, (shares - capped).clamp(min=0))
+
+
+def _add_excess(hessian: Tensor, inputs: Sequence[Tensor], excess: Tensor) -> None:
+    """Caution would spread the capped tokens' weight over every column. Added after it, they take a few directions."""
+    pairs = zip(inputs, excess.split([*map(len, inputs)]), strict=True)
+    rows = torch.cat([x[own > 0] * own[own > 0, None].sqrt() for x, own in pairs])
+    if 0 < (total := rows.square().sum().item()) < math.inf:
+        hessian.addmm_(rows.T, rows, alpha=min(1, _MOST_EXCESS * hessian.trace().item() / total))
 
 
 def _of_experts(x: Tensor, chosen: Tensor, shares: Tensor, experts: int, part: float) -> Iterator[Hessian]:

@@ -42,7 +42,7 @@ class Journal:
         if not self.has(name):
             return None
         try:
-            return safetensors.torch.load_file(self._file(name))
+            return safetensors.torch.load(self._file(name).read_bytes())  # Windows deletes no mapped file
         except safetensors.SafetensorError:  # a loss of power can leave it short
             return None
 

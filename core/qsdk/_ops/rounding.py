@@ -1,5 +1,6 @@
 """Drives the cpu backend's search for scales and codes, which alone can fill ggml's types. See its rounding.h."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
@@ -26,14 +27,20 @@ _LARGEST_IN_GGML = 2**14  # so that no float16 scale or decoded value overflows
 _ROOM, _ROOM_IN_A_BYTE = 1.15, 2.0  # for a scale to grow under feedback
 
 
-class Turns(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Turns:
     """With errors e in this order, the loss is the sum over j of `prices[j] * (e @ carry[:, j]) ** 2`."""
 
     groups: list[int]
     columns: Tensor
     carry: Tensor  # upper triangular, with ones on its diagonal
     prices: Tensor  # of the part of a column's error that no later column can make up for
-    far: Tensor  # `carry.T` in the dtype that is fastest, for what is carried beyond a column's neighbours
+    fastest: torch.dtype
+
+    @functools.cached_property
+    def far(self) -> Tensor:
+        """`carry.T`, for what is carried beyond a column's neighbours."""
+        return self.carry.T.to(self.fastest)
 
 
 class Rounded(NamedTuple):
