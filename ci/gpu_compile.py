@@ -6,12 +6,13 @@
 It fails on register spills, on a tile that does not fit the target's shared memory, and on a product for the matrix
 units that has no matrix instruction, or whose weights reach them through shared memory when they need not.
 Every shipped tile is compiled, with the formats taking turns; --all compiles each with every format.
-The target xpu needs triton-xpu in place of triton.
+The target xpu needs triton-xpu in place of triton, and ocloc.
 
 --cost counts the main loop's instructions for a weight, at 16 rows of bfloat16, and ends with a line of JSON.
 """
 
 import dataclasses
+import functools
 import json
 import re
 import subprocess
@@ -22,6 +23,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+import intel_tools
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -58,20 +60,12 @@ def backend_for(name: str) -> tuple[TritonBackend, GPUTarget]:
         return CudaBackend(nvidia_gpu(name, int(name[3:]), 132)), GPUTarget("cuda", int(name[3:]), 32)
     if name.startswith("gfx"):
         return RocmBackend(amd_gpu(name, name, 304)), GPUTarget("hip", name, 64 if name.startswith("gfx9") else 32)
-    # The one release of triton-xpu on PyPI is an old beta, where a constexpr hides its value's attributes,
-    # and an optional pass aborts on a flat gather. Triton 3.4 has neither fault.
-    triton._C.libtriton.passes.ttgpuir.add_optimize_thread_locality = lambda _: None
-    triton.language.constexpr.__getattr__ = lambda self, name: triton.language.constexpr(getattr(self.value, name))
-    # Its compiler asks a helper, built against SYCL's headers, for nothing but the chip's name.
-    helper = types.SimpleNamespace(parse_device_arch=lambda _: "pvc")
-    triton.backends.backends["intel"].compiler.__init__.__globals__["compile_module_from_src"] = lambda *_: helper
-    chip = {"sub_group_sizes": [16, 32], "max_work_group_size": 1024, "max_num_sub_groups": 64}
-    chip_with_units = {**chip, "has_subgroup_matrix_multiply_accumulate": True}
-    return XpuBackend(Gpu(name, "xe", 64)), GPUTarget("xpu", chip_with_units, 32)
+    return XpuBackend(Gpu(name, "xe", 64)), intel_tools.target()
 
 
+@functools.cache
 def resources(compiled: Any) -> tuple[str, int]:
-    """Registers, and how much was spilled. SPIR-V has neither until the driver compiles it."""
+    """Registers, and how much was spilled."""
     if "cubin" in compiled.asm:
         with tempfile.NamedTemporaryFile() as file:
             file.write(compiled.asm["cubin"])
@@ -81,7 +75,7 @@ def resources(compiled: Any) -> tuple[str, int]:
     elif "amdgcn" in compiled.asm:
         registers, spilled = re.findall(r"\.vgpr_count: +(\d+)\s+\.vgpr_spill_count: +(\d+)", compiled.asm["amdgcn"])[0]
     else:
-        return "?", 0
+        return intel_tools.resources(compiled)
     return registers, int(spilled)
 
 
@@ -206,12 +200,17 @@ def attention_step(backend: TritonBackend, dtype: torch.dtype, plain: bool, size
     return cache
 
 
+def compile_for(target: GPUTarget, device: str = "") -> None:
+    """Triton keeps its kernels by the `device`."""
+    answers = {"get_current_device": device, "get_current_stream": 0, "get_current_target": target}
+    driver = types.SimpleNamespace(**{key: lambda *_, value=value: value for key, value in answers.items()})
+    triton.runtime.driver.set_active(driver)
+
+
 def compile_only(name: str) -> tuple[TritonBackend, list[tuple[Launch, Any]]]:
     """A backend for the target, and the list to which its launches go, compiled, in place of running."""
     backend, target = backend_for(name)
-    answers = {"get_current_device": name, "get_current_stream": 0, "get_current_target": target}
-    driver = types.SimpleNamespace(**{key: lambda *_, value=value: value for key, value in answers.items()})
-    triton.runtime.driver.set_active(driver)
+    compile_for(target, name)
     launched = []
 
     def run(launch: Launch, warmup: bool = True) -> None:

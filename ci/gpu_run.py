@@ -17,10 +17,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 DEPENDENCIES = ("pluggy", "safetensors", "numpy", "typer", "rich", "jinja2")
+GOAL = 3
+REHEARSED_CASES = 16
 STEPS = {"layers": 0.15, "model": 0.2, "conformance": 0.55, "tuning": 0.1}  # in order, with their shares of the time
 
 
@@ -60,12 +64,12 @@ def conformance(backend: str, emulate: bool, folder: Path, deadline: float) -> b
     cases = list(all_cases(random_count=100))
     random.Random(0).shuffle(cases)
     cases.sort(key=lambda case: not case.required)
-    jobs, started, results = min(len(os.sched_getaffinity(0)), 16), time.monotonic(), []
+    jobs, started, results = min(len(os.sched_getaffinity(0)), 2 if emulate else 16), time.monotonic(), []
     with (
         (folder / "conformance.jsonl").open("w", buffering=1) as log,
         running(Setup(backend, emulate, timeout=120), jobs) as (runner, run_all),
     ):
-        for result in run_all(cases):
+        for result in run_all(cases[:REHEARSED_CASES] if emulate else cases):
             results.append(result)
             print(json.dumps(dataclasses.asdict(result)), file=log)
             if time.monotonic() > deadline:
@@ -93,17 +97,32 @@ def python(log: Path, deadline: float, *arguments: object) -> bool:
                 os.killpg(process.pid, signal.SIGKILL)  # its workers too
 
 
+def against_the_goal(log: Path) -> Iterator[str]:
+    """Each format's speed, as a multiple of the dense product's."""
+    times = defaultdict[str, dict[tuple[str, int], float]](dict)
+    for line in (json.loads(line) for line in log.read_text().splitlines(keepends=True) if line.endswith("}\n")):
+        if line["microseconds"] and line["rows"] <= 16:
+            layer = "{format}, {dtype}, {n} x {k}".format(**line) + ", in a graph" * line["graphs"]
+            times[layer][line["library"], line["rows"]] = line["microseconds"]
+    yield f"Times as fast as dense, by rows. On an H100 the goal is {GOAL}."
+    for layer, own in times.items():
+        for library in ("qsdk", "torch int4"):
+            counts = [rows for name, rows in own if name == library and ("dense", rows) in own]
+            if ratios := [f"{rows}: {own['dense', rows] / own[library, rows]:.2f}" for rows in counts]:
+                yield f"{library}, {layer}: {', '.join(ratios)}"
+
+
 def run(step: str, backend: str, emulate: bool, folder: Path, deadline: float) -> bool:
     if step == "conformance":
         return conformance(backend, emulate, folder, deadline)
-    if step == "tuning":
-        tune = ("--tune", "--scheme", "int4", "--shape", "8192x8192", "--rows", 1, "--peers", "none")
-        return emulate or python(folder / "tuning.txt", deadline, "-m", "qsdk", "bench", "--backend", backend, *tune)
     if step == "model" and not importlib.util.find_spec("transformers"):
         print("left out: transformers is not installed")
         return True
     script = ROOT / "benchmarks" / "gpu" / f"{step}.py"
-    return python(folder / f"{step}.jsonl", deadline, script, backend, *["--emulate"] * emulate)
+    passed = python(log := folder / f"{step}.jsonl", deadline, script, backend, *["--emulate"] * emulate)
+    if step == "layers":
+        print(*against_the_goal(log), sep="\n", flush=True)
+    return passed
 
 
 def main() -> None:

@@ -1,12 +1,14 @@
 """Writes the support table in docs/backends.md from the conformance summaries in docs/reports.
 
 qsdk conformance --backend cpu --report cpu-avx2.json
-python ci/support_table.py cpu-avx2.json    keeps its summary, then rewrites the table
+python ci/support_table.py cpu-avx2.json    keeps its summary, as this commit's, and rewrites the table
+python ci/support_table.py --under=wine cpu-avx2-windows.json    for a run that had an emulator around it
 python ci/support_table.py --check          fails if the table is not what the summaries give
 """
 
 import json
 import re
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -33,21 +35,32 @@ def row(name: str, report: dict[str, Any]) -> list[str]:
         return " / ".join(sorted({report["support"][w][column] for w in weights for column in ("gemv", "matmul")}))
 
     counts = ", ".join(f"{count} {status}" for status, count in report["counts"].items() if count)
-    verified = f"{report['verification']}, {report['environment']['qsdk']}"
-    return [name, verified, counts, *map(products, WEIGHTS.values()), report["support"]["nf4"]["experts"]]
+    system = report["environment"]["system"].replace("AMD64", "x86_64")
+    return [
+        name,
+        system,
+        report["verification"],
+        report["commit"],
+        counts,
+        *map(products, WEIGHTS.values()),
+        report["support"]["nf4"]["experts"],
+    ]
 
 
 def table() -> str:
-    header = ["Backend", "Verified, with qsdk", "Cases", *WEIGHTS, "Experts"]
-    rows = [
-        row(file.stem.replace("-", " ", 1), json.loads(file.read_text())) for file in sorted(REPORTS.glob("*.json"))
-    ]
+    header = ["Backend", "System", "Verified", "Commit", "Cases", *WEIGHTS, "Experts"]
+    files = sorted(REPORTS.glob("*.json"), key=lambda file: file.stem)
+    rows = [row(" ".join(file.stem.split("-")[:2]), json.loads(file.read_text())) for file in files]
     return "".join(f"| {' | '.join(cells)} |\n" for cells in (header, ["---"] * len(header), *rows))
 
 
 def main(*arguments: str) -> None:
-    for file in (Path(argument) for argument in arguments if argument != "--check"):
+    emulator = next((word.removeprefix("--under=") for word in arguments if word.startswith("--under=")), None)
+    for file in (Path(argument) for argument in arguments if not argument.startswith("--")):
         summary = {key: value for key, value in json.loads(file.read_text()).items() if key != "cases"}
+        summary["commit"] = subprocess.check_output(["git", "rev-parse", "--short=7", "HEAD"], text=True).strip()
+        if emulator:
+            summary["verification"] = f"under {emulator}"
         REPORTS.mkdir(exist_ok=True)
         (REPORTS / file.name).write_text(json.dumps(summary, indent=1) + "\n")
     old = PAGE.read_text()

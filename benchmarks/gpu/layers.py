@@ -2,12 +2,11 @@
 
 import dataclasses
 import json
-import multiprocessing
 import os
 import sys
 
 import torch
-from setting import random_weight, selected
+from setting import random_weight, selected, side_by_side
 
 import qsdk
 from qsdk._bench.layers import DENSE, QSDK_INT8, Settings, bench_shape
@@ -25,11 +24,10 @@ RUNS = [
 ]
 
 
-def compile_kernels(backend: str, recipe: str, dtype: torch.dtype, n: int, k: int, graphs: bool) -> None:
-    """Leaves them in Triton's cache. One after another, that would take longer than all the timing."""
-    with selected(backend) as device:
+def compile_kernels(backend: str, emulate: bool, recipe: str, dtype: torch.dtype, n: int, k: int, _: bool) -> None:
+    with selected(backend, emulate) as device:
         weight = random_weight(recipe, n, k, device)
-        for rows in ROWS:
+        for rows in ROWS[:1] if emulate else ROWS:
             qsdk.linear(torch.ones(rows, k, dtype=dtype, device=device), weight)
 
 
@@ -46,10 +44,7 @@ def run(recipe: str, dtype: torch.dtype, n: int, k: int, graphs: bool, device: t
 
 def main(backend: str, emulate: str = "") -> None:
     runs = [(recipe, dtype, 64, 256, False) for recipe, dtype, *_ in RUNS] if emulate else RUNS
-    if not emulate:
-        with multiprocessing.get_context("spawn").Pool(min(len(runs), os.cpu_count() or 1)) as pool:
-            # What fails there fails again below, after the runs before it have given their figures.
-            pool.starmap_async(compile_kernels, [(backend, *each) for each in runs], chunksize=1).wait()
+    side_by_side(compile_kernels, [(backend, bool(emulate), *each) for each in runs], 1 if emulate else os.cpu_count())
     with selected(backend, bool(emulate)) as device:
         for each in runs:
             run(*each, device)

@@ -6,7 +6,6 @@ log-probabilities, of a prompt and of decoded tokens, are checked against the de
 
 import copy
 import json
-import multiprocessing
 import statistics
 import sys
 import time
@@ -15,7 +14,7 @@ from typing import Any
 
 import torch
 import transformers
-from setting import random_weight, selected
+from setting import random_weight, selected, side_by_side
 from torch import Tensor, nn
 
 import qsdk
@@ -112,7 +111,7 @@ def errors_of(llm: qsdk.LLM, dense: Any, prompt: list[int]) -> list[float]:
     return ((got - expected).norm(dim=1) / expected.norm(dim=1)).tolist()
 
 
-def run(kind: str, shape: dict[str, int], device: torch.device, prompt: int = PROMPT) -> Iterator[dict[str, Any]]:
+def run(kind: str, shape: dict[str, int], device: torch.device, prompt: int) -> Iterator[dict[str, Any]]:
     ids = torch.randint(shape["vocab_size"], (1, prompt), device=device)
     packed, dense = build(shape, kind, device)
     llm = qsdk.LLM(packed, enable_prefix_caching=False, speculative=None, max_model_len=prompt + 8 * STEPS, quiet=True)
@@ -122,22 +121,19 @@ def run(kind: str, shape: dict[str, int], device: torch.device, prompt: int = PR
     yield {"format": kind, **shape, "right": right, "errors": errors, "engine": repr(llm), **speeds}
 
 
-def compile_kernels(backend: str, kind: str, shape: dict[str, int]) -> None:
-    """Leaves them in Triton's cache. Two blocks have every kernel."""
-    with selected(backend) as device:
-        list(run(kind, {**shape, "num_hidden_layers": 2}, device))
+def compile_kernels(backend: str, emulate: bool, kind: str, shape: dict[str, int], prompt: int) -> None:
+    """Two blocks have every kernel."""
+    with selected(backend, emulate) as device:
+        list(run(kind, {**shape, "num_hidden_layers": min(2, shape["num_hidden_layers"])}, device, prompt))
 
 
 def main(backend: str, emulate: str = "") -> None:
     right = True
     with selected(backend, bool(emulate)) as device:
-        shape, prompt = TINY, 3
-        if not emulate:
-            roomy = torch.get_device_module(device).get_device_properties(device).total_memory > 30e9
-            shape, prompt = {**(LLAMA_8B if roomy else LLAMA_1B), **SHARED}, PROMPT
-            with multiprocessing.get_context("spawn").Pool(len(KINDS) if roomy else 1) as pool:
-                # What fails there fails again below, after the formats before it have given their figures.
-                pool.starmap_async(compile_kernels, [(backend, kind, shape) for kind in KINDS], chunksize=1).wait()
+        roomy = not emulate and torch.get_device_module(device).get_device_properties(device).total_memory > 30e9
+        shape, prompt = (TINY, 3) if emulate else ({**(LLAMA_8B if roomy else LLAMA_1B), **SHARED}, PROMPT)
+        calls = [(backend, bool(emulate), kind, shape, prompt) for kind in KINDS]
+        side_by_side(compile_kernels, calls[:1] if emulate else calls, len(KINDS) if roomy else 1)
         for kind in KINDS:
             for line in run(kind, shape, device, prompt):
                 print(json.dumps(line), flush=True)

@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import multiprocessing
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -21,6 +24,16 @@ def selected(backend: str, emulate: bool = False) -> Iterator[torch.device]:
     target = Target(backend, emulate) if emulate else None
     with target.selected() if target else qsdk.use_backend(backend, strict=True):
         yield target.device if target else default_device()
+
+
+def side_by_side(compile_kernels: Callable[..., None], calls: Sequence[tuple[Any, ...]], processes: int | None) -> None:
+    """Leaves kernels in Triton's cache. One after another, that would take longer than all the timing."""
+    with multiprocessing.get_context("spawn").Pool(min(len(calls), processes or 1)) as pool:
+        for result in [pool.apply_async(compile_kernels, call) for call in calls]:
+            try:
+                result.get()
+            except Exception as error:  # it will fail again when it is timed, after the others have given their figures
+                print(f"could not compile ahead: {error!r}", file=sys.stderr)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -132,6 +133,8 @@ def staged_folder(folder: Path, outdated: Callable[[set[str]], Iterable[Path]]) 
         for place in places.values():
             check_writable(place)
         old = set(outdated({file.relative_to(draft).as_posix() for file in files})) - set(places.values())
+        for file in old:
+            check_not_open(file)
         for file, place in places.items():
             place.parent.mkdir(parents=True, exist_ok=True)
             file.replace(place)
@@ -154,3 +157,15 @@ def check_writable(path: Path) -> None:
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if path.is_dir() or not folder.is_dir() or not os.access(path if path.exists() else folder, os.W_OK):
         raise InvalidValueError(f"cannot write a file at {path}")
+    check_not_open(path)
+
+
+def check_not_open(path: Path) -> None:
+    """Windows neither replaces nor deletes a file that is open. To learn that half way would leave two models mixed."""
+    if sys.platform == "win32" and path.is_file():
+        try:
+            path.replace(path)
+        except PermissionError:
+            raise InvalidValueError(
+                f"{path} is open in a program, such as one that runs it; close that first"
+            ) from None

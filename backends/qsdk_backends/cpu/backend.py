@@ -49,7 +49,7 @@ class CpuBackend(Backend):
             raise ValueError(f"QSDK_CPU_ISA={self.isa} cannot run here; choose from {', '.join(isas)}")
 
     def describe(self) -> str:
-        threads = calls.threads() if self._library.threaded else 1
+        threads = calls.threads()
         return f"{self.isa}, {threads} thread{'s' * (threads != 1)}"
 
     def dequantize(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:

@@ -27,7 +27,8 @@ def describe_batch(batch: Batch) -> abi.Batch:
 
 def untouched(size: int, huge: bool = False) -> Tensor:
     """Bytes, for which the system gives a page when that is first written."""
-    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)  # a fork gets its own
+    # A fork gets its own copy. Windows has no forks, and would set the memory aside twice.
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY)
     if huge and sys.platform == "linux":
         with contextlib.suppress(OSError):  # the kernel has none
             memory.madvise(mmap.MADV_HUGEPAGE)

@@ -1,7 +1,7 @@
 """Loads the native library, and lends it torch's threads."""
 
 import ctypes
-import os
+import sys
 from pathlib import Path
 
 import torch
@@ -10,6 +10,7 @@ from qsdk_backends.cpu.build import FAILURE_NAME, LIBRARY_NAME
 
 ABI_VERSION = 8
 INSTALLED = Path(__file__).with_name(LIBRARY_NAME)
+_REINSTALL = "reinstall qsdk with pip's --force-reinstall --no-deps --no-cache-dir"
 
 
 def why_missing(path: Path) -> str | None:
@@ -19,7 +20,7 @@ def why_missing(path: Path) -> str | None:
     cause = note.read_text(encoding="utf-8") if note.exists() else f"{path} does not exist"
     return (
         f"its native library was not built ({cause}), so CPU products are many times slower; "
-        "install g++ or clang++, then reinstall qsdk with pip's --force-reinstall --no-deps --no-cache-dir"
+        f"once that is mended, {_REINSTALL}"
     )
 
 
@@ -38,9 +39,13 @@ class Library:
         self.isas: list[str] = []
         while name := native.qsdk_isa_name(len(self.isas)):
             self.isas.append(name.decode())
+        if not self.isas:
+            raise RuntimeError(f"qsdk was compiled on a processor with instructions that this one lacks; {_REINSTALL}")
+        native.qsdk_use_threads(*_torchs_loops())
 
-        # torch 2.10 exports its parallel loop. Older ones at least expose their OpenMP runtime.
-        torch_library = ctypes.CDLL(torch._C.__file__ if os.name == "posix" else "torch_cpu.dll")
-        loops = [getattr(torch_library, name, None) for name in ("torch_parallel_for", "GOMP_parallel")]
-        native.qsdk_use_threads(*(ctypes.cast(loop, ctypes.c_void_p) if loop else None for loop in loops))
-        self.threaded = any(loops)
+
+def _torchs_loops() -> list[ctypes.c_void_p | None]:
+    """torch 2.10 exports its parallel loop, and older ones may expose GNU's. With neither, it has its own."""
+    torch_library = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
+    loops = (getattr(torch_library, name, None) for name in ("torch_parallel_for", "GOMP_parallel"))
+    return [ctypes.cast(loop, ctypes.c_void_p) if loop else None for loop in loops]

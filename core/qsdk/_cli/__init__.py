@@ -1,6 +1,7 @@
 """The commands, one module each. The package qsdk_command lists them."""
 
 import contextlib
+import io
 import os
 import signal
 import sys
@@ -9,11 +10,16 @@ from collections.abc import Iterator
 
 from qsdk._errors import QsdkError, describe, plain
 
+STOP = getattr(signal, "SIGBREAK", signal.SIGTERM)  # on Windows, no other request to end reaches a program
+
 
 @contextlib.contextmanager
 def as_command() -> Iterator[None]:
     """A warning or a failure is one line."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwinds, so that partial files are removed
+    signal.signal(STOP, lambda *_: sys.exit(143))  # unwinds, so that partial files are removed
+    for stream in (stream for stream in (sys.stdout, sys.stderr) if isinstance(stream, io.TextIOWrapper)):
+        # Windows gives files and pipes a code page, which lacks most of what a model may write.
+        stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="backslashreplace")
     warnings.formatwarning = lambda message, *_: plain(f"warning: {message}\n")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

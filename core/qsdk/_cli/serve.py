@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from qsdk._cli import STOP
 from qsdk._cli.running import Loading, note, with_loading
 from qsdk._errors import InvalidValueError, require
 
@@ -13,7 +14,7 @@ _KEY = "What clients must send as their API key. It may be repeated. [default: n
 _NAME = "The model's name in requests. It may be repeated. [default: MODEL]"
 _HOSTS = "A further name by which clients reach the server, such as a proxy's. It may be repeated, or be *."
 _ORIGINS = "A web page's origin that may call it, such as https://app.example.com. It may be repeated, or be *."
-_WAIT = "Seconds that running answers get after SIGTERM."
+_WAIT = "Seconds that running answers get after SIGTERM, or Ctrl-Break on Windows."
 
 
 @functools.partial(with_loading, serving=True)
@@ -43,7 +44,7 @@ def serve(
         model = loading.embedder() if loading.pooling else loading.service()
         server = _serving.Server(model, names, access, listener, note)
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's background job starts out deaf to it
-        signal.signal(signal.SIGTERM, lambda *_: server.stop(shutdown_timeout))
+        signal.signal(STOP, lambda *_: server.stop(shutdown_timeout))
         note(model.description + f"\nAPI key, made for this run: {keys[0] if keys else ''}" * makes_key)
         with contextlib.suppress(KeyboardInterrupt):
             note(f"Serving {names[0]} at {_serving.url_of(listener)}")

@@ -35,6 +35,12 @@ MAX_SAVED = 100  # failures, for each worker; one fault can fail thousands of ca
 _SLOW = {"huge": 20, "layer": 20, **dict.fromkeys(("model", "lifecycle", "size", "large", "state", "steps"), 4)}
 
 
+def _how_it_ended(status: int) -> str:
+    if status >= 0xC0000000:  # on Windows
+        return f"crashed (exception {status:#x})"
+    return f"crashed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+
+
 class _Worker:
     def __init__(self, alone: bool) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
@@ -63,8 +69,7 @@ class _Worker:
         try:
             if line := self._replies.get(timeout=timeout + 1):
                 return json.loads(line)
-            code = self._process.wait(timeout=10)
-            how = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+            how = _how_it_ended(self._process.wait(timeout=10))
         except (queue.Empty, subprocess.TimeoutExpired):
             how = f"hung: no answer in {timeout:g} seconds"
         self._process.kill()

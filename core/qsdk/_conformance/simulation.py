@@ -135,6 +135,7 @@ def _rebuild(host: Tensor, device: torch.device, requires_grad: bool, parameter:
 
 
 def why_no_simulation(name: str) -> str | None:
+    """Why `simulate_device(name)` would fail in this process, or None."""
     if (owner := compat.python_device_slot()) is None:
         return f"torch {torch.__version__} cannot simulate a device; upgrade torch"
     if owner and name not in _libraries:

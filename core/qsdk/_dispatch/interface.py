@@ -34,6 +34,8 @@ def qsdk_backends() -> Iterable[BackendInfo]:
 
 @dataclass(frozen=True, kw_only=True)
 class BackendInfo:
+    """What a plugin's `qsdk_backends` hook returns for each of its backends."""
+
     name: str
     device_type: str | None  # None: any device
     api_version: int  # a literal: the version that the plugin was written against

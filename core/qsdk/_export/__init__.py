@@ -24,7 +24,7 @@ from qsdk._export.contents import Contents, quantized, spare_tensors
 from qsdk._export.in_memory import from_model
 from qsdk._export.job import DENSE, GGUF, OWN, TARGETS, Job, check_schemes, for_gguf, quantizing
 from qsdk._export.sources import as_it_is, lazily
-from qsdk._files import is_draft, journal_folder, staged, staged_folder
+from qsdk._files import check_not_open, is_draft, journal_folder, staged, staged_folder
 from qsdk._integrations.transformers.logs import plain_logs
 from qsdk._loading.pretrained import load_checkpoint, named_dtype, quantizing_options
 from qsdk._models.config import QuantizationConfig
@@ -80,6 +80,8 @@ def check_destination(destination: Path, job: Job) -> None:
         raise InvalidValueError(taken)
     if not job.overwrite and (job.to == GGUF or not all(map(is_draft, destination.iterdir()))):
         raise InvalidValueError(f"{taken}, or pass --overwrite")
+    for file in [destination] if job.to == GGUF else destination.glob("*.safetensors"):
+        check_not_open(file)
 
 
 @plain_logs()

@@ -75,6 +75,7 @@ class LLM:
 
     @property
     def max_model_len(self) -> int:
+        """The most tokens of a prompt and its answer."""
         return self._service.context
 
     def get_tokenizer(self) -> Any:
@@ -90,6 +91,7 @@ class LLM:
         return self._service.params()
 
     def reset_prefix_cache(self) -> None:
+        """Later requests borrow nothing from earlier ones."""
         self._service.engine.forget_prefixes()
 
     @public

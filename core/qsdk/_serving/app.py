@@ -97,7 +97,7 @@ class _Exchange(Response):
                 await _unless_left(self._answer(job, data, scope, receive, send), receive)
         except ClientDisconnect:
             request.state.record.status = LEFT
-        except asyncio.TimeoutError:
+        except TimeoutError:
             raise ApiError(f"the body did not arrive in {BODY_SECONDS} seconds", None, "timeout", 408) from None
         except Exception as error:
             raise as_api_error(error) from None

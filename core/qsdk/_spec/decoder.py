@@ -33,6 +33,8 @@ class LayerInputs:
 
 @dataclass(frozen=True, eq=False)
 class Decoder:
+    """A language model as data, from token ids to logits."""
+
     embedding: QuantizedWeight | Tensor  # [vocabulary, width]
     steps: tuple[Step, ...]
     head: Projection | None = None  # with none, a pass gives x itself

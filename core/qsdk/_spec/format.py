@@ -51,6 +51,8 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Format:
+    """All that there is to know of a quantized weight, but for its values."""
+
     kind: ClassVar[str]
     part_names: ClassVar[tuple[str, ...]]  # every part that a weight of this kind may have, in the order of `parts`
 

@@ -59,6 +59,7 @@ class QuantizedWeight:
 
     @property
     def shape(self) -> torch.Size:
+        """Of the dense weight that it stands for."""
         return torch.Size(self.format.sizes)
 
     @property
@@ -68,6 +69,7 @@ class QuantizedWeight:
 
     @property
     def nbytes(self) -> int:
+        """Of its codes, scales and other parts."""
         if self.format.is_resident:
             return self.resident.nbytes
         return sum(tensor.numel() * tensor.element_size() for tensor in self.tensors.values())

@@ -87,7 +87,7 @@ def test_without_the_library_the_reference_serves_and_says_why(tmp_path, monkeyp
     program += "print(qsdk.linear(torch.ones(8), w).item(), qsdk.get_backend())"
     done = run_python("-c", program, QSDK_CPU_LIBRARY=tmp_path / build.LIBRARY_NAME)
     assert done.stdout == "8.0 reference\n"
-    assert "CXX=no-such-compiler was not found" in done.stderr and "install g++" in done.stderr
+    assert "no-such-compiler could not be run" in done.stderr and "reinstall qsdk" in done.stderr
 
 
 @pytest.mark.parametrize("isa", ISAS)

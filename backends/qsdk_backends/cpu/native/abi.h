@@ -226,7 +226,7 @@ Status run_products(const Call* calls, int count);
 using Kernels = Status(const Call* calls, int count);
 Status run_experts(const Call* calls, const Stack* stacks, int count, Kernels* multiply);
 
-// Runs body(context, 0) on this thread, and at the same time on some of torch's with other ranks, which may pass
+// Runs body(context, 0) on this thread, and at the same time on some helpers with other ranks, which may pass
 // `threads`.
 using Body = void(void* context, int64_t rank);
 void run_on_threads(int64_t threads, Body* body, void* context);
@@ -236,6 +236,9 @@ struct Due {
   int count;
 };
 void expect(Due due);
+
+// Every processor with AVX-512 VNNI has these byte shuffles, but for Cascade Lake and Cooper Lake.
+bool has_vbmi();
 
 // An instruction set is made of parts, each compiled from the file of its name, with QSDK_PART naming its entry point.
 // Only `bytes` is given more than one call: products of one x, with weights that are alike.

@@ -20,7 +20,11 @@ INLINE Words broadcast(const float* word) { return Words{} + load<uint32_t>(word
 template <class Sum>
 INLINE Sum pinned(Sum sum) {
 #if defined(QSDK_AVX2) || (defined(QSDK_AVX512) && !defined(QSDK_EMULATED))
+#if defined(__clang__)  // it takes a volatile one to write memory, and would load each input again for every vector
+  asm("" : "+v"(sum));
+#else
   asm volatile("" : "+v"(sum));
+#endif
 #endif
   return sum;
 }

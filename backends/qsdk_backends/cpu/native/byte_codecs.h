@@ -2,7 +2,6 @@
 #pragma once
 #include "codecs.h"
 #include "inputs.h"
-#include "processor.h"
 
 namespace qsdk {
 namespace {

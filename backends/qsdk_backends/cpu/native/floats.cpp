@@ -25,7 +25,7 @@ Status QSDK_PART(const Call* calls, int) {
   if (call.float_codes && call.rows == 1 && !call.invariant) return float8_row(weight);
   return with_float_codec(weight, call.type == BFLOAT16, [&](const auto& codec) {
 #if defined(QSDK_AVX2)
-    if constexpr (std::is_same_v<std::decay_t<decltype(codec)>, TableCodec>)
+    if constexpr (SAME<Plain<decltype(codec)>, TableCodec>)
       if (!call.invariant) return scale_after(weight, Chained<TableCodec>{codec}, {});
 #endif
     return scale_after(weight, codec, {});

@@ -6,7 +6,11 @@
 #include "processor.h"
 #include "threads.h"
 
+#if defined(_WIN32)
+#define EXPORT extern "C" __declspec(dllexport)
+#else
 #define EXPORT extern "C" __attribute__((visibility("default")))
+#endif
 
 namespace qsdk {
 
@@ -29,11 +33,12 @@ struct Isa {
   Passes* decoder;
 };
 
+const Processor has;
+
 struct Isas {
   Isa list[16] = {};
 
   Isas() {
-    const Processor has;
     int count = 0;
 #define ISA(NAME, MATRIX, BYTES, HALVES, FLOATS, DECODER) \
   if (has.NAME)                                         \
@@ -82,7 +87,7 @@ Status run_pass(const Pass& pass) {
     Task& task = *(Task*)context;
     task.status = isas.list[task.pass.call.isa].decoder(task.pass);
   };
-  pass.call.threads > 1 ? Team::gather(pass.call.threads, lead, &task) : lead(&task, 0);
+  pass.call.threads > 1 ? with_team(pass.call.threads, lead, &task) : lead(&task, 0);
   return task.status;
 }
 
@@ -112,12 +117,14 @@ Status run_experts(const Call* calls, const Stack* stacks, int count, Kernels* m
 
 void run_on_threads(int64_t threads, Body* body, void* context) {
   if (threads == 1) return body(context, 0);
-  Team::led ? Team::led->share(body, context) : on_torchs_threads(threads, body, context);
+  led ? led->share(body, context) : on_helpers(threads, body, context);
 }
 
 void expect(Due due) {
-  if (Team::led) Team::led->upcoming = due;
+  if (led) led->upcoming = due;
 }
+
+bool has_vbmi() { return has.vbmi; }
 
 EXPORT int qsdk_abi_version() { return ABI_VERSION; }
 
@@ -130,6 +137,7 @@ EXPORT const char* qsdk_isa_name(int index) { return isas.list[index].name; }
 EXPORT void qsdk_use_threads(TorchParallelFor* torch_loop, GompParallel* gomp_loop) {
   torch_parallel_for = torch_loop;
   gomp_parallel = gomp_loop;
+  if (!torch_loop && !gomp_loop) in_forked_child([] { pool = Pool(); });  // which has none of its threads
 }
 
 EXPORT int qsdk_run(const char* bytes) {

@@ -7,8 +7,6 @@
 // One digit serves only lattices, whose points are best fetched among the products. Its roundings are those of
 // rounded_rows.h, in its order, so a row is the same alone or among others.
 #pragma once
-#include <type_traits>
-
 #include "byte_codecs.h"
 
 namespace qsdk {

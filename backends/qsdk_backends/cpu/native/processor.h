@@ -17,33 +17,49 @@ namespace qsdk {
 namespace {
 
 #if defined(__x86_64__)
-// Every processor with AVX-512 VNNI has these, but for Cascade Lake and Cooper Lake.
-inline bool has_vbmi() { return __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vbmi2"); }
+struct Leaf {
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  explicit Leaf(unsigned leaf, unsigned part = 0) { __get_cpuid_count(leaf, part, &a, &b, &c, &d); }
+};
+
+constexpr bool all_of(unsigned word, unsigned bits) { return (word & bits) == bits; }
+
+// Which registers the operating system saves.
+inline unsigned saved_registers() {
+  constexpr unsigned OSXSAVE = 1 << 27;
+  unsigned low = 0, high;
+  if (Leaf(1).c & OSXSAVE) __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return low;
+}
 #endif
 
 struct Processor {
   bool portable = true, neon = true, neon_dotprod = false, neon_i8mm = false, neon_bf16 = false;
   bool avx2 = false, avx_vnni = false, avx512 = false, avx512_vnni = false, avx512_bf16 = false, amx = false;
+  bool vbmi = false;
 
   Processor() {
 #if defined(__x86_64__)
-    unsigned a, b, c = 0, d;
-    __builtin_cpu_init();  // its answers also cover whether the operating system saves the registers
-    const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c >> 29 & 1);
-    avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c;
+    constexpr unsigned YMM = 0x06, FMA = 1 << 12, AVX = 1 << 28, F16C = 1 << 29, AVX2 = 1 << 5;
+    constexpr unsigned VBMI = 1 << 1, VBMI2 = 1 << 6;
+    const Leaf basic(1), extended(7);
+    const unsigned saved = saved_registers();
+    avx2 = all_of(saved, YMM) && all_of(basic.c, FMA | AVX | F16C) && (extended.b & AVX2);
+    vbmi = all_of(extended.c, VBMI | VBMI2);
 #if defined(QSDK_EMULATED)
     avx_vnni = avx512 = avx512_vnni = avx512_bf16 = amx = avx2;
 #else
-    avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-             __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
-    const unsigned later = __get_cpuid_count(7, 1, &a, &b, &c, &d) ? a : 0;
-    avx_vnni = avx2 && (later >> 4 & 1);
-    avx512_vnni = avx512 && __builtin_cpu_supports("avx512vnni");
-    avx512_bf16 = avx512_vnni && (later >> 5 & 1);
+    constexpr unsigned ZMM = 0xe0, AVX512_F_DQ_BW_VL = 1 << 16 | 1 << 17 | 1 << 30 | 1u << 31, AVX512_VNNI = 1 << 11;
+    constexpr unsigned AVX_VNNI = 1 << 4, AVX512_BF16 = 1 << 5;
+    const unsigned later = extended.a >= 1 ? Leaf(7, 1).a : 0;
+    avx_vnni = avx2 && (later & AVX_VNNI);
+    avx512 = avx2 && all_of(saved, ZMM) && all_of(extended.b, AVX512_F_DQ_BW_VL);
+    avx512_vnni = avx512 && (extended.c & AVX512_VNNI);
+    avx512_bf16 = avx512_vnni && (later & AVX512_BF16);
 #if defined(__linux__)
-    // AMX-BF16 and AMX-TILE. Linux lends the tiles only to a process that has asked for them.
-    constexpr unsigned AMX = 1 << 22 | 1 << 24, ARCH_REQ_XCOMP_PERM = 0x1023, XFEATURE_XTILEDATA = 18;
-    amx = avx512_bf16 && __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & AMX) == AMX &&
+    // Linux lends the tiles only to a process that has asked for them.
+    constexpr unsigned AMX_BF16_TILE = 1 << 22 | 1 << 24, ARCH_REQ_XCOMP_PERM = 0x1023, XFEATURE_XTILEDATA = 18;
+    amx = avx512_bf16 && all_of(extended.d, AMX_BF16_TILE) &&
           syscall(SYS_arch_prctl, long(ARCH_REQ_XCOMP_PERM), long(XFEATURE_XTILEDATA)) == 0;
 #endif
 #endif

@@ -2,8 +2,6 @@
 // memory through registers into the sums. With many, they are decoded into a panel first.
 // Either way a row's terms are added in the same order, whatever the other rows are.
 #pragma once
-#include <type_traits>
-
 #include "batches.h"
 
 namespace qsdk {
@@ -225,7 +223,7 @@ Status scale_after(const Grouped& weight, const Codec& codec, const Folding& fol
   using Math = typename Codec::Math;
   constexpr bool MAY_STORE = Math::INPUT != Input::PAIRS && !Shape<Codec>::PLAIN;
   constexpr int MOST_STREAMED = Shape<Codec>::INTEGER ? STREAMED_ROWS : FEW_ROWS;
-  using Stored = std::conditional_t<Shape<Codec>::INTEGER, PlainCodec<Math>, PanelCodec<Codec::STEP>>;
+  using Stored = Either<Shape<Codec>::INTEGER, PlainCodec<Math>, PanelCodec<Codec::STEP>>;
   auto add = [&](const auto& chunk, const uint32_t* codes, uint32_t* panel, int64_t first_row, int rows,
                  float* totals) {
     read_factors(chunk, 0, chunk.columns);

@@ -1,8 +1,6 @@
 // The product that decodes a panel of finished weights into cache, and runs every row over it. It serves many
 // rows of floats, the backward product, and the weights that no codec takes.
 #pragma once
-#include <type_traits>
-
 #include "batches.h"
 
 namespace qsdk {
@@ -67,7 +65,7 @@ INLINE void fill_panel(const Weight& weight, int64_t tile, int64_t first, int co
   if (weight.call.operation == BACKWARD) {
     decode_transposed(weight, tile, first, count, may_round, panel);
   } else {
-    if constexpr (Math::COLUMNS == 2 && std::is_same_v<Weight, Grouped>)
+    if constexpr (Math::COLUMNS == 2 && SAME<Weight, Grouped>)
       if (weight.span) return decode_panel<Math>(weight, tile, first, count, may_round, panel);
     decode_panel(weight, tile, first, count, may_round, panel);
   }

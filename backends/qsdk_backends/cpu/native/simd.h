@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "abi.h"
+#include "types.h"
 
 // Each instruction set includes the ones before it.
 #if defined(QSDK_AMX)

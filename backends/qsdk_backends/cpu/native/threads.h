@@ -1,9 +1,7 @@
-// Lends work to torch's threads. Compiled for the baseline processor.
+// Where helpers come from: torch's threads if it lends them, since two pools would fight for the cores, or else our own.
+// Compiled for the baseline processor.
 #pragma once
-#include <pthread.h>
-#include <time.h>
-
-#include "warming.h"
+#include "team.h"
 
 namespace qsdk {
 namespace {
@@ -12,12 +10,6 @@ using TorchParallelFor = int32_t(int64_t, int64_t, int64_t, void (*)(int64_t, in
 using GompParallel = void(void (*)(void*), void*, unsigned, unsigned);
 TorchParallelFor* torch_parallel_for;
 GompParallel* gomp_parallel;
-
-int64_t nanoseconds() {
-  timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec * 1000000000 + now.tv_nsec;
-}
 
 // torch's loop ends only when every thread has been scheduled, which on a busy machine takes milliseconds. So each
 // caller keeps an account of what its helpers have saved and cost it, and works alone for a while if it is in debt.
@@ -39,21 +31,21 @@ thread_local Account account;
 
 void on_torchs_threads(int64_t threads, Body* body, void* context) {
   const int64_t start = nanoseconds();
-  if (!(torch_parallel_for || gomp_parallel) || !account.pays(start)) return body(context, 0);
+  if (!account.pays(start)) return body(context, 0);
   struct Task {
     Body* body;
     void* context;
-    pthread_t caller;
+    const Account* callers;
     int64_t worked, helpers;
     static void run(void* self) {
       Task& task = *(Task*)self;
-      if (!pthread_equal(pthread_self(), task.caller))
+      if (&account != task.callers)
         return task.body(task.context, __atomic_add_fetch(&task.helpers, 1, __ATOMIC_RELAXED));
       const int64_t start = nanoseconds();
       task.body(task.context, 0);
       task.worked += nanoseconds() - start;
     }
-  } task = {body, context, pthread_self(), 0, 0};
+  } task = {body, context, &account, 0, 0};
   if (!torch_parallel_for) gomp_parallel(Task::run, &task, unsigned(threads), 0);
   else if (torch_parallel_for(0, threads, 1, [](int64_t, int64_t, void* task) { Task::run(task); }, &task))
     return body(context, 0);
@@ -61,98 +53,61 @@ void on_torchs_threads(int64_t threads, Body* body, void* context) {
   account.settle(threads, task.worked, end - start - task.worked, end);
 }
 
-// Keeps threads at hand while one of them, the leader, runs a long list of small jobs. There is no barrier: a job is
-// done by whoever turns up, and only those are waited for. A thread that has waited long sleeps.
-class Team {
+// A team that never ends, and grows as it is asked to. It serves one caller at a time, and the others work alone.
+class Pool {
  public:
-  static inline thread_local Team* led = nullptr;
-
-  static void gather(int64_t threads, Body* lead, void* context) {
-    Team team(threads, lead, context);
-    on_torchs_threads(threads, [](void* team, int64_t rank) { ((Team*)team)->join(rank); }, &team);
-  }
-
-  Due upcoming = {};  // what comes after the next job
-
-  void share(Body* job, void* job_context) {
-    body = job, context = job_context, after = upcoming;
-    change(JOB + OPEN);
-    job(job_context, 0);
-    leaders_warming.aim(upcoming, 0, threads);
-    __atomic_fetch_sub(&state, OPEN, __ATOMIC_SEQ_CST);
-    wait([](uint64_t now) { return now % OPEN == 0; }, leaders_warming);
+  void run(int64_t threads, Body* body, void* context) {
+    if (__atomic_exchange_n(&taken, true, __ATOMIC_ACQUIRE)) return body(context, 0);
+    while (started + 1 < threads && start_thread<help>(this)) started++;
+    struct Job {
+      Body* body;
+      void* context;
+      int64_t threads;
+    } job = {body, context, threads};
+    const auto work = [](void* context, int64_t rank) {
+      if (const Job& job = *(Job*)context; rank < job.threads) job.body(job.context, rank);
+    };
+    team.share(work, &job);
+    __atomic_store_n(&taken, false, __ATOMIC_RELEASE);
   }
 
  private:
-  // `state` counts the helpers inside the job, then has two flags, and then counts the jobs.
-  static constexpr uint64_t OPEN = 1 << 20, ENDED = 2 * OPEN, JOB = 4 * OPEN;
-  static constexpr int64_t PATIENCE = 100000;  // nanoseconds
+  Team team{1};  // the number is for warming, which only a pass does
+  bool taken = false;
+  int64_t started = 0, ranks = 0;
 
-  alignas(64) uint64_t state = 0;
-  Body* body;
-  void* context;
-  Due after = {};
-  alignas(64) int sleepers = 0;
-  const int64_t threads;
-  pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-  pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
-
-  alignas(64) Warming leaders_warming;
-
-  Team(int64_t threads, Body* lead, void* context) : body(lead), context(context), threads(threads) {}
-
-  void join(int64_t rank) {
-    if (__atomic_load_n(&state, __ATOMIC_SEQ_CST) & ENDED) return;
-    if (rank) return help(rank);
-    led = this;
-    body(context, 0);
-    led = nullptr;
-    change(ENDED);
-  }
-
-  void help(int64_t rank) {
-    Warming warming;
-    for (uint64_t last = 0;;) {
-      uint64_t seen = wait([&](uint64_t now) { return now & ENDED || (now & OPEN && now / JOB != last); }, warming);
-      if (seen & ENDED) return;
-      // It enters first and looks afterwards. With many helpers, most would fail a comparison and have to try again.
-      if ((seen = __atomic_fetch_add(&state, 1, __ATOMIC_SEQ_CST)) & OPEN) {
-        last = seen / JOB;
-        warming.aim(after, rank, threads);
-        body(context, rank);
-      }
-      change(-1);
-    }
-  }
-
-  void change(uint64_t by) {
-    __atomic_fetch_add(&state, by, __ATOMIC_SEQ_CST);
-    if (!__atomic_load_n(&sleepers, __ATOMIC_SEQ_CST)) return;
-    pthread_mutex_lock(&mutex);
-    pthread_mutex_unlock(&mutex);
-    pthread_cond_broadcast(&changed);
-  }
-
-  template <class Done>
-  uint64_t wait(Done done, Warming& warming) {
-    uint64_t now;
-    auto look = [&] { return done(now = __atomic_load_n(&state, __ATOMIC_SEQ_CST)); };
-    for (int64_t turns = 1, start = 0; !look(); turns++) {
-      if (warming.advance()) continue;
-#if defined(__x86_64__)
-      __builtin_ia32_pause();
-#endif
-      if (turns % 256 || nanoseconds() - (start = start ? start : nanoseconds()) < PATIENCE) continue;
-      pthread_mutex_lock(&mutex);
-      __atomic_fetch_add(&sleepers, 1, __ATOMIC_SEQ_CST);
-      while (!look()) pthread_cond_wait(&changed, &mutex);
-      __atomic_fetch_sub(&sleepers, 1, __ATOMIC_SEQ_CST);
-      pthread_mutex_unlock(&mutex);
-      break;
-    }
-    return now;
+  static void help(void* self) {
+    Pool& pool = *(Pool*)self;
+    pool.team.help(__atomic_add_fetch(&pool.ranks, 1, __ATOMIC_RELAXED));
   }
 };
+Pool pool;
+
+void on_helpers(int64_t threads, Body* body, void* context) {
+  if (torch_parallel_for || gomp_parallel) on_torchs_threads(threads, body, context);
+  else pool.run(threads, body, context);
+}
+
+thread_local Team* led = nullptr;  // by this thread
+
+// Runs lead(context, 0) on this thread, as the leader of a team.
+void with_team(int64_t threads, Body* lead, void* context) {
+  struct Gathering {
+    Team team;
+    Body* lead;
+    void* context;
+  } gathering = {Team(threads), lead, context};
+  const auto join = [](void* context, int64_t rank) {
+    Gathering& gathering = *(Gathering*)context;
+    if (gathering.team.has_ended()) return;
+    if (rank) return gathering.team.help(rank);
+    led = &gathering.team;
+    gathering.lead(gathering.context, 0);
+    led = nullptr;
+    gathering.team.end();
+  };
+  on_helpers(threads, join, &gathering);
+}
 
 }  // namespace
 }  // namespace qsdk
