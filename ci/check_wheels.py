@@ -31,7 +31,12 @@ def linux_faults(library: Any, tag: str) -> Iterator[str]:
         if tuple(map(int, version.removeprefix("GLIBC_").split("."))) > (int(major), int(minor)):
             yield f"needs {version}"
     for symbol in library.dynamic_symbols:  # one that glibc has would have been given a version
-        if symbol.name and not symbol.shndx and symbol.binding.name != "WEAK" and not symbol.symbol_version.has_auxiliary_version:
+        if (
+            symbol.name
+            and not symbol.shndx
+            and symbol.binding.name != "WEAK"
+            and not symbol.symbol_version.has_auxiliary_version
+        ):
             yield f"imports {symbol.name}"
 
 

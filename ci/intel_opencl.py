@@ -27,13 +27,14 @@ class Runtime:
 
         self._cl = pyopencl
         (self.device,) = (d for each in pyopencl.get_platforms() for d in each.get_devices() if "Intel" in each.vendor)
-        self._queue = pyopencl.CommandQueue(pyopencl.Context([self.device]))
+        self._context = pyopencl.Context([self.device])
+        self._queue = pyopencl.CommandQueue(self._context)
         self._kernel = functools.cache(self._built)
 
     def _built(self, spirv: bytes, name: str) -> Any:
         from intel_tools import without_hint
 
-        return self._cl.Kernel(self._cl.Program(self._queue.context, without_hint(spirv)).build(), name)
+        return self._cl.Kernel(self._cl.Program(self._context, without_hint(spirv)).build(), name)
 
     def run(self, compiled: Any, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
         facts, kernel = compiled.metadata, self._kernel(compiled.asm["spv"], compiled.name)

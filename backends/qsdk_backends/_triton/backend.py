@@ -73,7 +73,8 @@ class TritonBackend(Backend):
         if self._lacks(dtype, weight.device):
             return self.dequantize(weight, torch.float32).to(dtype)
         with self._on(weight.device):
-            return launch.dequantize(weight, dtype, range(weight.format.shape[0]), weight.tensors.get("permutation"))
+            outputs, order = range(weight.format.shape[0]), weight.tensors.get("permutation")
+            return launch.dequantize(weight, dtype, self.gpu(weight.device), outputs, order)
 
     def matmul(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
         if self._lacks(x.dtype, weight.device):
@@ -81,7 +82,7 @@ class TritonBackend(Backend):
         with self._on(weight.device):
             tile = self.tile(weight, x.dtype, len(x))
             out = _fitting(tile, lambda tile: launch.fused(x, weight, bias, tile, self.gpu(weight.device)).run())
-            return launch.dense(x, weight, bias) if out is None else out
+            return launch.dense(x, weight, bias, self.gpu(weight.device)) if out is None else out
 
     gemv = matmul  # the tile table knows best at how many rows the kernels cross over
 
@@ -165,7 +166,7 @@ class TritonBackend(Backend):
         if self._lacks(grad.dtype, weight.device):
             return self.matmul_backward(grad.float(), weight).to(grad.dtype)
         with self._on(weight.device):
-            out = launch.dense_backward(grad, weight)
+            out = launch.dense_backward(grad, weight, self.gpu(weight.device))
         if weight.format.permuted:
             out = torch.empty_like(out).index_copy_(1, weight.tensors["permutation"].long(), out)
         return out

@@ -57,7 +57,8 @@ class TritonCache(Cache):
     def _tile(self, dtype: torch.dtype, queries: int) -> tuple[int, int, int]:
         """Queries, keys and warps. Matrix units would round float32."""
         chip = self._gpu.architecture
-        if dtype == torch.float32 or (chip.startswith("gfx1") and self._columns > 128):  # RDNA's tiles would spill
+        would_spill = chip == "xe" or (chip.startswith("gfx1") and self._columns > 128)  # on the matrix units
+        if dtype == torch.float32 or would_spill:
             return 1, max(4, 2048 // self._columns), 4
         if chip == "sm_75":  # Triton multiplies on its float lanes, with the tiles in registers
             return 16, 16, max(4, self._columns // 32)

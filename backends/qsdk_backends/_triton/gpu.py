@@ -16,6 +16,10 @@ class Gpu:
     unsupported: str | None = None  # why the kernels cannot run on it
     ptx: bool = False  # it has the instructions of `ptx.py`
 
+    def warps(self, usual: int) -> int:
+        """For a block of weights that is decoded whole. An Intel warp has a quarter of the others' registers."""
+        return 4 * usual if self.architecture == "xe" else usual
+
     def operand_width(self, tile: Tile, w: Any) -> int:
         """How many neighbours along K Triton gives a thread of the left operand, or RUN to keep K in its order.
 

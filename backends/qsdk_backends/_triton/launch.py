@@ -56,13 +56,17 @@ def _blocks(size: int, block: int) -> int:
     return -(-size // block)
 
 
-def dequantize(weight: QuantizedWeight, dtype: torch.dtype, outputs: range, order: Tensor | None = None) -> Tensor:
+def dequantize(
+    weight: QuantizedWeight, dtype: torch.dtype, gpu: Gpu, outputs: range, order: Tensor | None = None
+) -> Tensor:
     """Without `order`, the columns come out as they are stored."""
     w, fixed = describe(weight)
     out = torch.empty(len(outputs), w.k, dtype=dtype, device=weight.device)
     columns = 128 if fixed.bits in (2, 4, 8) else 64  # the other formats need more registers for each weight
     grid = (_blocks(len(outputs), TILE) * _blocks(w.k, columns),)
-    Launch(kernels.dequantize, grid, (w, order, out, outputs.start, len(outputs), fixed, TILE, columns), 8).run()
+    Launch(
+        kernels.dequantize, grid, (w, order, out, outputs.start, len(outputs), fixed, TILE, columns), gpu.warps(8)
+    ).run()
     return out
 
 
@@ -115,36 +119,36 @@ def fused(
     )
     launches.append(Launch(kernels.product, (programs, splits), arguments, tile.warps, tile.stages, tile.registers))
     if splits > 1:
-        launches.append(finish(sums, None, weight, None, out))
+        launches.append(finish(sums, None, weight, None, out, gpu))
     return Fused(x, out, [t for t in (arranged, sums) if t is not None and t is not out], launches)
 
 
 def finish(
-    sums: Tensor, x: Tensor | None, weight: QuantizedWeight, bias: Tensor | None, out: Tensor, first: int = 0
+    sums: Tensor, x: Tensor | None, weight: QuantizedWeight, bias: Tensor | None, out: Tensor, gpu: Gpu, first: int = 0
 ) -> Launch:
     (splits, m, n), rows = sums.shape, 8
     w, fixed = (None, None) if x is None else describe(weight)  # with nothing to mend, all formats share a kernel
     arguments = (sums, x, w, bias, out, m, n, first, out.shape[-1], fixed, splits, TILE, rows)
-    return Launch(kernels.finish, (_blocks(m, rows) * _blocks(n, TILE),), arguments, 4)
+    return Launch(kernels.finish, (_blocks(m, rows) * _blocks(n, TILE),), arguments, 4 if x is None else gpu.warps(4))
 
 
-def dense(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+def dense(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, gpu: Gpu) -> Tensor:
     """Decodes a slab at a time for the vendor's BLAS."""
     if weight.format.permuted:
         x = x.index_select(1, weight.tensors["permutation"])
     out = x.new_empty(len(x), weight.format.shape[0])
     for outputs in _slabs(weight, len(x)):
-        sums = _wide_product(x, dequantize(weight, x.dtype, outputs).T)
-        finish(sums[None], x if x.dtype == torch.float16 else None, weight, bias, out, outputs.start).run()
+        sums = _wide_product(x, dequantize(weight, x.dtype, gpu, outputs).T)
+        finish(sums[None], x if x.dtype == torch.float16 else None, weight, bias, out, gpu, outputs.start).run()
     return out
 
 
-def dense_backward(grad: Tensor, weight: QuantizedWeight) -> Tensor:
+def dense_backward(grad: Tensor, weight: QuantizedWeight, gpu: Gpu) -> Tensor:
     """The result has its columns in stored order."""
     # Nothing mends an overflow here, so float16 gradients meet float32 weights.
     factors = grad.float() if grad.dtype == torch.float16 else grad
     products = (
-        _wide_product(factors[:, outputs.start : outputs.stop], dequantize(weight, factors.dtype, outputs))
+        _wide_product(factors[:, outputs.start : outputs.stop], dequantize(weight, factors.dtype, gpu, outputs))
         for outputs in _slabs(weight, 1)
     )
     total = next(products)

@@ -40,14 +40,14 @@ class _Trial:
     def __init__(self, weights: Sequence[QuantizedWeight], dtype: torch.dtype, rows: int, gpu: Gpu) -> None:
         self.rows, self.gpu = rows, gpu
         inputs = [torch.randn(rows, weight.shape[1], dtype=dtype, device=weight.device) for weight in weights]
-        self.calls = [(x, w, launch.dense(x, w, None).float()) for x, w in zip(inputs, weights, strict=True)]
+        self.calls = [(x, w, launch.dense(x, w, None, gpu).float()) for x, w in zip(inputs, weights, strict=True)]
         self.cost = functools.cache(self._cost)
 
     def _cost(self, tile: Tile | None) -> float:
         """The geometric mean over the weights. None is the dense product."""
         times = []
         for x, weight, expected in self.calls:
-            dense = functools.partial(launch.dense, x, weight, None)
+            dense = functools.partial(launch.dense, x, weight, None, self.gpu)
             run = launch.fused(x, weight, None, tile, self.gpu).run if tile else dense
             try:
                 error = (run().float() - expected).norm() / expected.norm()

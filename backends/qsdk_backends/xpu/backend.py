@@ -69,7 +69,7 @@ class XpuBackend(TritonBackend):
             out = _int4_product(x, parts["codes"], format.group_size, weight.part("scales"), parts["zeros"])
             if x.dtype == torch.float16:
                 sums, out = out[None], torch.empty_like(out)
-                launch.finish(sums, x, weight, None, out).run()
+                launch.finish(sums, x, weight, None, out, self.gpu(weight.device)).run()
         return out
 
     gemv = matmul
