@@ -69,7 +69,7 @@ def faults(wheel: Path) -> Iterator[str]:
         if len(names) != 1:
             yield f"is there {len(names)} times"
             return
-        library = lief.parse(archive.extract(names[0], folder))
+        library: Any = lief.parse(archive.extract(names[0], folder))
     exported = {function.name.removeprefix("_") for function in library.exported_functions}
     yield from (f"lacks {name}" for name in EXPORTS - exported)
     checks = {"manylinux": linux_faults, "macosx": macos_faults, "win": windows_faults}

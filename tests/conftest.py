@@ -1,4 +1,5 @@
 import gc
+import os
 import shutil
 import sys
 
@@ -13,6 +14,13 @@ from qsdk_command import main
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    if (seed := os.environ.get("QSDK_TEST_SEED")) and not os.environ.get("QSDK_TEST_ALL"):
+        rotating = [item for item in items if item.get_closest_marker("rotating")]
+        for item in rotating[int(seed) // 4 % 2 :: 2]:
+            item.add_marker(pytest.mark.skip(reason="it is not this commit's turn"))
 
 
 def pytest_runtest_setup(item):

@@ -51,6 +51,7 @@ def test_bench_labels_a_backend_by_its_name(qsdk_command):
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_bench_times_a_whole_model(tmp_path):
     tiny_llama(tied=True).save_pretrained(tmp_path)
     done = run_qsdk(
@@ -152,6 +153,7 @@ def test_an_interrupted_convert_leaves_nothing(qsdk_command, tmp_path, monkeypat
 
 @downloads
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_a_real_model_answers_and_so_does_its_converted_copy(tmp_path):
     question = ("--prompt", "What is the capital of France?", "--max-new-tokens", "16")
     done = run_qsdk("generate", SMOLLM, *question)

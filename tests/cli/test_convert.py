@@ -57,6 +57,7 @@ def test_an_adapter_and_the_models_other_files_come_along(qsdk_command, source, 
      ("eval", "dense", "--against", "dense", "--tokens", "64")],
     ids=["folder", "gguf", "eval"],
 )  # fmt: skip
+@pytest.mark.rotating
 def test_a_disk_that_takes_no_more_gives_one_line_and_leaves_nothing(command, tmp_path):
     save_with_letters(tiny_llama(), tmp_path / "dense")
     limit = (

@@ -40,6 +40,7 @@ def test_a_broken_line_is_pointed_at(kernel):
     assert done.returncode == 1 and "likely cause: the zero point is off by one" in done.stdout
 
 
+@pytest.mark.rotating
 def test_the_guides_fused_kernel_conforms(kernel):
     kernel.write_text(f"{kernel.read_text()}\n{FUSED}")
     report = json.loads(conformance(kernel, "-k", "gemv", *sample(4), "--json").stdout)
@@ -79,6 +80,7 @@ def test_each_step_to_a_decoder_on_a_device_with_its_own_memory_runs(kernel, las
     assert trips in (None, sum(row["round_trips"] for row in token["operators"]))
 
 
+@pytest.mark.rotating
 def test_the_guides_layout_conforms(kernel):
     source = kernel.read_text().replace("QuantizedWeight, untile", "QuantizedWeight, tile, untile")
     kernel.write_text(f"{source}\n{PREPARE}")
@@ -92,6 +94,7 @@ def test_the_guides_layout_conforms(kernel):
 
 @pytest.mark.compiler
 @pytest.mark.parametrize(("kernel", "suffix"), [(["--native"], ".c"), (["--native"], ".cpp")], indirect=["kernel"])
+@pytest.mark.rotating
 def test_the_native_template_conforms_with_the_guides_bind(kernel, suffix):
     folder = kernel.parents[2]
     (folder / "native" / "kernel.c").rename(folder / "native" / f"kernel{suffix}")
@@ -112,6 +115,7 @@ def test_the_workflow_runs_a_command_that_works(kernel):
     assert (kernel.parents[2] / upload["with"]["path"] / "report.html").exists()
 
 
+@pytest.mark.rotating
 def test_the_template_has_a_test_of_its_own_and_is_never_overwritten(kernel):
     folder = kernel.parents[2]
     ((passed, skipped),) = passed_in_child("-k", "gradient/backward/int4/", cwd=folder, path=folder / "src")

@@ -53,6 +53,7 @@ def test_a_wrong_backend_is_caught_and_no_cause_but_its_own_is_named(name, reque
 
 @pytest.mark.parametrize("cls", RIGHT)
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_a_right_backend_is_not_accused_over_20_seeds(cls):
     kinds = ("dtype", "state") if cls is wrong_methods.Repacks else ("dtype", "numerics", "values", "model")
     fixed = [case for case in CASES if case.category in kinds]

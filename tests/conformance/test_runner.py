@@ -50,6 +50,7 @@ def moody(plugins, ids, *options):
     return run_qsdk("conformance", "--backend", "moody", "--shrink", 0, *cases, *options, path=plugins, check=False)
 
 
+@pytest.mark.rotating
 def test_the_run_outlives_a_crash_a_hang_and_a_poisoned_device(plugins, tmp_path):
     others = [ROWS.format(1).replace("fp16", "fp32"), "lifecycle/stream/nf4/m3-n128-k256/bf16-exact-bias"]
     files = {option: tmp_path / "new" / option for option in ("report", "junit", "html")}
@@ -76,6 +77,7 @@ def test_the_run_outlives_a_crash_a_hang_and_a_poisoned_device(plugins, tmp_path
     assert again.returncode == 1 and "0 passed, 1 failed" in again.stdout
 
 
+@pytest.mark.rotating
 def test_known_failures_excuse_a_failure_and_report_a_pass(plugins, tmp_path):
     known = tmp_path / "known.txt"
     known.write_text(f"{ROWS.format(8)}  tail bug\n{ROWS.format(1)}  fixed by now\ngone/case  renamed\n")

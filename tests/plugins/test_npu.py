@@ -36,6 +36,7 @@ def test_the_emulator_conforms_and_fuses_integers():
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_kernels_and_models_work_on_the_emulated_device():
     files = sorted(Path(__file__).parent.glob("on_npu/check_*.py"))
     without_samples = ["test_other_libraries_files_give_the_right_logits"] * (not INDEX)

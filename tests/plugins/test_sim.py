@@ -35,5 +35,6 @@ def test_the_sim_backend_conforms():
 
 
 @pytest.mark.native
+@pytest.mark.rotating
 def test_layers_and_loading_work_on_the_device():
     assert_child_passes(sorted(Path(__file__).parent.glob("on_sim/check_*.py")))

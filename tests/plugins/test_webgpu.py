@@ -107,6 +107,7 @@ def test_logits_larger_than_a_buffer_are_read_in_pieces(backend, monkeypatch, tm
     torch.testing.assert_close(got, expected, rtol=0, atol=1e-3)
 
 
+@pytest.mark.rotating
 def test_tuning_stores_a_setting_that_the_next_process_takes(tmp_path):
     options = "--backend", "webgpu", "--shape", "256x256", "--rows", 1, "--rounds", 1, "--pool", 0, "--peers", "none"
     assert "stored" in run_qsdk("bench", *options, "--tune", XDG_CACHE_HOME=tmp_path).stderr
@@ -116,6 +117,7 @@ def test_tuning_stores_a_setting_that_the_next_process_takes(tmp_path):
 
 
 @downloads
+@pytest.mark.rotating
 def test_smollm2_answers_through_the_server():
     qsdk.set_backend("webgpu")
     llm = qsdk.LLM(SMOLLM, quantize="int8", quiet=True)

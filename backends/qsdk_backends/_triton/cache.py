@@ -59,7 +59,7 @@ class TritonCache(Cache):
         chip = self._gpu.architecture
         would_spill = chip == "xe" or (chip.startswith("gfx1") and self._columns > 128)  # on the matrix units
         if dtype == torch.float32 or would_spill:
-            return 1, max(4, 2048 // self._columns), 4
+            return 1, max(4, 2048 // self._columns), 8 if chip == "xe" else 4
         if chip == "sm_75":  # Triton multiplies on its float lanes, with the tiles in registers
             return 16, 16, max(4, self._columns // 32)
         if self._columns > 256:  # on AMD's data centre chips, a wave has twice the registers if it runs alone
