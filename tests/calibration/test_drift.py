@@ -44,6 +44,18 @@ def test_only_an_output_that_is_added_as_it_is_counts(family, expected):
     assert readers_of(model.eval(), torch.randint(200, (2, 8))) == expected
 
 
+def test_a_module_that_has_had_another_input_since_is_not_taken_for_the_stream():
+    class Shared(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.act, self.out = nn.Tanh(), nn.Linear(64, 64)
+
+        def forward(self, x):
+            return self.act(x + self.out(self.act(self.act(x))))
+
+    assert readers_of(nn.Sequential(Shared()), torch.randn(8, 64)) == {}
+
+
 def moved(drift_of, rows=2000):
     dense, x, stream = torch.randn(32, 64), torch.randn(rows, 64), torch.randn(rows, 32)
     twins = [(x, stream + drift_of(x))]

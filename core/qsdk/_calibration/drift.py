@@ -51,8 +51,7 @@ class Twin:
 
 def corrected(dense: Tensor, calls: Sequence[Call], twins: Sequence[Call], shares: Tensor, hessian: Tensor) -> Tensor:
     """Each call has the layer's input and the stream. `shares` say how much each of their rows counts."""
-    shapes = [[[tensor.shape for tensor in call] for call in each] for each in (calls, twins)]
-    if shapes[0] != shapes[1] or any(len(call) != 2 for call in calls):
+    if len(calls) != len(twins) or not all(map(_are_alike, calls, twins)):
         return dense
     place, ridged = solver(hessian), hessian.clone()
     ridged.diagonal().mul_(_RIDGE)
@@ -67,6 +66,12 @@ def corrected(dense: Tensor, calls: Sequence[Call], twins: Sequence[Call], share
     move = torch.linalg.solve_triangular(lower.mT, both.mul_(trust), upper=True)
     moved = move.T.to(dense.device).add_(dense).to(dense.dtype).contiguous()
     return moved if moved.isfinite().all() else dense
+
+
+def _are_alike(call: Call, twin: Call) -> bool:
+    """Whether both have a stream, with a row for each of the same number of inputs."""
+    tensors = [each for each in (*call, *twin) if isinstance(each, Tensor)]
+    return len(tensors) == 4 and len({tensor.shape[:-1] for tensor in tensors}) == 1
 
 
 def _cross_products(dense: Tensor, calls: Sequence[Call], twins: Sequence[Call], shares: Tensor) -> Tensor:

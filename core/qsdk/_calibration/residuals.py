@@ -39,7 +39,8 @@ def residual_readers(
             return
         called.add(step)
         rows = _some_rows(out)
-        for reader, shape, earlier in inputs:
+        latest = {reader: (shape, earlier) for reader, shape, earlier in inputs}  # no other is kept for the layer
+        for reader, (shape, earlier) in latest.items():
             if shape == out.shape:
                 sums.append(
                     (step, reader, shape, earlier + rows, _CLOSE * rows.norm(dim=1).minimum(earlier.norm(dim=1)))
