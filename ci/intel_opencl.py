@@ -74,7 +74,7 @@ def load() -> Backend:
 
     Launch.run = run  # type: ignore[method-assign,assignment]
     stand_in.install()
-    return XpuBackend(Gpu(f"OpenCL {runtime.device.driver_version}", "xe", units=64))
+    return XpuBackend(Gpu(f"OpenCL {runtime.device.driver_version}", "xe", units=64, bfloat16=False))
 
 
 @hookimpl

@@ -29,10 +29,10 @@ WEIGHTS = {
 
 
 def row(name: str, report: dict[str, Any]) -> list[str]:
-    def products(weights: tuple[str, ...]) -> str:
-        if not report["support"].keys() >= set(weights):
-            return "not run"
-        return " / ".join(sorted({report["support"][w][column] for w in weights for column in ("gemv", "matmul")}))
+    def served(weights: tuple[str, ...], columns: tuple[str, ...] = ("gemv", "matmul")) -> str:
+        """A sample may have only some of them."""
+        found = {report["support"].get(weight, {}).get(column) for weight in weights for column in columns}
+        return " / ".join(sorted(filter(None, found))) or "not run"
 
     counts = ", ".join(f"{count} {status}" for status, count in report["counts"].items() if count)
     system = report["environment"]["system"].replace("AMD64", "x86_64")
@@ -42,8 +42,8 @@ def row(name: str, report: dict[str, Any]) -> list[str]:
         report["verification"],
         report["commit"],
         counts,
-        *map(products, WEIGHTS.values()),
-        report["support"]["nf4"]["experts"],
+        *map(served, WEIGHTS.values()),
+        served(("nf4",), ("experts",)),
     ]
 
 

@@ -23,7 +23,8 @@ class XpuBackend(TritonBackend):
 
     def inspect(self, index: int) -> Gpu:
         facts = self.runtime.get_device_properties(index)
-        return Gpu(facts.name, "xe", facts.gpu_subslice_count)
+        # Without matrix units, Intel's Triton has been seen to widen bfloat16 by way of float16, which overflows.
+        return Gpu(facts.name, "xe", facts.gpu_subslice_count, bfloat16=facts.has_subgroup_matrix_multiply_accumulate)
 
     def supports(self, call: Call) -> Literal[True] | str:
         format = call.format
