@@ -1,6 +1,7 @@
 """The cpu backend borrows torch's threads where torch lends them, and otherwise starts its own."""
 
 import json
+import os
 
 import pytest
 
@@ -45,10 +46,11 @@ def is_right(threads):
 
 with concurrent.futures.ThreadPoolExecutor(3) as pool:
     assert all(pool.map(is_right, (2, 4, 3) * 3))
-if hasattr(os, "fork"):
-    if not (child := os.fork()):
-        os._exit(not (is_right(2) and psutil.Process().num_threads() > 1))
-    assert os.waitpid(child, 0)[1] == 0
+"""
+FORK = """
+if not (child := os.fork()):
+    os._exit(not (is_right(2) and psutil.Process().num_threads() > 1))
+assert os.waitpid(child, 0)[1] == 0
 """
 
 
@@ -60,9 +62,15 @@ def test_a_product_runs_on_as_many_threads_as_torch_has(pool):
     assert json.loads(done.stdout) == [1, 2, 1]
 
 
-def test_its_own_threads_serve_several_callers_and_a_forked_child():
+def test_its_own_threads_serve_several_callers():
     pytest.importorskip("psutil")
     run_python("-c", START + CALLERS, "own", OMP_NUM_THREADS=1)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has none")
+def test_a_forked_child_starts_threads_of_its_own():
+    pytest.importorskip("psutil")
+    run_python("-c", START + CALLERS + FORK, "own", OMP_NUM_THREADS=1)
 
 
 @pytest.mark.parametrize(
