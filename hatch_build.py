@@ -58,8 +58,9 @@ class NativeLibraryHook(BuildHookInterface):
         library.unlink(missing_ok=True)
         failure.unlink(missing_ok=True)
         try:
-            names = recipe.usable(recipe.find_compiler())
-            return recipe.build(library, only=names if editable else names[:1])
+            compiler = recipe.find_compiler()
+            names = recipe.usable(compiler)
+            return recipe.build(library, only=names if editable else names[:1], compiler=compiler)
         except recipe.BuildError as error:
             failure.write_text(str(error), encoding="utf-8")
             self.app.display_warning(

@@ -31,10 +31,14 @@ def signature(name: str, function: ast.FunctionDef) -> str:
     return "\n".join(textwrap.wrap(f"{name}({arguments}){returns}", 116, subsequent_indent="    "))
 
 
+def with_links(text: str) -> str:
+    return re.sub(r"docs/([\w/-]+\.md)", r"[\1](\1)", text)
+
+
 def prose(node: Any) -> str:
     """A line such as `dtype: of the result` describes an argument, and becomes an item of a list."""
     text = re.sub(r"^(\w+(?:, \w+)*): ", r"- `\1`: ", ast.get_docstring(node) or "", flags=re.MULTILINE)
-    return re.sub(r"docs/([\w/-]+\.md)", r"[\1](\1)", text)
+    return with_links(text)
 
 
 def fields(kind: type) -> list[str]:
@@ -59,7 +63,7 @@ def of_class(name: str, kind: type) -> Iterator[str]:
 
 def of_module(module: Any) -> Iterator[str]:
     yield f"## {module.__name__}"
-    yield re.sub(r"docs/([\w/-]+\.md)", r"[\1](\1)", module.__doc__)
+    yield with_links(module.__doc__)
     things = {name: getattr(module, name) for name in sorted(module.__all__, key=str.lower)}
     defined = {n: t for n, t in things.items() if inspect.isclass(t) or inspect.isfunction(t)}
     if others := [f"`{name}`" for name, thing in things.items() if name not in defined and not inspect.ismodule(thing)]:

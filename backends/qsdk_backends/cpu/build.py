@@ -123,9 +123,9 @@ def part_options(name: str, part: str, isas: Mapping[str, Isa]) -> list[str]:
     return [*_isa_flags(name, isas), f"-DQSDK_{name.upper()}", f"-DQSDK_PART={name}_{part}", *source]
 
 
-def usable(compiler: Sequence[str], isas: Mapping[str, Isa] = HOST.isas) -> list[str]:
+def usable(compiler: Sequence[str]) -> list[str]:
     """The instruction sets that this processor runs, best first. An old compiler loses those that it does not know."""
-    listed = " ".join(f"ISA({name})" for name in reversed(list(isas)))
+    listed = " ".join(f"ISA({name})" for name in reversed(list(HOST.isas)))
     with tempfile.TemporaryDirectory() as scratch:
         probe = Path(scratch, "probe.exe")
         _run([*compiler, *_FLAGS, f"-DQSDK_ISAS={listed}", SOURCES / "probe.cpp", "-o", probe])
@@ -133,7 +133,7 @@ def usable(compiler: Sequence[str], isas: Mapping[str, Isa] = HOST.isas) -> list
             names = _run([probe]).split()
         except BuildError:  # the folder may forbid programs, or the compiler be for another machine
             return []
-    return [name for name in names if _accepts(_spelled([*compiler, *_isa_flags(name, isas)]))]
+    return [name for name in names if _accepts(_spelled([*compiler, *_isa_flags(name, HOST.isas)]))]
 
 
 def build(
@@ -142,7 +142,6 @@ def build(
     isas: Mapping[str, Isa] = HOST.isas,
     only: Collection[str] = (),
     compiler: Sequence[str] = (),
-    linker: Sequence[str] = (),
 ) -> Path:
     """Links the instruction sets, all or `only` some, behind one C interface."""
     compiler, options = compiler or find_compiler(), [*_FLAGS, *flags]
@@ -161,7 +160,7 @@ def build(
         objects = [pool.submit(compile_part, *each) for each in needed]
         inputs = [SOURCES / "library.cpp", *(future.result() for future in objects)]
         linked = Path(scratch, library.name)  # Windows' linker leaves other files beside it
-        _run([*(linker or compiler), *options, f"-DQSDK_ISAS={listed}", "-shared", "-pthread", *inputs, "-o", linked])
+        _run([*compiler, *options, f"-DQSDK_ISAS={listed}", "-shared", "-pthread", *inputs, "-o", linked])
         library.unlink(missing_ok=True)
         shutil.copy(linked, library)
     return library
