@@ -59,8 +59,7 @@ class NativeLibraryHook(BuildHookInterface):
         failure.unlink(missing_ok=True)
         try:
             compiler = recipe.find_compiler()
-            names = recipe.usable(compiler)
-            return recipe.build(library, only=names if editable else names[:1], compiler=compiler)
+            return recipe.build(library, only=recipe.for_install(compiler, only_best=not editable), compiler=compiler)
         except recipe.BuildError as error:
             failure.write_text(str(error), encoding="utf-8")
             self.app.display_warning(

@@ -123,17 +123,18 @@ def part_options(name: str, part: str, isas: Mapping[str, Isa]) -> list[str]:
     return [*_isa_flags(name, isas), f"-DQSDK_{name.upper()}", f"-DQSDK_PART={name}_{part}", *source]
 
 
-def usable(compiler: Sequence[str]) -> list[str]:
-    """The instruction sets that this processor runs, best first. An old compiler loses those that it does not know."""
-    listed = " ".join(f"ISA({name})" for name in reversed(list(HOST.isas)))
+def for_install(compiler: Sequence[str], only_best: bool) -> list[str]:
+    """The instruction sets that the compiler knows and this processor runs, best first. If it cannot be asked, all."""
+    known = [name for name in reversed(list(HOST.isas)) if _knows(compiler, name)]
+    listed = " ".join(f"ISA({name})" for name in known)
     with tempfile.TemporaryDirectory() as scratch:
         probe = Path(scratch, "probe.exe")
         _run([*compiler, *_FLAGS, f"-DQSDK_ISAS={listed}", SOURCES / "probe.cpp", "-o", probe])
         try:
             names = _run([probe]).split()
         except BuildError:  # the folder may forbid programs, or the compiler be for another machine
-            return []
-    return [name for name in names if _accepts(_spelled([*compiler, *_isa_flags(name, HOST.isas)]))]
+            return known
+    return names[:1] if only_best else names
 
 
 def build(
@@ -176,6 +177,10 @@ def _spelled(command: list[str]) -> list[str]:
         return command
     kept = (flag for flag in command if not flag.startswith("-mtune="))
     return [flag.replace("-march=armv8.2-a", "-mcpu=baseline+v8_2a") for flag in kept]
+
+
+def _knows(compiler: Sequence[str], name: str) -> bool:
+    return _accepts(_spelled([*compiler, *_isa_flags(name, HOST.isas)]))
 
 
 def _accepts(command: list[str]) -> bool:

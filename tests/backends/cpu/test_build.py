@@ -33,4 +33,16 @@ def test_zig_is_never_told_of_a_processor_with_more_than_the_instruction_set():
 @pytest.mark.native
 @pytest.mark.compiler
 def test_an_install_finds_the_instruction_sets_that_the_library_does():
-    assert build.usable(build.find_compiler()) == ISAS
+    assert build.for_install(build.find_compiler(), only_best=False) == ISAS
+
+
+def test_where_no_program_may_run_an_install_takes_every_instruction_set_that_its_compiler_knows(monkeypatch):
+    *older, newest = build.HOST.isas
+
+    def run(command):
+        if len(command) == 1 or build.HOST.isas[newest].flags.split()[0] in command:
+            raise build.BuildError("refused")
+        return ""
+
+    monkeypatch.setattr(build, "_run", run)
+    assert build.for_install(["c++"], only_best=True) == older[::-1]
