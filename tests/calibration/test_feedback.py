@@ -9,7 +9,7 @@ import qsdk
 from qsdk._calibration import outputs
 from qsdk._calibration.columns import take_turns
 from qsdk._calibration.feedback import quantize_against
-from qsdk._calibration.hessians import hessians
+from qsdk._calibration.hessians import Hessian, hessians
 from qsdk._calibration.sensitivity import Sensitivity
 from qsdk._models.plan import Step
 from qsdk._spec.schemes import GGML_SCHEMES, SCHEMES, scheme_format
@@ -60,7 +60,7 @@ def test_scales_of_eight_bits_lose_little(scheme):
 
 def test_the_turns_keep_groups_whole_and_price_any_error_exactly():
     x, error = correlated(300, 40).double(), torch.randn(40).double()
-    turns = take_turns(hessian := x.T @ x, 16)
+    turns = take_turns(Hessian(hessian := x.T @ x), 16)
     assert (turns.columns // 16).unique_consecutive().tolist() == turns.groups
     assert torch.isclose(turns.prices @ (error[turns.columns] @ turns.carry).square(), error @ hessian @ error)
 
@@ -75,7 +75,7 @@ def test_each_of_ggmls_types_halves_its_error_too(scheme):
 
 def test_columns_that_are_rounded_together_stay_in_order_and_are_priced_as_if_apart():
     x = correlated(300, 64).double()
-    turns, hessian = take_turns(x.T @ x, 16, together=8), x.T @ x
+    turns, hessian = take_turns(Hessian(x.T @ x), 16, together=8), x.T @ x
     assert torch.equal(turns.columns.view(-1, 8) % 8, torch.arange(8).expand(8, 8))
     assert torch.equal(turns.carry[8:16, 8:16], torch.eye(8).double())
     # An error in one column costs its price, once all later runs have made up for it.
@@ -97,9 +97,66 @@ def test_rows_make_up_for_each_other_where_their_outputs_are_mixed(options):
     assert mixed_loss(blocks) < 0.6 * mixed_loss(None)
 
 
+@pytest.mark.parametrize("options", [{}, {"symmetric": False}], ids=["searched", "in torch"])
+def test_rows_that_take_turns_do_not_shrink(options):
+    dense, x, format = torch.randn(256, 256), correlated(2000, 256), scheme_format((256, 256), "int2", **options)
+
+    def size(blocks):
+        found = hessians(Step(("w",), format, dense.dtype), [(x,)], Sensitivity())
+        return (qsdk.dequantize(quantize_against(dense, found, format, blocks)) * dense).sum() / dense.square().sum()
+
+    assert size(None) < 0.95
+    assert 0.98 < size(outputs.add_products(None, correlated(2000, 256))) < 1.1  # it errs on the side of too large
+
+
+def test_rows_whose_outputs_are_not_mixed_take_no_turns():
+    assert outputs.stages(outputs.add_products(None, torch.randn(8000, 300))) is None
+    assert outputs.stages(outputs.add_products(None, torch.zeros(10, 300))) is None
+
+
+def test_a_budget_expects_much_of_rows_that_are_mixed_but_no_more_than_they_give():
+    dense, x, format = torch.randn(256, 256), torch.randn(2000, 256), scheme_format((256, 256), "int4")
+    blocks, gradients = outputs.add_products(None, correlated(4000, 256)), correlated(2000, 256)
+
+    def mixed_loss(blocks):
+        weight = quantize_against(dense, [Hessian(x.T @ x)], format, blocks)
+        return (gradients @ (qsdk.dequantize(weight) - dense)).square().sum()
+
+    rows = blocks[0].diagonal()
+    assert mixed_loss(blocks) / mixed_loss(None) < outputs.stages(blocks).kept @ rows / rows.sum() < 0.15
+
+
+def test_correlations_that_only_repeated_tokens_show_do_no_harm_on_other_tokens():
+    dense, anything = torch.randn(64, 256), torch.eye(256)
+    repeated = torch.randn(200, 256).repeat_interleave(40, 0)
+    assert loss(calibrated(dense, (repeated,)), dense, anything) < 1.03 * loss(qsdk.quantize(dense), dense, anything)
+
+
+def test_huge_columns_that_follow_each_other_make_up_for_each_other_in_spite_of_the_ridge():
+    def inputs(rows):
+        x = torch.randn(rows, 256)
+        x[:, ::32] += 100 * torch.randn(rows, 1)
+        return x
+
+    dense, unseen, seen = torch.randn(64, 256), inputs(500), inputs(100).repeat_interleave(4, 0)
+    assert loss(calibrated(dense, (seen,)), dense, unseen) < 0.15 * loss(qsdk.quantize(dense), dense, unseen)
+
+
+def test_data_that_is_sorted_by_kind_is_trusted_as_if_it_were_mixed():
+    dense, x = torch.randn(64, 96), torch.cat([correlated(1000, 96), correlated(1000, 96).flip(1)])
+    assert loss(calibrated(dense, (x,)), dense, x) < 1.1 * loss(calibrated(dense, (x[torch.randperm(2000)],)), dense, x)
+
+
+@pytest.mark.parametrize("together", [1, 8])
+def test_the_ridge_is_no_part_of_a_columns_price(together):
+    energies = torch.rand(64) + 0.1
+    turns = take_turns(Hessian(energies.diag(), ridge=5), 16, together)
+    assert torch.allclose(turns.prices, energies[turns.columns], atol=1e-5)
+
+
 def test_a_hessian_that_rounding_left_indefinite_still_gives_turns():
     hessian = torch.ones(64, 64) - 0.01 * torch.eye(64)
-    assert (take_turns(hessian, 32).prices > 0).all()
+    assert (take_turns(Hessian(hessian), 32).prices > 0).all()
 
 
 DEGENERATE = {

@@ -85,7 +85,7 @@ def bits_within(file_bytes: int, model: nn.Module, plan: Plan) -> float:
     return 8 * (file_bytes - other) / max(1, _weights_in(plan.steps))
 
 
-def costs(step: Step, dense: Tensor, hessians: Iterable[Hessian], sensitivity: Sensitivity) -> Tensor:
+def costs(step: Step, dense: Tensor, hessians: Iterable[Hessian | None], sensitivity: Sensitivity) -> Tensor:
     """The loss that each choice would bring, or zeros if nothing is known. A few rows stand for the rest."""
     found, (n, k) = torch.zeros(len(choices(step)), dtype=torch.float64, device="cpu"), step.format.shape
     if len(found) == 1 or not sensitivity.is_known:
@@ -94,12 +94,12 @@ def costs(step: Step, dense: Tensor, hessians: Iterable[Hessian], sensitivity: S
     if sensitivity.rows is not None and sensitivity.rows.any():
         rows = sensitivity.rows
     rows = rows / rows.sum()
-    if sensitivity.outputs is not None:
-        rows = rows * outputs.stages(sensitivity.outputs).kept[:n]
+    if sensitivity.outputs is not None and (stages := outputs.stages(sensitivity.outputs)):
+        rows = rows * stages.kept[:n]
     for matrix, hessian in zip(dense.reshape(-1, n, k), hessians, strict=True):
         if hessian is None:
             continue
-        turns, prices = take_turns(hessian, _GROUPS[-1]), hessian.new_empty(k)
+        turns, prices = take_turns(hessian, _GROUPS[-1]), hessian.matrix.new_empty(k)
         prices[turns.columns] = turns.prices
         total = torch.cat([run.float().square() @ prices for run in matrix.split(1024)]) @ rows
         tried = matrix[:: math.ceil(n / _TRIED_ROWS)].float()

@@ -7,6 +7,7 @@ import itertools
 import torch
 from torch import Tensor
 
+from qsdk._calibration.hessians import Hessian
 from qsdk._calibration.linear_algebra import product_dtype, solver, upper_factor
 from qsdk._ops.rounding import Rounded, Turns
 from qsdk._spec.fitting import Factors, fit, nonzero
@@ -18,18 +19,21 @@ _RUN = 32  # columns that get the feedback of all before them in one product
 _ROOM = 2
 
 
-def take_turns(hessian: Tensor, group_size: int, together: int = 1) -> Turns:
+def take_turns(hessian: Hessian, group_size: int, together: int = 1) -> Turns:
     """The dearest go first, while the most columns are left to make up for them.
 
     Runs of `together` columns are rounded at once, so they stay in order and carry nothing into each other.
     """
-    parts = hessian.diagonal().cpu().view(-1, together).mean(1).split(group_size // together)
+    matrix, ridge = hessian
+    parts = matrix.diagonal().cpu().view(-1, together).mean(1).split(group_size // together)
     groups = sorted(range(len(parts)), key=lambda group: -parts[group].mean().item())
     runs = [parts[group].argsort(descending=True, stable=True) * together + group * group_size for group in groups]
     columns = (torch.cat(runs)[:, None] + torch.arange(together, device="cpu")).flatten()
-    place = solver(hessian)
+    place = solver(matrix)
     backwards = columns.flip(0).to(place)
-    upper = upper_factor(hessian.to(place).index_select(0, backwards).index_select(1, backwards))
+    ordered = matrix.to(place).index_select(0, backwards).index_select(1, backwards)
+    ordered.diagonal().add_(ridge)
+    upper = upper_factor(ordered)
     if together == 1:
         roots = upper.diagonal().clone()
         carry, prices = upper.div_(roots), roots.square()
@@ -39,7 +43,8 @@ def take_turns(hessian: Tensor, group_size: int, together: int = 1) -> Turns:
         carry, prices = (by_run @ own.inverse()).transpose(0, 1).flatten(1), own.square().sum(2).flatten()
         carry.unflatten(0, (-1, together)).unflatten(2, (-1, together)).diagonal(0, 0, 2).zero_()
         carry.fill_diagonal_(1)
-    columns, carry, prices = (tensor.to(hessian.device) for tensor in (columns, carry, prices))
+    prices = (prices - ridge).clamp(min=1e-4 * ridge)  # rounding may have lost a price beside the ridge
+    columns, carry, prices = (tensor.to(matrix.device) for tensor in (columns, carry, prices))
     return Turns(groups, columns, carry, prices, product_dtype(carry.device))
 
 
@@ -51,7 +56,7 @@ def round_rows(dense: Tensor, turns: Turns, grid: Grid, wide: Tensor | None) -> 
     edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     for group, (start, stop) in zip(turns.groups, edges, strict=True):
         own, carried = slice(start, stop), carry[:start, start:stop].T @ errors[:start]
-        best = wanted[own] + _undone(carry[own, own], carried)  # if the group were not rounded at all
+        best = wanted[own] + undone(carry[own, own], carried)  # if the group were not rounded at all
         fitted[group], scales = fitter.fit(group, best.T.contiguous(), turns.prices[own])
         zero = fitted[group]["zeros"].T.float() if format.zeros else format.zero_point
         divisors, targets = nonzero(scales), carried.add_(wanted[own])
@@ -98,8 +103,8 @@ class _Fitter:
         return factors, scales.T
 
 
-def _undone(carry: Tensor, carried: Tensor) -> Tensor:
-    """The move of a group's own columns that cancels what is carried into them."""
+def undone(carry: Tensor, carried: Tensor) -> Tensor:
+    """The move of some columns that, with what they carry into each other, comes to `carried`."""
     place = solver(carry)
     move = torch.linalg.solve_triangular(carry.T.to(place), carried.to(place), upper=False, unitriangular=True)
     return move.to(carry.device)

@@ -60,11 +60,6 @@ def dense_of(step: Step, read: Read, layer: PackedModule) -> Tensor:
     return dense.mT if step.transposed else dense
 
 
-def fine_weight(step: Step, read: Read, layer: PackedModule) -> QuantizedWeight:
-    """As good as the dense one."""
-    return for_draft(quantize_as(dense_of(step, read, layer), scheme_like(step.format, "int8")))
-
-
 @torch.inference_mode(False)
 @torch.no_grad()
 def sharpen(draft: nn.Module, plan: Plan, read: Read, probe: Batch) -> None:
@@ -91,6 +86,6 @@ def sharpen(draft: nn.Module, plan: Plan, read: Read, probe: Batch) -> None:
     for step in sorted(layers, key=excess.__getitem__, reverse=True):
         if excess[step] >= _MASSIVE and (size := math.prod(step.format.sizes)) <= room:
             room -= size
-            weight = fine_weight(step, read, layers[step][0])
+            weight = for_draft(quantize_as(dense_of(step, read, layers[step][0]), scheme_like(step.format, "int8")))
             for layer in layers[step]:
                 layer.qweight = weight

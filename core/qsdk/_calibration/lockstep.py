@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from qsdk._calibration.batches import Batch
 
 Key = TypeVar("Key", bound=Hashable)
-Call = tuple[Tensor, ...]  # a layer's input, and then a stack's chosen experts, or what was asked for beside it
+Call = tuple[Tensor, ...]  # a layer's input and, for a stack, the experts that were chosen
 
 
 class _Abandoned(BaseException):
@@ -29,7 +29,6 @@ class _Runner(threading.Thread):
         super().__init__(daemon=True)
         self.place: Any = None  # the key of the layer that it waits at
         self.call: Call = ()
-        self.kept: dict[Hashable, Tensor] = {}
         chosen = contextvars.copy_context()  # it holds the backend of a `use_backend`
         self._work = lambda: chosen.run(batch.run, model)
         self._may_go_on: SimpleQueue[bool] = SimpleQueue()
@@ -67,36 +66,22 @@ class _Runner(threading.Thread):
 
 
 def lockstep(
-    model: nn.Module,
-    batches: Sequence[Batch],
-    layers: Mapping[Key, Sequence[nn.Module]],
-    beside: Mapping[Key, nn.Module] | None = None,
+    model: nn.Module, batches: Sequence[Batch], layers: Mapping[Key, Sequence[nn.Module]]
 ) -> Generator[tuple[Key, list[Call]], None, None]:
     """Gives each key once, with the first call that each batch is about to make of its modules.
 
-    A key with no modules comes first, and one that no batch reaches comes last. `beside` may name an earlier
-    module for a key, whose last input then follows the layer's own.
+    A key with no modules comes first, and one that no batch reaches comes last.
     """
     yield from ((key, []) for key, modules in layers.items() if not modules)
     waiting = {key: index for index, (key, modules) in enumerate(layers.items()) if modules}
     runners = [_Runner(model, batch) for batch in batches]
 
     def arrive(key: Key, _: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        if key in waiting and (runner := running()):
-            call = (*arguments, *options.values())[:2]
-            runner.pause(key, (call[0], runner.kept.pop(key)) if key in runner.kept else call)
-
-    def keep(key: Key, _: nn.Module, arguments: tuple[Any, ...]) -> None:
-        if key in waiting and arguments and (runner := running()):
-            runner.kept[key] = arguments[0]
-
-    def running() -> _Runner | None:
-        thread = threading.current_thread()
-        return thread if isinstance(thread, _Runner) and thread in runners else None
+        runner = threading.current_thread()
+        if key in waiting and isinstance(runner, _Runner):
+            runner.pause(key, (*arguments, *options.values())[:2])
 
     with contextlib.ExitStack() as stack:
-        for key, module in (beside or {}).items():
-            stack.enter_context(module.register_forward_pre_hook(functools.partial(keep, key)))
         for key in waiting:
             for module in layers[key]:
                 stack.enter_context(module.register_forward_pre_hook(functools.partial(arrive, key), with_kwargs=True))

@@ -14,8 +14,9 @@ from torch import Tensor
 from qsdk._calibration.linear_algebra import product_dtype, solver, upper_factor
 
 BLOCK = 256  # outputs
-_STAGES = 8  # the rows of one stage are rounded side by side, and do nothing for each other
-_DOUBT = 0.5  # added to the diagonal, as a share of it: G is noisy, and the product of G and H is only a model
+_STAGES = 32  # the rows of one stage are rounded side by side, and do nothing for each other
+_RIDGE = 0.5  # times the diagonal's median: G is noisy, and the product of G and H is only a model
+_WORTHWHILE = 0.9  # of the loss. Where more is kept, the gain is mostly that noise.
 
 
 class Stages(NamedTuple):
@@ -32,15 +33,18 @@ def add_products(blocks: Tensor | None, gradients: Tensor) -> Tensor:
     return products.float() if blocks is None else blocks.add_(products)
 
 
-def stages(blocks: Tensor) -> Stages:
-    """The dearest rows go first, while the most are left to make up for them."""
+def stages(blocks: Tensor) -> Stages | None:
+    """The dearest rows go first, while the most are left to make up for them. None if they can do little."""
     device, place, size = blocks.device, solver(blocks), BLOCK // _STAGES
     blocks = blocks.to(place, torch.float64)
     order = blocks.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
     numbers = torch.arange(len(blocks), device=place)[:, None]
     ordered = blocks[numbers[:, None], order[:, :, None], order[:, None]]
     diagonal = ordered.diagonal(dim1=1, dim2=2)
-    diagonal.mul_(1 + _DOUBT).add_(0.01 * diagonal.mean() + 1e-30)
+    if not (alone := diagonal.clone()).any():
+        return None
+    ridge = _RIDGE * alone[alone > 0].median()
+    diagonal.add_(ridge)
     upper = upper_factor(ordered.flip(1, 2))
     carries, prices = [], []
     for start in range(0, BLOCK, size):
@@ -48,5 +52,8 @@ def stages(blocks: Tensor) -> Stages:
         carry = torch.linalg.solve_triangular(own, upper[:, :start, start : start + size], upper=True, left=False)
         carries.append(carry.mT.to(torch.float32).to(device))
         prices.append(own.square().sum(2))
-    kept = torch.empty_like(diagonal).scatter_(1, order, torch.cat(prices, 1) / diagonal)
+    left = (torch.cat(prices, 1) - ridge).clamp(min=0)
+    if left.sum() > _WORTHWHILE * alone.sum():
+        return None
+    kept = torch.empty_like(alone).scatter_(1, order, torch.where(alone > 0, left / alone, 1))
     return Stages((order + numbers * BLOCK).to(device), carries, kept.flatten().float().to(device))

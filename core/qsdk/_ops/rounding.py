@@ -24,7 +24,7 @@ VECTOR = 8  # columns that a lattice rounds as one
 _LANES, _LARGEST_GROUP = 16, 128  # as the library takes them
 _CHUNK = 128  # columns that get the feedback of all before them in one product
 _LARGEST_IN_GGML = 2**14  # so that no float16 scale or decoded value overflows
-_ROOM, _ROOM_IN_A_BYTE = 1.15, 2.0  # for a scale to grow under feedback
+_ROOM, _LEVELS_OF_ROOM = 1.15, 4  # for a scale to grow under feedback: as a factor, or in a byte, by so many levels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,7 +134,8 @@ def _trials(format: GroupedFormat) -> tuple[tuple[float, float], ...]:
     """
     top, zero, table = 2**format.bits - 1, format.zero_point, scheme_table(format.scheme)
     if format.offsets:
-        beyond = (0.0, 0.3, -0.25, 0.65)
+        step = 0.1 * min(format.bits - 1, 4)  # of a level. With many levels, many lines are about as good.
+        beyond = [step * count for count in (0, 1, -1, 2, -2, 3, -3, 4)]
         return tuple((-below, top + above) for below, above in itertools.product(beyond, beyond))
     if table is None:  # scales are signed, so the peak can take the longer, negative side
         beyond_ends = (0.0, 0.25, -0.25, 0.5, -0.5, 0.75, -0.75, 1.0, -1.0, 1.5)
@@ -157,7 +158,7 @@ def _super_factors(values: Tensor, format: GroupedFormat, with_feedback: bool) -
     most, level = _narrow_range(format)[1], abs(_trials(format)[0][1])
     room = 1.0
     if with_feedback:
-        room = _ROOM_IN_A_BYTE if most > 63 else _ROOM
+        room = 1 + _LEVELS_OF_ROOM / 2**format.bits if most > 63 else _ROOM
     if format.lattice:
         most = 2 * most + 1
     if format.offsets:
