@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import qsdk
-from qsdk._calibration import outputs
+from qsdk._calibration import budget, outputs
 from qsdk._calibration.columns import take_turns
 from qsdk._calibration.feedback import quantize_against
 from qsdk._calibration.hessians import Hessian, hessians
 from qsdk._calibration.sensitivity import Sensitivity
-from qsdk._models.plan import Step
+from qsdk._models.plan import Choice, Step
 from qsdk._spec.schemes import GGML_SCHEMES, SCHEMES, scheme_format
 
 
@@ -98,15 +98,15 @@ def test_rows_make_up_for_each_other_where_their_outputs_are_mixed(options):
 
 
 @pytest.mark.parametrize("options", [{}, {"symmetric": False}], ids=["searched", "in torch"])
-def test_rows_that_take_turns_do_not_shrink(options):
+def test_rows_that_take_turns_shrink_far_less(options):
     dense, x, format = torch.randn(256, 256), correlated(2000, 256), scheme_format((256, 256), "int2", **options)
 
     def size(blocks):
         found = hessians(Step(("w",), format, dense.dtype), [(x,)], Sensitivity())
         return (qsdk.dequantize(quantize_against(dense, found, format, blocks)) * dense).sum() / dense.square().sum()
 
-    assert size(None) < 0.95
-    assert 0.98 < size(outputs.add_products(None, correlated(2000, 256))) < 1.1  # it errs on the side of too large
+    in_turn = size(outputs.add_products(None, correlated(2000, 256)))
+    assert 0 < 1 - in_turn < 0.65 * (1 - size(None))
 
 
 def test_rows_whose_outputs_are_not_mixed_take_no_turns():
@@ -124,6 +124,18 @@ def test_a_budget_expects_much_of_rows_that_are_mixed_but_no_more_than_they_give
 
     rows = blocks[0].diagonal()
     assert mixed_loss(blocks) / mixed_loss(None) < outputs.stages(blocks).kept @ rows / rows.sum() < 0.15
+
+
+def test_a_budget_expects_less_of_those_rows_where_few_bits_shrink_them():
+    dense, x = torch.randn(256, 256), torch.randn(2000, 256)
+    choices = tuple(Choice(scheme_format((256, 256), scheme), 0) for scheme in ("int2", "int6"))
+    step, mixed = Step(("w",), choices[0].format, dense.dtype, choices=choices), correlated(4000, 256)
+    alone, in_turn = (
+        budget.costs(step, dense, [Hessian(x.T @ x)], Sensitivity(rows=mixed.square().sum(0), outputs=blocks))
+        for blocks in (None, outputs.add_products(None, mixed))
+    )
+    narrow, wide = in_turn / alone
+    assert 2 * wide < narrow < 1
 
 
 def test_correlations_that_only_repeated_tokens_show_do_no_harm_on_other_tokens():

@@ -27,6 +27,7 @@ from qsdk._spec.weight import empty_weight, resized
 _SCHEMES, _GROUPS = ("int2", "int3", "nf4", "int5", "int6"), (128, 64, 32)
 _SUPER_SIZE = 1024
 _TRIED_ROWS = 64
+_SHRINKING = 2  # its price against noise in queries and keys, whose rows cannot make up for it
 # At most, in a safetensors file: a tensor's entry, less its name; a packed layer's format and marker. That has up to
 # six entries.
 ENTRY_BYTES, _LAYER_BYTES = 112, 384
@@ -94,8 +95,10 @@ def costs(step: Step, dense: Tensor, hessians: Iterable[Hessian | None], sensiti
     if sensitivity.rows is not None and sensitivity.rows.any():
         rows = sensitivity.rows
     rows = rows / rows.sum()
+    per_shrinking = 0.0
     if sensitivity.outputs is not None and (stages := outputs.stages(sensitivity.outputs)):
         rows = rows * stages.kept[:n]
+        per_shrinking = _SHRINKING / rows.sum().item()
     for matrix, hessian in zip(dense.reshape(-1, n, k), hessians, strict=True):
         if hessian is None:
             continue
@@ -103,10 +106,11 @@ def costs(step: Step, dense: Tensor, hessians: Iterable[Hessian | None], sensiti
         prices[turns.columns] = turns.prices
         total = torch.cat([run.float().square() @ prices for run in matrix.split(1024)]) @ rows
         tried = matrix[:: math.ceil(n / _TRIED_ROWS)].float()
-        per_energy = total / (tried.square() @ prices).sum().clamp(min=1e-30)
+        energy = (tried.square() @ prices).sum().clamp(min=1e-30)
         for index, choice in enumerate(choices(step)):
             errors = _errors(tried, resized(one_expert(choice.format), len(tried)), prices)
-            found[index] += float((errors.square() @ prices).sum() * per_energy)
+            lost = float((errors.square() @ prices).sum() / energy)  # which is also about how much the weight shrinks
+            found[index] += float(total) * lost * (1 + per_shrinking * lost)
     return found
 
 

@@ -56,7 +56,7 @@ def round_rows(dense: Tensor, turns: Turns, grid: Grid, wide: Tensor | None) -> 
     edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     for group, (start, stop) in zip(turns.groups, edges, strict=True):
         own, carried = slice(start, stop), carry[:start, start:stop].T @ errors[:start]
-        best = wanted[own] + undone(carry[own, own], carried)  # if the group were not rounded at all
+        best = wanted[own] + _undone(carry[own, own], carried)  # if the group were not rounded at all
         fitted[group], scales = fitter.fit(group, best.T.contiguous(), turns.prices[own])
         zero = fitted[group]["zeros"].T.float() if format.zeros else format.zero_point
         divisors, targets = nonzero(scales), carried.add_(wanted[own])
@@ -103,8 +103,8 @@ class _Fitter:
         return factors, scales.T
 
 
-def undone(carry: Tensor, carried: Tensor) -> Tensor:
-    """The move of some columns that, with what they carry into each other, comes to `carried`."""
+def _undone(carry: Tensor, carried: Tensor) -> Tensor:
+    """The move of a group's own columns that cancels what is carried into them."""
     place = solver(carry)
     move = torch.linalg.solve_triangular(carry.T.to(place), carried.to(place), upper=False, unitriangular=True)
     return move.to(carry.device)

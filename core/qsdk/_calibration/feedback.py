@@ -14,7 +14,7 @@ from torch import Tensor
 from qsdk._calibration import columns, outputs
 from qsdk._calibration.hessians import Hessian
 from qsdk._ops.quantizer import fill_slab, grid_of, quantize_as, zero_weight
-from qsdk._ops.rounding import VECTOR, Rounded, Turns, is_searched, round_rows
+from qsdk._ops.rounding import VECTOR, Rounded, is_searched, round_rows
 from qsdk._spec.fitting import Factors, tensor_scale
 from qsdk._spec.format import Format, GroupedFormat, one_expert
 from qsdk._spec.stacks import stack
@@ -22,7 +22,7 @@ from qsdk._spec.weight import QuantizedWeight
 
 _SLAB = 2**24  # weights that are in float32 at once
 _TRIED_ROWS = 64
-_STRETCH, _MOST_STRETCH = 1.5, 0.25  # times the shrinking of those rows, to which the rows' feedback adds
+_MADE_UP = 0.6  # of the shrinking; the rest would cost more in noise than it saves
 
 
 def quantize_against(
@@ -54,34 +54,31 @@ def _matrix(dense: Tensor, hessian: Hessian | None, format: Format, output_block
         rows = slice(start, min(start + height, n))
         blocks = slice(start // outputs.BLOCK, (start + height) // outputs.BLOCK)
         stages = None if output_blocks is None else outputs.stages(output_blocks[blocks].to(dense.device))
-        parts = _in_stages(dense[rows], stages, turns, round_some) if stages else round_some(dense[rows]).parts
+        if stages:
+            parts = _in_stages(_enlarged(dense[rows].float(), round_some), stages, round_some)
+        else:
+            parts = round_some(dense[rows]).parts
         fill_slab(result, rows, parts)
     return result
 
 
-def _in_stages(dense: Tensor, stages: outputs.Stages, turns: Turns, round_some: Callable[[Tensor], Rounded]) -> Factors:
+def _enlarged(dense: Tensor, round_some: Callable[[Tensor], Rounded]) -> Tensor:
+    """Rounding shrinks a weight. Rows take turns mostly in queries and keys, where that would blur attention."""
+    tried = dense[:: math.ceil(len(dense) / _TRIED_ROWS)]
+    shrinking = (round_some(tried).errors * tried).sum() / tried.square().sum()
+    return dense * (1 + _MADE_UP * shrinking.nan_to_num(0).clamp(0, 1))
+
+
+def _in_stages(dense: Tensor, stages: outputs.Stages, round_some: Callable[[Tensor], Rounded]) -> Factors:
     """Rows that the last block lacks are zeros, which stay so."""
     (count, width), n = stages.rows.shape, len(dense)
-    stretch = _stretch(dense[:: math.ceil(n / _TRIED_ROWS)].float(), round_some)
-    wanted = torch.nn.functional.pad(dense, (0, 0, 0, count * width - n))[stages.rows].float()
+    wanted = torch.nn.functional.pad(dense, (0, 0, 0, count * width - n))[stages.rows]
     errors, found = torch.empty_like(wanted), []
     for carry in stages.carries:
         done, own = carry.shape[2], slice(carry.shape[2], carry.shape[2] + carry.shape[1])
         carried = carry @ errors[:, :done]
-        targets = (wanted[:, own] + carried).flatten(0, 1)
-        extra = stretch * columns.undone(turns.carry, targets.T[turns.columns])[turns.columns.argsort()].T
-        rounded = round_some(targets + extra)
-        errors[:, own] = (rounded.errors - extra).unflatten(0, (count, -1)) - carried
+        rounded = round_some((wanted[:, own] + carried).flatten(0, 1))
+        errors[:, own] = rounded.errors.unflatten(0, (count, -1)) - carried
         found.append({name: part.unflatten(0, (count, -1)) for name, part in rounded.parts.items()})
     back = stages.rows.flatten().argsort()[:n]
     return {name: torch.cat([parts[name] for parts in found], 1).flatten(0, 1)[back] for name in found[0]}
-
-
-def _stretch(rows: Tensor, round_some: Callable[[Tensor], Rounded]) -> float:
-    """How far beyond its target each value is to be rounded. Its error is still counted from the target.
-
-    Rounding shrinks values on average, and feedback mends that only in the commonest directions. Layers whose rows
-    take turns are mostly queries and keys, where the rest is what singles a token out, so attention would blur.
-    """
-    shrinking = (round_some(rows).errors * rows).sum() / rows.square().sum()
-    return (_STRETCH * shrinking).nan_to_num(0).clamp(0, _MOST_STRETCH).item()

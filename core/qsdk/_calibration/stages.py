@@ -9,7 +9,7 @@ from qsdk._progress import track
 T = TypeVar("T")
 WRITING, MEASURING = "Writing calibration text", "Measuring sensitivity"
 SHARING, ROUNDING = "Sharing out the bits", "Calibrating"
-_TIMES = {WRITING: 1.0, MEASURING: 3.5, SHARING: 2.3, ROUNDING: 5.5}  # relative, as SmolLM2-1.7B took on a CPU
+_TIMES = {WRITING: 1.0, MEASURING: 3.5, SHARING: 2.7, ROUNDING: 6.7}  # relative, as SmolLM2-1.7B took on a CPU
 
 
 @dataclass(frozen=True)

@@ -134,7 +134,7 @@ def _trials(format: GroupedFormat) -> tuple[tuple[float, float], ...]:
     """
     top, zero, table = 2**format.bits - 1, format.zero_point, scheme_table(format.scheme)
     if format.offsets:
-        step = 0.1 * min(format.bits - 1, 4)  # of a level. With many levels, many lines are about as good.
+        step = {2: 0.15, 4: 0.3, 5: 0.4}[format.bits]  # of a level. With many levels, many lines are about as good.
         beyond = [step * count for count in (0, 1, -1, 2, -2, 3, -3, 4)]
         return tuple((-below, top + above) for below, above in itertools.product(beyond, beyond))
     if table is None:  # scales are signed, so the peak can take the longer, negative side
