@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from qsdk._calibration import outputs
 from qsdk._calibration.columns import take_turns
+from qsdk._calibration.feedback import tried_rows
 from qsdk._calibration.hessians import Hessian
 from qsdk._calibration.sensitivity import Sensitivity
 from qsdk._errors import InvalidValueError
@@ -26,7 +27,6 @@ from qsdk._spec.weight import empty_weight, resized
 
 _SCHEMES, _GROUPS = ("int2", "int3", "nf4", "int5", "int6"), (128, 64, 32)
 _SUPER_SIZE = 1024
-_TRIED_ROWS = 64
 _SHRINKING = 2  # its price against noise in queries and keys, whose rows cannot make up for it
 # At most, in a safetensors file: a tensor's entry, less its name; a packed layer's format and marker. That has up to
 # six entries.
@@ -105,7 +105,7 @@ def costs(step: Step, dense: Tensor, hessians: Iterable[Hessian | None], sensiti
         turns, prices = take_turns(hessian, _GROUPS[-1]), hessian.matrix.new_empty(k)
         prices[turns.columns] = turns.prices
         total = torch.cat([run.float().square() @ prices for run in matrix.split(1024)]) @ rows
-        tried = matrix[:: math.ceil(n / _TRIED_ROWS)].float()
+        tried = tried_rows(matrix)
         energy = (tried.square() @ prices).sum().clamp(min=1e-30)
         for index, choice in enumerate(choices(step)):
             errors = _errors(tried, resized(one_expert(choice.format), len(tried)), prices)

@@ -62,9 +62,14 @@ def _matrix(dense: Tensor, hessian: Hessian | None, format: Format, output_block
     return result
 
 
+def tried_rows(dense: Tensor) -> Tensor:
+    """A few, from all over the weight, that stand for the rest."""
+    return dense[:: math.ceil(len(dense) / _TRIED_ROWS)].float()
+
+
 def _enlarged(dense: Tensor, round_some: Callable[[Tensor], Rounded]) -> Tensor:
     """Rounding shrinks a weight. Rows take turns mostly in queries and keys, where that would blur attention."""
-    tried = dense[:: math.ceil(len(dense) / _TRIED_ROWS)]
+    tried = tried_rows(dense)
     shrinking = (round_some(tried).errors * tried).sum() / tried.square().sum()
     return dense * (1 + _MADE_UP * shrinking.nan_to_num(0).clamp(0, 1))
 

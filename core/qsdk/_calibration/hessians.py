@@ -92,12 +92,14 @@ def _of_experts(x: Tensor, chosen: Tensor, shares: Tensor, experts: int, part: f
     pooled = _estimate([x], shares.view(-1, top).sum(1), part) if top > 1 else None
     for expert in range(experts):
         slots = (chosen == expert).nonzero()[:, 0]
-        own = _estimate([x[slots // top]], shares[slots], part) if len(slots) else None
-        if own is None or pooled is None:
-            yield own if pooled is None else _scaled(pooled, 1 / len(chosen))
+        inputs = [x[slots // top]]
+        if pooled is None:
+            yield _estimate(inputs, shares[slots], part) if len(slots) else None
+        elif not len(slots) or (own := _matrix(inputs, shares[slots], part)) is None:
+            yield _scaled(pooled, 1 / len(chosen))
         else:
-            alike = _scaled(pooled, (own.matrix.trace() / pooled.matrix.trace()).item())
-            yield Hessian(own.matrix.lerp_(alike.matrix, k / (k + len(slots))), alike.ridge)
+            alike = _scaled(pooled, (own.trace() / pooled.matrix.trace()).item())
+            yield Hessian(own.lerp_(alike.matrix, k / (k + len(slots))), alike.ridge)
 
 
 def _scaled(hessian: Hessian, factor: float) -> Hessian:
@@ -105,6 +107,13 @@ def _scaled(hessian: Hessian, factor: float) -> Hessian:
 
 
 def _estimate(inputs: Sequence[Tensor], shares: Tensor, part: float) -> Hessian | None:
+    if (matrix := _matrix(inputs, shares, part)) is None:
+        return None
+    rows = torch.cat([some_columns(x) for x in inputs]) * shares.sqrt()[:, None]
+    return Hessian(matrix, ridge_for(rows, matrix.diagonal().median().item()))
+
+
+def _matrix(inputs: Sequence[Tensor], shares: Tensor, part: float) -> Tensor | None:
     k, runs = inputs[0].shape[1], [run for x in inputs for run in x.split(_ROWS)]
     total, dtype = torch.zeros(k, k, device=shares.device, dtype=torch.float32), product_dtype(shares.device)
     bands = [slice(start, start + _BAND) for start in range(0, k, _BAND)]
@@ -114,10 +123,7 @@ def _estimate(inputs: Sequence[Tensor], shares: Tensor, part: float) -> Hessian 
             total[band, : band.stop] += weighted[band] @ weighted[: band.stop].T
     for band in bands:
         total[: band.start, band] = total[band, : band.start].T
-    if (matrix := _cautious(total, round(len(shares) / part))) is None:
-        return None
-    rows = torch.cat([some_columns(x) for x in inputs]) * shares.sqrt()[:, None]
-    return Hessian(matrix, ridge_for(rows, matrix.diagonal().median().item()))
+    return _cautious(total, round(len(shares) / part))
 
 
 def _cautious(matrix: Tensor, samples: int) -> Tensor | None:
